@@ -1,0 +1,1 @@
+"""The `carpool` command, the demo and its simulated provider."""

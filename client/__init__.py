@@ -1,0 +1,1 @@
+"""The Kafka caller that users, the gateway and the CLI share."""

@@ -1,0 +1,1 @@
+"""Provider calls: errors, retries, pacing, batching, fallback and validation. No Kafka."""

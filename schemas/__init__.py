@@ -1,0 +1,1 @@
+"""Events, settings, API dialects, sharing rules and the fingerprint. Pure: no network."""

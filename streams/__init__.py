@@ -1,0 +1,1 @@
+"""The worker: flights, the journal, the Faust adapter and the embedded broker."""
