@@ -1,0 +1,5 @@
+"""The one error that the embedded broker raises."""
+
+
+class BrokerError(Exception):
+    """The broker could not start. The message is for people, and says what to do next."""
