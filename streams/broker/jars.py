@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,7 +62,7 @@ def fetch(check_cancelled: Callable[[], None]) -> list[Path]:
 
 
 @contextmanager
-def _cache_lock(check_cancelled: Callable[[], None]) -> Iterator[None]:
+def _cache_lock(check_cancelled: Callable[[], None]) -> Generator[None]:
     folder = cache_dir() / "jars"
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / ".lock", timeout=0.2)
