@@ -1,0 +1,43 @@
+# Needs only make and Python 3.11 or newer. To choose the interpreter: make PYTHON=python3.13
+PYTHON ?= python3
+VENV ?= .venv
+PIP = -m pip --disable-pip-version-check
+
+.PHONY: demo test lint bench constraints
+
+demo: $(VENV)/.runtime
+	$(VENV)/bin/carpool demo $(ARGS)
+
+test: $(VENV)/.dev
+	$(VENV)/bin/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/pyright
+
+bench: $(VENV)/.dev
+	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+# Pins the newest versions that pyproject.toml allows. Run it with the oldest supported Python.
+constraints:
+	$(PYTHON) -m venv --clear build/constraints
+	build/constraints/bin/python $(PIP) install --quiet -e '.[dev]'
+	build/constraints/bin/python $(PIP) list --format=freeze --exclude-editable \
+		--exclude pip --exclude setuptools > build/constraints/pins
+	mv build/constraints/pins constraints.txt
+	rm -r build/constraints
+
+$(VENV)/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Carpool needs Python 3.11 or newer. Name one: make PYTHON=python3.13")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runtime: pyproject.toml constraints.txt | $(VENV)/bin/pip
+	@echo "Installing Carpool into $(VENV)"
+	$(VENV)/bin/python $(PIP) install --quiet -c constraints.txt -e .
+	@touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/bin/pip
+	@echo "Installing Carpool and its development tools into $(VENV)"
+	$(VENV)/bin/python $(PIP) install --quiet -c constraints.txt -e '.[dev]'
+	@touch $@ $(VENV)/.runtime
