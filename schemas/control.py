@@ -1,0 +1,148 @@
+"""What workers tell each other and the gateways on `control`, and the state it folds into."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+import msgspec
+
+from .answer import Answer
+
+HEARTBEAT_S = 1.0
+ALIVE_S = 5.0
+
+
+class _Message(msgspec.Struct, tag=True, tag_field="kind", kw_only=True):
+    v: Literal[1] = 1
+
+
+class QuotaReport(msgspec.Struct, omit_defaults=True):
+    """One worker's use of one quota. Counts only grow, so a lost report loses nothing."""
+
+    route: str
+    model: str
+    calls: int = 0
+    tokens: int = 0
+    running: int = 0
+    waiting: int = 0
+    claim: int = 0  # The most calls that it will run at once until its next report.
+    day_claim: int = 0  # The most calls that it will start until then.
+    paused_until: float = 0
+    exhausted: bool = False  # The pause is for a spent quota, not for a rate.
+    down: bool = False
+    rpm: float = 0  # The limit in force, whether set or learnt.
+
+
+class Report(_Message):
+    """A worker's heartbeat."""
+
+    worker: str
+    sequence: int
+    at: float
+    partitions: list[int] = []
+    quotas: list[QuotaReport] = []
+    backlog: dict[str, int] = {}  # By lane: requests that wait in Kafka for memory.
+    flights: int = 0
+    waiters: int = 0
+
+
+class Ledger(_Message):
+    """What one run of a worker has spent. It outlives the worker."""
+
+    worker: str
+    totals: dict[str, float]
+
+
+class Published(_Message):
+    policy: msgspec.Raw
+
+
+class Catalogue(_Message):
+    route: str
+    models: dict[str, dict[str, Any]]
+
+
+class Purge(_Message):
+    at: float
+    tenant: str | None = None
+    model: str | None = None
+
+    def covers(self, answer: Answer) -> bool:
+        named = self.tenant in (None, answer.tenant) and self.model in (None, answer.model)
+        return named and answer.at <= self.at and not answer.pinned
+
+
+class Replaced(_Message):
+    """A caller had this answer made again, so gateways must drop their copies."""
+
+    fingerprint: str
+
+
+Message = Report | Ledger | Published | Catalogue | Purge | Replaced
+read_message = msgspec.json.Decoder(Message).decode
+
+
+def key_of(message: Message) -> bytes:
+    """The topic is compacted: only the last message under each key is kept."""
+    match message:
+        case Report() | Ledger():
+            name = [message.worker]
+        case Catalogue():
+            name = [message.route]
+        case Purge():
+            name = [message.tenant, message.model]
+        case Published() | Replaced():
+            name = []
+    return msgspec.json.encode([type(message).__name__, *name])
+
+
+def budget_account(tenant: str, period: str, now: float) -> str:
+    pattern = {"day": "%Y-%m-%d", "month": "%Y-%m", "total": "total"}[period]
+    return f"budget {tenant} {datetime.fromtimestamp(now, UTC):{pattern}}"
+
+
+class Cluster:
+    """Everyone who reads `control` folds it into this."""
+
+    def __init__(self) -> None:
+        self.policy = b""
+        self.reports: dict[str, Report] = {}
+        self.ledgers: dict[str, dict[str, float]] = {}
+        self.totals: defaultdict[str, float] = defaultdict(float)
+        self.catalogues: dict[str, dict[str, dict[str, Any]]] = {}
+        self.purges: dict[bytes, Purge] = {}
+        self.heard_at = 0.0  # From any worker.
+        self._heard: dict[str, float] = {}
+
+    def apply(self, message: Message, heard_at: float) -> None:
+        match message:
+            case Report():
+                self.reports[message.worker] = message
+                self._heard[message.worker] = self.heard_at = heard_at
+            case Ledger():
+                before = self.ledgers.get(message.worker, {})
+                for account, total in message.totals.items():
+                    self.totals[account] += total - before.get(account, 0)
+                self.ledgers[message.worker] = before | message.totals
+            case Published():
+                self.policy = bytes(message.policy)
+            case Catalogue():
+                self.catalogues[message.route] = message.models
+            case Purge():
+                self.purges[key_of(message)] = message
+            case Replaced():
+                pass
+
+    def workers(self, now: float) -> list[Report]:
+        """The latest report of each worker that is still alive."""
+        for worker in [name for name, at in self._heard.items() if now - at > ALIVE_S]:
+            del self.reports[worker], self._heard[worker]
+        return list(self.reports.values())
+
+    def serving(self, now: float, partitions: int) -> bool:
+        return len({p for report in self.workers(now) for p in report.partitions}) >= partitions
+
+    def purged(self, answer: Answer) -> bool:
+        return any(purge.covers(answer) for purge in self.purges.values())

@@ -1,0 +1,271 @@
+"""Google's Gemini API. Every field may be spelled in camelCase or in snake_case."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+from typing import Any, cast
+from urllib.parse import quote
+
+import msgspec
+from pydantic.alias_generators import to_camel, to_snake
+
+from ..errors import Fault
+from ..fingerprint import Json
+from ..settings import Route
+from .base import (
+    Contract,
+    Dialect,
+    Embedding,
+    Generation,
+    Input,
+    Reading,
+    Target,
+    Traits,
+    Vector,
+    count_of,
+    descend,
+    invalid,
+    is_zero,
+    obj,
+    objs,
+    pack,
+    text_of,
+    trim,
+    unpack,
+)
+
+_PATH = re.compile(r"/(v1|v1beta)/models/(\w[\w.-]*):(\w+)", re.ASCII)
+_READING_TOOLS = {"googleSearch", "googleSearchRetrieval", "googleMaps", "urlContext", "fileSearch"}
+_STATUSES = {
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    402: "RESOURCE_EXHAUSTED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    410: "CANCELLED",
+    429: "RESOURCE_EXHAUSTED",
+    500: "INTERNAL",
+    504: "DEADLINE_EXCEEDED",
+}
+_snake = cache(to_snake)
+
+
+def _get(holder: Json, name: str) -> Any:
+    value = holder.get(name)
+    return holder.get(_snake(name)) if value is None else value
+
+
+def _functions(body: Json) -> list[Json]:
+    tools = objs(body.get("tools"))
+    return [each for tool in tools for each in objs(_get(tool, "functionDeclarations"))]
+
+
+def _schema(holder: Json, as_json: str, as_openapi: str) -> Json | None:
+    return obj(_get(holder, as_json) or _from_openapi(_get(holder, as_openapi))) or None
+
+
+def _from_openapi(node: object) -> Json:
+    """The checkable part of Gemini's own schema language, as JSON Schema."""
+    given = obj(node)
+    schema: Json = {}
+    if (kind := text_of(given.get("type")).lower()) and kind != "type_unspecified":
+        schema["type"] = kind
+    if kind == "string" and given.get("enum"):
+        schema["enum"] = given["enum"]
+    if given.get("required"):
+        schema["required"] = given["required"]
+    if "items" in given:
+        schema["items"] = _from_openapi(given["items"])
+    if properties := obj(given.get("properties")):
+        schema["properties"] = {name: _from_openapi(each) for name, each in properties.items()}
+    if choices := objs(_get(given, "anyOf")):
+        schema["anyOf"] = [_from_openapi(each) for each in choices]
+    return {"anyOf": [schema, {"type": "null"}]} if given.get("nullable") else schema
+
+
+def _stored(body: Json) -> str:
+    if _get(body, "cachedContent"):
+        return "cachedContent"
+    if any(_get(tool, "fileSearch") is not None for tool in objs(body.get("tools"))):
+        return "fileSearch"
+    uses_file = any(_get(node, "fileData") for node in descend(body))
+    return "fileData" if uses_file else ""
+
+
+class Generate(Generation):
+    path = "generateContent"
+
+    def traits(self, body: Json) -> Traits:
+        config = obj(_get(body, "generationConfig"))
+        traits = Traits(
+            sampled=not is_zero(config.get("temperature")) and type(config.get("seed")) is not int,
+            has_schema=_get(config, "responseMimeType") == "application/json",
+            max_output_tokens=count_of(_get(config, "maxOutputTokens")),
+        )
+        for tool in objs(body.get("tools")):
+            for kind in (to_camel(name) for name, value in tool.items() if value is not None):
+                if kind in _READING_TOOLS or kind == "computerUse":
+                    traits.tools.append(kind)
+                elif kind != "functionDeclarations":
+                    traits.acts = "a hosted tool that may act"
+        calling = obj(_get(obj(_get(body, "toolConfig")), "functionCallingConfig"))
+        mode = text_of(calling.get("mode")).upper()
+        names = [text_of(function.get("name")) for function in _functions(body)]
+        allowed = _get(calling, "allowedFunctionNames") or names
+        if mode == "ANY" and isinstance(allowed, list) and len(cast(list[str], allowed)) == 1:
+            traits.has_schema = True
+        elif mode != "NONE":
+            traits.tools += names
+        return traits
+
+    def trim_prompts(self, body: Json) -> None:
+        for content in objs(body.get("contents")) + objs(_get(body, "systemInstruction")):
+            if content.get("role") != "model" and len(parts := objs(content.get("parts"))) == 1:
+                trim(parts[0], "text")
+
+    def contract(self, body: Json) -> Contract:
+        config = obj(_get(body, "generationConfig"))
+        return Contract(
+            json=_get(config, "responseMimeType") == "application/json",
+            schema=_schema(config, "responseJsonSchema", "responseSchema"),
+            tools={
+                text_of(each.get("name")): _schema(each, "parametersJsonSchema", "parameters")
+                for each in _functions(body)
+            },
+        )
+
+    def references(self, body: Json) -> str:
+        return _stored(body)
+
+    def read(self, reading: Reading, data: Json, streamed: bool) -> None:
+        if usage := obj(data.get("usageMetadata")):
+            reading.tokens_in = count_of(usage.get("promptTokenCount"))
+            reading.tokens_out = max(0, count_of(usage.get("totalTokenCount")) - reading.tokens_in)
+        for candidate in objs(data.get("candidates")):
+            index = count_of(candidate.get("index"))
+            if index not in reading.texts:
+                reading.open_choices.add(index)
+                reading.texts[index] = ""
+            for part in objs(obj(candidate.get("content")).get("parts")):
+                if call := obj(part.get("functionCall")):
+                    arguments = msgspec.json.encode(call.get("args", {})).decode()
+                    name = text_of(call.get("name"))
+                    reading.calls[index, len(reading.calls)] = [name, arguments]
+                elif not part.get("thought"):
+                    reading.texts[index] += text_of(part.get("text"))
+            reason = candidate.get("finishReason")
+            if reason or not streamed:
+                reading.open_choices.discard(index)
+                reading.cut |= reason not in ("STOP", None)
+        blocked = bool(obj(data.get("promptFeedback")).get("blockReason"))
+        reading.cut |= blocked
+        reading.ended = reading.cut if not reading.texts else not reading.open_choices
+        reading.closing |= reading.ended
+
+
+class Embed(Embedding):
+    """`embedContent` and `batchEmbedContents`: one is a batch of one."""
+
+    path = "batchEmbedContents"
+
+    def inputs(self, body: Json) -> list[Input]:
+        batched = "requests" in body
+        common = {k: v for k, v in body.items() if batched and k not in ("requests", "model")}
+        items = objs(body["requests"]) if batched else [body]
+        complete = not isinstance(body.get("requests"), list) or len(items) == len(body["requests"])
+        if not complete or not all(isinstance(item.get("content"), dict) for item in items):
+            raise invalid("Each request needs a content object")
+        # Options such as the task type are per item here, so they are part of the input. Several
+        # parts in one content make one vector, so an item is never split further.
+        return [
+            Input(common, {to_camel(k): v for k, v in item.items() if k != "model"})
+            for item in items
+        ]
+
+    def shape(self, body: Json) -> str:
+        return "many" if "requests" in body else "one"
+
+    def references(self, body: Json) -> str:
+        return _stored(body)
+
+    def merge(self, options: Json, values: list[Any], model: str, route: Route | None) -> Json:
+        # A value may be JSON already, so the model is spliced in rather than parsed and added.
+        head = msgspec.json.encode({"model": f"models/{model}"})[:-1] + b","
+        items = [msgspec.Raw(head + msgspec.json.encode(value)[1:]) for value in values]
+        return {"requests": items, **options}
+
+    def vectors(self, data: Json) -> tuple[list[bytes], int, str]:
+        packed = [pack(row["values"]) for row in data["embeddings"]]
+        return packed, count_of(obj(data.get("usageMetadata")).get("promptTokenCount")), ""
+
+    def render(self, shape: str, vectors: list[Vector]) -> Json:
+        rows = [{"values": unpack(vector.packed)} for vector in vectors]
+        usage = {"usageMetadata": {"promptTokenCount": sum(vector.tokens for vector in vectors)}}
+        return ({"embedding": rows[0]} if shape == "one" else {"embeddings": rows}) | usage
+
+
+_METHODS: dict[str, Generate | Embed] = {
+    "generateContent": Generate(),
+    "streamGenerateContent": Generate(),
+    "embedContent": Embed(),
+    "batchEmbedContents": Embed(),
+}
+
+
+class Gemini(Dialect):
+    name = "gemini"
+    served = tuple(f"/{{v1,v1beta}}/models/{{model}}:{method}" for method in _METHODS)
+
+    def resolve(self, path: str) -> Target | None:
+        found = _PATH.fullmatch(path)
+        if not found or not (endpoint := _METHODS.get(found[3])):
+            return None
+        stream = found[3] == "streamGenerateContent"
+        method = found[3] if stream else endpoint.path
+        return Target(self, endpoint, f"/{found[1]}/models/{{model}}:{method}", found[2], stream)
+
+    def address(self, route: Route, path: str, model: str, stream: bool) -> str:
+        path = path.format(model=quote(model, safe=""))
+        return route.base_url.rstrip("/") + path + ("?alt=sse" if stream else "")
+
+    def credentials(self, route: Route, key: str) -> dict[str, str]:
+        return {"x-goog-api-key": key}
+
+    def error(self, fault: Fault) -> Json:
+        code = fault.http_status
+        status = _STATUSES.get(code, "INVALID_ARGUMENT" if code < 500 else "UNAVAILABLE")
+        info = {
+            "@type": "type.googleapis.com/google.rpc.ErrorInfo",
+            "reason": fault.code.upper(),
+            "domain": "carpool",
+        }
+        return {
+            "error": {"code": code, "message": fault.message, "status": status, "details": [info]}
+        }
+
+    def prompt(self, model: str, text: str, temperature: float | None) -> tuple[str, Json]:
+        config = {} if temperature is None else {"generationConfig": {"temperature": temperature}}
+        body = {"contents": [{"role": "user", "parts": [{"text": text}]}], **config}
+        return f"/v1beta/models/{model}:generateContent", body
+
+    def embed(self, model: str, texts: list[str], dimensions: int | None) -> tuple[str, Json]:
+        width = {"outputDimensionality": dimensions} if dimensions else {}
+        items = [{"content": {"parts": [{"text": text}]}, **width} for text in texts]
+        return f"/v1beta/models/{model}:batchEmbedContents", {"requests": items}
+
+    def catalogue_address(self, route: Route, page: str) -> str:
+        # v1beta lists every model of v1, and the previews too.
+        token = f"&pageToken={quote(page, safe='')}" if page else ""
+        return f"{route.base_url.rstrip('/')}/v1beta/models?pageSize=1000{token}"
+
+    def catalogue_page(self, data: Json) -> tuple[dict[str, Json], str]:
+        entries = objs(data.get("models"))
+        models = {text_of(each.get("name")).removeprefix("models/"): each for each in entries}
+        return models, text_of(data.get("nextPageToken"))
+
+    def model(self, name: str, entry: Json) -> Json:
+        return entry | {"name": f"models/{name}"}
+
+    def listing(self, models: dict[str, Json]) -> Json:
+        return {"models": [self.model(*each) for each in models.items()]}

@@ -1,0 +1,71 @@
+"""Splitting an embeddings request into its inputs, and gathering their vectors again."""
+
+from __future__ import annotations
+
+import re
+
+import msgspec
+
+from . import fingerprint
+from .dialects.base import Embedding, Vector
+from .plan import Plan
+from .wire import NO_BODY, WireReply, encode
+
+_read_vector = msgspec.json.Decoder(Vector).decode
+_INPUT_ID = re.compile(r"(.*)#(\d+)/(\d+)", re.DOTALL)
+
+
+def split(plan: Plan) -> list[bytes]:
+    """A body for each input. Send them with the option `packed` set to the plan's shape."""
+    endpoint = plan.target.endpoint
+    assert isinstance(endpoint, Embedding)
+    if plan.inputs == 1:
+        return [plan.body]
+    body = fingerprint.parse(plan.body)
+    # The name as it was given: a tenant may be allowed an alias but not what it stands for.
+    model = plan.target.model or body["model"]
+    return [
+        encode(endpoint.merge(each.options, [each.value], model, None))
+        for each in endpoint.inputs(body)
+    ]
+
+
+def input_id(request_id: str, index: int, count: int) -> str:
+    return f"{request_id}#{index}/{count}" if count > 1 else request_id
+
+
+def read_input_id(child_id: str) -> tuple[str, int, int]:
+    found = _INPUT_ID.fullmatch(child_id)
+    return (found[1], int(found[2]), int(found[3])) if found else (child_id, 0, 1)
+
+
+def render_vectors(endpoint: Embedding, shape: str, vectors: list[Vector]) -> bytes:
+    if shape.startswith("packed:"):
+        return encode(vectors[0])
+    return encode(endpoint.render(shape, vectors))
+
+
+def vector_of(reply: WireReply) -> Vector:
+    return _read_vector(reply.body)
+
+
+def summarise(plan: Plan, replies: list[WireReply]) -> WireReply:
+    """The reply to the whole request, still without a body, from its inputs' replies."""
+    ways = {reply.served for reply in replies}
+    return msgspec.structs.replace(
+        replies[0],
+        served=next(way for way in ("called", "joined", "cached") if way in ways),
+        fingerprint=plan.fingerprint,
+        tokens=(sum(reply.tokens[0] for reply in replies if reply.tokens), 0),
+        reusable_until=None,
+        body=NO_BODY,
+    )
+
+
+def gather(plan: Plan, replies: list[WireReply]) -> WireReply:
+    endpoint = plan.target.endpoint
+    assert isinstance(endpoint, Embedding)
+    whole = summarise(plan, replies)
+    vectors = [vector_of(reply) for reply in replies]
+    whole.body = msgspec.Raw(render_vectors(endpoint, plan.shape, vectors))
+    return whole

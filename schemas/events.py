@@ -1,0 +1,149 @@
+"""The public events: what a producer writes to `requests`, and what it reads back."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+
+MAX_BODY_BYTES = 32 * 2**20
+MAX_NAME_CHARS = 256
+MAX_INPUTS = 20_000
+DEFAULT_PRIORITY = 5
+
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS)]
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+HeaderText = Annotated[str, Field(max_length=1024, pattern=r"^[ -~]*$")]
+Share = Literal["auto", "always", "never"]
+
+
+class Source(BaseModel):
+    """The webhook delivery that a request was rendered from."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    webhook: Name
+    delivery: Name = Field(description="The sender's delivery id; the same on a redelivery.")
+    event: Name | None = None
+    entity: Name | None = None
+    version: int | float | Name | None = None
+    redrive_of: int | None = Field(
+        default=None, description="On a redriven delivery, the offset that it first had."
+    )
+
+
+class Options(BaseModel):
+    """The part of a request that duplicates have in common, apart from the body."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    v: Literal[1] = Field(default=1, description="The event format's version.")
+    kind: Literal["request", "cancel", "poll"] = Field(
+        default="request",
+        description="`cancel` withdraws this caller's request with the same `id`, or a `job`. "
+        "`poll` asks for the outcome of a `job`.",
+    )
+    tenant: Name | None = Field(
+        default=None, description="May be left out when only `default` exists."
+    )
+    url: Annotated[str, Field(max_length=1024)] = Field(
+        default="", description="The API path, such as `/v1/chat/completions`."
+    )
+    timeout_s: Seconds | None = Field(
+        default=None, description="Counted from the record's timestamp."
+    )
+    priority: Annotated[int, Field(ge=0, le=9)] = Field(
+        default=DEFAULT_PRIORITY,
+        description="Higher goes first. Capped by the tenant's `max_priority`.",
+    )
+    share: Share = Field(
+        default="auto", description="Whether equivalent requests may share a call."
+    )
+    cache_ttl_s: Seconds | None = Field(
+        default=None, description="The oldest answer to accept. Capped by `max_cache_ttl_s`."
+    )
+    refresh: bool = Field(default=False, description="Call again, and replace the cached answer.")
+    workload: Name | None = Field(default=None, description="A named set of sharing rules.")
+    schema_version: Name | None = Field(default=None, description="Part of the fingerprint.")
+    retrieval_snapshot: Name | None = Field(default=None, description="Part of the fingerprint.")
+    files: Annotated[list[Name], Field(max_length=1000)] = Field(
+        default=[], description="Ids of files that the answer depends on. Part of the fingerprint."
+    )
+    headers: dict[Name, HeaderText] = Field(
+        default={}, description="For the provider. Only the route's `forward_headers` are sent."
+    )
+    idempotency_key: Name | None = Field(
+        default=None, description="Requests with one key get one answer, for 24 hours."
+    )
+    job: Name | None = Field(
+        default=None, description="Names the request as a job, whose outcome is kept for `poll`."
+    )
+    wait_for_route: bool = Field(
+        default=True, description="Wait out a provider's outage until the deadline, or fail early."
+    )
+    key_name: Name | None = Field(default=None, description="The API key's name, for audit.")
+    grouped: bool = Field(
+        default=False, description="Let one reply answer many ids, through `also`."
+    )
+    packed: Name | None = Field(
+        default=None, description="Set by Carpool on one input of a split embeddings request."
+    )
+    source: Source | None = Field(
+        default=None, description="Set by the gateway on a webhook delivery."
+    )
+
+
+class Request(Options):
+    """An event on `<prefix>.requests`."""
+
+    id: Name = Field(description="Chosen by the caller, and repeated in the reply.")
+    caller: Name = Field(description="The key of the reply.")
+    body: dict[str, Any] | None = Field(default=None, description="The provider's request body.")
+    deadline: AwareDatetime | None = Field(default=None, description="In place of `timeout_s`.")
+    traceparent: str | None = Field(default=None, description="W3C trace context.")
+
+
+class Error(BaseModel):
+    code: str
+    message: str
+    retryable: bool
+    retry_after_s: float | None = None
+
+
+class Reply(BaseModel):
+    """An event on `<prefix>.replies.<tenant>`. Replies may repeat: the first final one counts."""
+
+    v: Literal[1] = 1
+    id: str
+    caller: str
+    status: Literal["ok", "error", "expired", "shed", "cancelled", "part", "pending"] = Field(
+        description="`part` is not final. `pending` answers a poll of an unfinished job."
+    )
+    served: Literal["called", "joined", "cached"] | None = None
+    fingerprint: str | None = None
+    flight: str | None = Field(default=None, description="The flight that got the answer.")
+    route: str | None = Field(default=None, description="The route that answered.")
+    unshared: str | None = Field(default=None, description="Why the request could not be shared.")
+    http_status: int | None = None
+    error: Error | None = None
+    answered_at: float | None = Field(
+        default=None, description="When the provider answered (Unix time)."
+    )
+    reusable_until: float | None = Field(
+        default=None, description="Absent if the answer is not cached."
+    )
+    tokens: tuple[int, int] | None = Field(default=None, description="Input and output tokens.")
+    also: list[str] = Field(default=[], description="More ids that this answers, with `grouped`.")
+    source: Source | None = None
+    content_type: str | None = Field(default=None, description="Of `text`.")
+    attempt: str | None = Field(
+        default=None, description="Parts of different attempts never join up."
+    )
+    at: int = Field(
+        default=0, description="How many UTF-8 bytes of the attempt come before `text`."
+    )
+    text: str | None = Field(
+        default=None,
+        description="In place of `body`: part of a stream, of a large body, or non-JSON.",
+    )
+    body: Any = Field(default=None, description="The provider's answer.")

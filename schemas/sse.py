@@ -1,0 +1,30 @@
+"""Cutting a byte stream into server-sent events, without changing a byte of them."""
+
+from __future__ import annotations
+
+import re
+
+_END = re.compile(rb"\r?\n\r?\n")
+
+
+class Splitter:
+    def __init__(self) -> None:
+        self.rest = bytearray()
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        """The events that this chunk completes, each with its blank line."""
+        # Searching only the new bytes keeps an event of many megabytes linear.
+        searched = max(0, len(self.rest) - 3)
+        self.rest += chunk
+        ends = [found.end() for found in _END.finditer(self.rest, searched)]
+        events = [bytes(self.rest[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
+        del self.rest[: ends[-1] if ends else 0]
+        return events
+
+
+def data_of(event: bytes) -> bytes:
+    """An event's payload. Gemini sends an error as bare JSON, so that counts as one too."""
+    if event.lstrip().startswith((b"{", b"[")):
+        return event.strip()
+    lines = [line[5:].strip() for line in event.splitlines() if line.startswith(b"data:")]
+    return b"\n".join(lines)

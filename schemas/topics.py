@@ -1,0 +1,27 @@
+"""Topic names, and which partition a key belongs to."""
+
+from __future__ import annotations
+
+from zlib import crc32
+
+
+class Topics:
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        self.requests = f"{prefix}.requests"
+        self.results = f"{prefix}.results"
+        # Long-lived answers are apart, so that a new owner need not scan all the others for them.
+        self.kept = f"{prefix}.results.kept"
+        self.journal = f"{prefix}.journal"
+        self.audit = f"{prefix}.audit"
+        self.dead_letters = f"{prefix}.dead-letters"
+        self.control = f"{prefix}.control"
+        self.group = f"{prefix}.workers"
+
+    def replies(self, tenant: str) -> str:
+        return f"{self.prefix}.replies.{tenant}"
+
+
+def partition_of(key: str, partitions: int) -> int:
+    """The same choice as librdkafka's default partitioner."""
+    return crc32(key.encode()) % partitions
