@@ -1,0 +1,174 @@
+"""The Python client, for asyncio."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import AsyncGenerator, Generator, Mapping
+from contextlib import aclosing, contextmanager
+from datetime import datetime
+from typing import Any, Self, TypedDict, Unpack
+
+import msgspec
+
+from ..schemas import embeddings, sse, wire
+from ..schemas.dialects.base import unpack
+from ..schemas.environment import SetupError
+from ..schemas.errors import Refusal, fault
+from ..schemas.events import Reply, Share
+from ..schemas.plan import Plan
+from ..schemas.settings import Kafka
+from ..schemas.wire import WireReply
+from .caller import Caller, new_id
+from .connection import Connection
+from .errors import error_for
+
+Body = Mapping[str, Any] | bytes
+
+
+class RequestOptions(TypedDict, total=False):
+    """As in a request event."""
+
+    timeout_s: float
+    deadline: datetime
+    priority: int
+    share: Share
+    cache_ttl_s: float
+    refresh: bool
+    workload: str
+    schema_version: str
+    retrieval_snapshot: str
+    files: list[str]
+    headers: dict[str, str]
+    idempotency_key: str
+    wait_for_route: bool
+    traceparent: str
+
+
+class AsyncClient:
+    """Use it in `async with`. Any number of requests may be in flight at once.
+
+    Every method raises a `CarpoolError` unless it has an answer. Cancelling one withdraws its
+    request, and others who wait for the same answer are not affected.
+    """
+
+    def __init__(
+        self,
+        bootstrap_servers: str | None = None,
+        *,
+        tenant: str = "default",
+        caller: str = "",
+        **kafka: Any,
+    ) -> None:
+        """`kafka` takes the names in the `[kafka]` settings, such as `topic_prefix`."""
+        servers = bootstrap_servers or os.environ.get("CARPOOL_KAFKA__BOOTSTRAP_SERVERS")
+        self._tenant = tenant
+        self._caller = Caller(
+            Connection(Kafka(bootstrap_servers=servers, **kafka)), [tenant], caller
+        )
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._caller.__aenter__()
+        except SetupError as error:
+            raise error_for(fault("unavailable", str(error))) from error
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._caller.__aexit__()
+
+    async def request(self, url: str, body: Body, **options: Unpack[RequestOptions]) -> Reply:
+        """Send any request. The provider's answer is the reply's `body`."""
+        with _refusals():
+            plan, trace = self._plan(url, body, dict(options))
+            return self._checked(
+                await self._caller.call(plan, request_id := new_id(), trace), request_id
+            )
+
+    async def chat(self, body: Body, **options: Unpack[RequestOptions]) -> Reply:
+        return await self.request("/v1/chat/completions", body, **options)
+
+    async def embed(
+        self,
+        model: str,
+        texts: list[str],
+        dimensions: int | None = None,
+        **options: Unpack[RequestOptions],
+    ) -> list[list[float]]:
+        """A vector for each text, from whichever route serves the model."""
+        with _refusals():
+            dialect = self._caller.planner.dialect_for(self._tenant, model)
+            # Each input is paid for once anyway, so a key adds nothing.
+            unkeyed = {**options, "idempotency_key": None}
+            plan, trace = self._plan(*dialect.embed(model, texts, dimensions), unkeyed)
+            replies = await self._caller.call_inputs(plan, new_id(), trace)
+        if not isinstance(replies, list):
+            replies = [replies]
+            self._checked(replies[0])
+        return [unpack(embeddings.vector_of(reply).packed) for reply in replies]
+
+    async def stream(
+        self, url: str, body: Body, **options: Unpack[RequestOptions]
+    ) -> AsyncGenerator[dict[str, Any]]:
+        """The JSON events of a streaming request, as they come."""
+        with _refusals():
+            plan, trace = self._plan(url, body, dict(options))
+            if not plan.stream:
+                raise Refusal("invalid_request", "The request does not ask for a stream")
+        splitter = sse.Splitter()
+        async with aclosing(self._caller.stream(plan, new_id(), trace)) as runs:
+            async for reply, chunk in runs:
+                if reply.error:
+                    self._checked(reply)
+                for data in map(sse.data_of, splitter.feed(chunk)):
+                    if data not in (b"", b"[DONE]"):
+                        yield msgspec.json.decode(data)
+
+    async def submit(self, url: str, body: Body, **options: Unpack[RequestOptions]) -> str:
+        """Start a job, and return its name once Kafka has it."""
+        job = options.get("idempotency_key") or new_id()
+        with _refusals():
+            plan, trace = self._plan(url, body, {**options, "job": job})
+            await self._caller.submit([(plan, new_id())], trace)
+        return job
+
+    async def poll(self, job: str) -> Reply | None:
+        """The job's answer, or None while it has none."""
+        reply = await self._ask_job("poll", job)
+        return None if reply.status == "pending" else self._checked(reply)
+
+    async def cancel(self, job: str) -> bool:
+        """Whether the job is now cancelled. False if it had already ended."""
+        reply = await self._ask_job("cancel", job)
+        if reply.error and not reply.flight and reply.status != "cancelled":
+            self._checked(reply)
+        return reply.status == "cancelled"
+
+    async def _ask_job(self, kind: str, job: str) -> WireReply:
+        options = {"kind": kind, "tenant": self._tenant, "job": job, "timeout_s": 30}
+        with _refusals():
+            return await self._caller.ask_job(wire.write_options(options), new_id())
+
+    def _plan(self, url: str, body: Body, options: dict[str, Any]) -> tuple[Plan, str]:
+        trace = wire.valid_trace(options.pop("traceparent", ""))
+        if deadline := options.pop("deadline", None):
+            left_s = max(0, deadline.timestamp() - time.time())
+            options["timeout_s"] = min(left_s, options.get("timeout_s", left_s))
+        raw = wire.write_options({"tenant": self._tenant, "url": url, "grouped": True, **options})
+        content = body if isinstance(body, bytes) else wire.encode(dict(body))
+        return self._caller.planner.plan(raw, content), trace
+
+    def _checked(self, reply: WireReply, request_id: str = "") -> Reply:
+        own = msgspec.structs.replace(reply, id=request_id or reply.id, also=[])
+        parsed = Reply.model_validate_json(wire.encode(own))
+        if reply.error:
+            raise error_for(reply.error, parsed)
+        return parsed
+
+
+@contextmanager
+def _refusals() -> Generator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise error_for(refusal.fault) from None

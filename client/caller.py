@@ -1,0 +1,261 @@
+"""One caller on Kafka: it sends each request to its owner's partition, and matches up replies.
+
+The Python client, the gateway and the commands are all built on this.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import AsyncExitStack, suppress
+from functools import lru_cache
+from typing import Self
+
+import msgspec
+
+from ..schemas import embeddings, wire
+from ..schemas.environment import SetupError
+from ..schemas.errors import Refusal, fault
+from ..schemas.plan import Plan, Planner, planner_for
+from ..schemas.records import FORWARDED
+from ..schemas.topics import partition_of
+from ..schemas.wire import WireReply
+from .connection import Connection
+from .control import Control
+from .exchange import Exchange, Sent
+from .outbox import Outbox
+from .reader import Reader
+from .repeats import Repeats
+from .tasks import end, vital
+
+# The worker's own `expired` should come first, since that is the one in the audit.
+_LATE_S = 0.2
+_KAFKA_DOWN_S = 4
+_EXPIRED = fault("expired", "The deadline passed with no word from a worker")
+_UNAVAILABLE = fault("unavailable", "Kafka is not accepting requests", retry_after_s=2)
+_CLOSED = fault("unavailable", "Carpool is shutting down", retry_after_s=1)
+_ROUTED = ((FORWARDED, b""),)
+
+
+def new_id() -> str:
+    return secrets.token_hex(12)
+
+
+class Caller:
+    def __init__(
+        self,
+        connection: Connection,
+        tenants: Iterable[str],
+        name: str = "",
+        repeats: Repeats | None = None,
+    ) -> None:
+        self.connection, self._tenants = connection, list(tenants)
+        self.name = name or f"client-{secrets.token_hex(6)}"
+        self.repeats = repeats
+        self.outbox, self.control = Outbox(connection), Control(connection)
+        self._reader = Reader(connection, following=True)
+        self._sent: dict[str, Sent] = {}
+        self._closing = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        """Raises SetupError unless Kafka answers and a worker has run on these topics."""
+        async with AsyncExitStack() as closing:
+            for part in (self.outbox, self.control, self._reader):
+                closing.push_async_callback(part.close)
+                await part.start()
+            if not self.control.cluster.policy:
+                raise SetupError("No worker has run on these topics yet. Start one first.")
+            # Pinned before any request is sent, or an early reply would be missed.
+            starts: dict[tuple[str, int], int] = {}
+            for topic in map(self.connection.topics.replies, self._tenants):
+                own = partition_of(self.name, len(await self._reader.partitions(topic)))
+                starts[topic, own] = (await self._reader.ends(topic, [own]))[own]
+            if self.repeats:
+                self.control.listeners.append(self.repeats.hear)
+            tasks = [vital(work) for work in (self._read(starts), self._watch())]
+            closing.push_async_callback(self._wind_up, tasks)
+            self._closing = closing.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._closing.aclose()
+
+    async def _wind_up(self, tasks: list[asyncio.Task[None]]) -> None:
+        for sent in list(self._sent.values()):
+            sent.exchange.fail(_CLOSED)
+        await end(*tasks)
+        self.flush_audit()
+
+    @property
+    def planner(self) -> Planner:
+        """With the settings that the workers last published."""
+        return planner_for(self.control.cluster.policy)
+
+    @property
+    def kafka_is_down(self) -> bool:
+        return self.outbox.stalled_s > _KAFKA_DOWN_S
+
+    async def call(self, plan: Plan, request_id: str, trace: str = "") -> WireReply:
+        """The whole, final reply, errors included. Cancelling this withdraws the request."""
+        if plan.inputs and not plan.terms.ticket:
+            replies = await self.call_inputs(plan, request_id, trace)
+            return embeddings.gather(plan, replies) if isinstance(replies, list) else replies
+        if self.repeats and (reply := self.repeats.find(plan, self.name, request_id, trace)):
+            return reply
+        exchange = Exchange(1)
+        self._send(exchange, 0, request_id, plan, trace)
+        await self._complete(exchange, [request_id], plan.terms.timeout_s)
+        return exchange.failure or _all(exchange)[0]
+
+    async def call_inputs(
+        self, plan: Plan, request_id: str, trace: str = ""
+    ) -> list[WireReply] | WireReply:
+        """Each input's reply, for `embeddings.vector_of`, or else the first failure."""
+        options, planner = _packed(plan.terms.raw, plan.shape), self.planner
+        plans = [planner.plan(options, body) for body in embeddings.split(plan)]
+        ids = [embeddings.input_id(request_id, n, len(plans)) for n in range(len(plans))]
+        exchange = Exchange(len(plans))
+        for index, (input_id, each) in enumerate(zip(ids, plans, strict=True)):
+            if self.repeats and (reply := self.repeats.find(each, self.name, input_id, trace)):
+                exchange.add(index, reply)
+            else:
+                self._send(exchange, index, input_id, each, trace)
+        await self._complete(exchange, ids, plan.terms.timeout_s)
+        return exchange.failure or _all(exchange)
+
+    async def stream(
+        self, plan: Plan, request_id: str, trace: str = ""
+    ) -> AsyncGenerator[tuple[WireReply, bytes]]:
+        """Whole events as they come, each run with the first reply. A failure comes last."""
+        if self.repeats and (reply := self.repeats.find(plan, self.name, request_id, trace)):
+            yield reply, reply.content
+            return
+        exchange, loop = Exchange(1, streamed=True), asyncio.get_running_loop()
+        self._send(exchange, 0, request_id, plan, trace)
+        timer = loop.call_later(plan.terms.timeout_s + _LATE_S, exchange.fail, _EXPIRED)
+        try:
+            while exchange.chunks or not exchange.over:
+                if exchange.chunks and exchange.first:
+                    chunks, exchange.chunks = exchange.chunks, []
+                    yield exchange.first, b"".join(chunks)
+                else:
+                    exchange.wake = loop.create_future()
+                    await exchange.wake
+            if exchange.failure:
+                yield exchange.failure, b""
+        finally:
+            timer.cancel()
+            self._withdraw([request_id])
+
+    async def submit(self, requests: Iterable[tuple[Plan, str]], trace: str = "") -> None:
+        """Send requests whose replies nobody here waits for. Raises Refusal unless Kafka has them.
+
+        A webhook's request is sent as its own caller, so that consumers can tell its replies.
+        """
+        if not self.kafka_is_down:
+            for plan, request_id in requests:
+                source = plan.terms.options.source
+                self._write(
+                    plan, f"webhook:{source.webhook}" if source else self.name, request_id, trace
+                )
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_KAFKA_DOWN_S):
+                    return await self.outbox.flush()
+        raise Refusal(_UNAVAILABLE.code, _UNAVAILABLE.message, _UNAVAILABLE.retry_after_s)
+
+    async def ask_job(self, options: bytes, request_id: str) -> WireReply:
+        """Poll or cancel a job. Raises Refusal if the options are invalid."""
+        planner, exchange = self.planner, Exchange(1)
+        terms = planner.terms(options)
+        partition = partition_of(terms.ticket, planner.policy.partitions)
+        self._sent[request_id] = Sent(exchange, 0, partition, None)
+        self._command(partition, options, request_id)
+        exchange.round = self.outbox.next_round
+        await self._complete(exchange, [request_id], terms.timeout_s)
+        return exchange.failure or _all(exchange)[0]
+
+    def _send(
+        self, exchange: Exchange, index: int, request_id: str, plan: Plan, trace: str
+    ) -> None:
+        if self.kafka_is_down:
+            return exchange.fail(_UNAVAILABLE)
+        partition = self._write(plan, self.name, request_id, trace)
+        self._sent[request_id] = Sent(exchange, index, partition, plan)
+        exchange.round = self.outbox.next_round
+
+    def _write(self, plan: Plan, caller: str, request_id: str, trace: str) -> int:
+        key, partition = plan.key(caller, request_id), plan.partition
+        if key is not plan.fingerprint:
+            partition = partition_of(key, self.planner.policy.partitions)
+        event = wire.write_event(request_id, caller, plan.terms.raw, plan.body, trace)
+        self.outbox.send(self.connection.topics.requests, partition, key.encode(), event)
+        return partition
+
+    def _command(self, partition: int, options: bytes, request_id: str) -> None:
+        event = wire.write_event(request_id, self.name, options, b"null")
+        self.outbox.send(self.connection.topics.requests, partition, None, event, None, _ROUTED)
+
+    async def _complete(self, exchange: Exchange, ids: list[str], timeout_s: float) -> None:
+        timer = asyncio.get_running_loop().call_later(timeout_s + _LATE_S, exchange.fail, _EXPIRED)
+        try:
+            await exchange.wake
+        finally:
+            timer.cancel()
+            if exchange.missing:
+                self._withdraw(
+                    ids, cancel=exchange.failure is None or exchange.failure.status != "expired"
+                )
+
+    def _withdraw(self, ids: list[str], cancel: bool = True) -> None:
+        for request_id in ids:
+            if (sent := self._sent.pop(request_id, None)) and sent.plan and cancel:
+                options = wire.write_options({"kind": "cancel", "tenant": sent.plan.terms.tenant})
+                self._command(sent.partition, options, request_id)
+
+    async def _read(self, starts: dict[tuple[str, int], int]) -> None:
+        own = self.name.encode()
+        async for _, run in self._reader.follow(starts):
+            for record in run:
+                if record.key == own:
+                    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                        reply = wire.read_reply(record.value or b"")
+                        self._deliver(reply.id, reply)
+                        for request_id in reply.also:
+                            self._deliver(request_id, reply)
+
+    def _deliver(self, request_id: str, reply: WireReply) -> None:
+        # Replies come at least once. After the first final one, the id is no longer known.
+        if (sent := self._sent.get(request_id)) and (whole := sent.exchange.add(sent.index, reply)):
+            del self._sent[request_id]
+            if self.repeats and sent.plan:
+                self.repeats.keep(sent.plan, whole)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            self.flush_audit()
+            if self.kafka_is_down:
+                for sent in self._sent.values():
+                    if sent.exchange.round > self.outbox.acknowledged_round:
+                        sent.exchange.fail(_UNAVAILABLE)
+
+    def flush_audit(self) -> None:
+        # With Kafka down, a flood of refusals must not fill the outbox.
+        if self.repeats and (records := self.repeats.take_audit()) and self.outbox.size < 2**26:
+            partition = partition_of(self.name, self.planner.policy.partitions)
+            for record in records:
+                self.outbox.send(self.connection.topics.audit, partition, None, wire.encode(record))
+
+    def has_workers(self) -> bool:
+        return self.control.cluster.serving(time.time(), self.planner.policy.partitions)
+
+
+def _all(exchange: Exchange) -> list[WireReply]:
+    return [reply for reply in exchange.replies if reply]
+
+
+@lru_cache(maxsize=256)
+def _packed(options: bytes, shape: str) -> bytes:
+    return wire.change_options(options, packed=shape)

@@ -1,0 +1,101 @@
+"""How to reach Kafka. aiokafka has no types, so its objects are `Any` from here on."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiokafka
+from aiokafka import admin as aiokafka_admin
+from aiokafka import helpers
+from aiokafka.errors import KafkaError
+
+from ..schemas.environment import SetupError, secret
+from ..schemas.records import PIECE_BYTES
+from ..schemas.settings import Kafka
+from ..schemas.topics import Topics
+
+DEFAULT_ADDRESS = "127.0.0.1:9092"
+_aiokafka: Any = aiokafka
+_helpers: Any = helpers
+admin_api: Any = aiokafka_admin
+topic_partition: Any = _aiokafka.TopicPartition
+
+
+class Unreachable(SetupError):
+    """No broker answers, or none accepts our credentials."""
+
+
+class Connection:
+    def __init__(self, settings: Kafka) -> None:
+        self.settings = settings
+        self.address = settings.bootstrap_servers or DEFAULT_ADDRESS
+        self.topics = Topics(settings.topic_prefix)
+        self._options: dict[str, Any] = {
+            "bootstrap_servers": [server.strip() for server in self.address.split(",")],
+            "client_id": "carpool",
+            # A frozen broker holds up its partitions for this long.
+            "request_timeout_ms": 15_000,
+            **_security(settings),
+        }
+
+    def new_consumer(self, **options: Any) -> Any:
+        usual = {
+            "enable_auto_commit": False,
+            "auto_offset_reset": "earliest",
+            # A request in an aborted transaction was never made.
+            "isolation_level": "read_committed",
+        }
+        return _aiokafka.AIOKafkaConsumer(**self._options | usual | options)
+
+    async def consumer(self, **options: Any) -> Any:
+        return await self._started(self.new_consumer(**options))
+
+    async def producer(self) -> Any:
+        # Idempotence keeps a retried batch from overtaking the one after it.
+        options = {"enable_idempotence": True, "max_batch_size": PIECE_BYTES}
+        return await self._started(_aiokafka.AIOKafkaProducer(**self._options | options))
+
+    @asynccontextmanager
+    async def admin(self) -> AsyncGenerator[Any]:
+        admin = await self._started(admin_api.AIOKafkaAdminClient(**self._options))
+        try:
+            yield admin
+        finally:
+            await admin.close()
+
+    async def _started(self, client: Any) -> Any:
+        try:
+            await client.start()
+        except BaseException as error:
+            await (client.stop() if hasattr(client, "stop") else client.close())
+            if not isinstance(error, KafkaError | OSError):
+                raise
+            raise Unreachable(
+                f"Cannot reach Kafka at {self.address} over {self.settings.security_protocol}: "
+                f"{error}. Start `carpool up`, or check [kafka] in the settings."
+            ) from error
+        return client
+
+
+def _security(settings: Kafka) -> dict[str, Any]:
+    options: dict[str, Any] = {"security_protocol": settings.security_protocol}
+    if settings.security_protocol.endswith("SSL"):
+        try:
+            options["ssl_context"] = _helpers.create_ssl_context(
+                cafile=settings.ssl_ca_file,
+                certfile=settings.ssl_cert_file,
+                keyfile=settings.ssl_key_file,
+            )
+        except OSError as error:
+            raise SetupError(f"kafka.ssl_*_file cannot be read: {error}") from error
+    if settings.security_protocol.startswith("SASL"):
+        if not settings.sasl_username or not settings.sasl_password_env:
+            raise SetupError("SASL needs kafka.sasl_username and kafka.sasl_password_env")
+        options["sasl_mechanism"] = settings.sasl_mechanism
+        options["sasl_plain_username"] = settings.sasl_username
+        options["sasl_plain_password"] = secret(
+            settings.sasl_password_env, "kafka.sasl_password_env"
+        )
+    return options

@@ -1,0 +1,167 @@
+"""Reading topics by position, outside any consumer group."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, Self
+
+import structlog
+from aiokafka.errors import KafkaError
+
+from ..schemas.environment import SetupError
+from ..schemas.records import Joiner, Record, piece_of
+from .connection import Connection, topic_partition
+
+log = structlog.get_logger()
+
+# More records at once would keep timers and replies waiting while they are handled.
+_RUN = 5000
+
+
+class Reader:
+    """Does one `scan`, `follow` or `fetch` at a time. Values that were cut come back whole."""
+
+    def __init__(self, connection: Connection, *, following: bool = False) -> None:
+        self._connection = connection
+        # A seek must wait out the fetch in flight, while a long wait keeps a follower idle.
+        self._wait_ms = 1000 if following else 10
+        self._consumer: Any = None
+
+    async def start(self) -> None:
+        self._consumer = await self._connection.consumer(fetch_max_wait_ms=self._wait_ms)
+
+    async def close(self) -> None:
+        if self._consumer is not None:
+            consumer, self._consumer = self._consumer, None
+            await consumer.stop()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def partitions(self, topic: str) -> range:
+        cluster = await self._consumer._client.fetch_all_metadata()
+        if not (found := cluster.partitions_for_topic(topic)):
+            raise SetupError(
+                f"The topic {topic} is not on {self._connection.address}, or may not be read. "
+                "Start a worker first, and check the tenant and kafka.topic_prefix."
+            )
+        return range(len(found))
+
+    async def beginnings(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
+        return await self._offsets(self._consumer.beginning_offsets, topic, partitions)
+
+    async def ends(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
+        return await self._offsets(self._consumer.end_offsets, topic, partitions)
+
+    async def _offsets(self, ask: Any, topic: str, partitions: Iterable[int]) -> dict[int, int]:
+        found = await ask([topic_partition(topic, partition) for partition in partitions])
+        return {place.partition: offset for place, offset in found.items()}
+
+    async def offsets_at(self, topic: str, times: Mapping[int, float]) -> dict[int, int]:
+        """The first offset at or after each partition's time, or else its end."""
+        asked = {topic_partition(topic, p): max(0, int(at * 1000)) for p, at in times.items()}
+        ends = await self.ends(topic, times)
+        found = await self._consumer.offsets_for_times(asked)
+        return ends | {place.partition: hit.offset for place, hit in found.items() if hit}
+
+    def known_end(self, topic: str, partition: int) -> int:
+        """Where a partition that is being followed ended at its last fetch."""
+        place = topic_partition(topic, partition)
+        return (place in self._consumer.assignment() and self._consumer.highwater(place)) or 0
+
+    def _seek(self, starts: Mapping[tuple[str, int], int]) -> list[Any]:
+        places = [topic_partition(*place) for place in starts]
+        if set(places) != self._consumer.assignment():
+            self._consumer.assign(places)
+        for place in places:
+            self._consumer.seek(place, starts[place])
+        self._consumer.resume(*places)
+        return places
+
+    async def scan(
+        self, topic: str, starts: Mapping[int, int], ends: Mapping[int, int], join: bool = True
+    ) -> AsyncGenerator[list[Record]]:
+        """Runs of records, each from one partition, up to but not including `ends`."""
+        wanted = {(topic, p): start for p, start in starts.items() if start < ends[p]}
+        if not wanted:
+            return
+        unfinished, joiner = self._seek(wanted), Joiner()
+        try:
+            while unfinished:
+                fetched = await self._consumer.getmany(*unfinished, timeout_ms=100)
+                for place, records in fetched.items():
+                    run = [each for each in records if each.offset < ends[place.partition]]
+                    if run := [*filter(None, map(joiner.add, run))] if join else run:
+                        yield run
+                for place in list(unfinished):
+                    # Compaction and transactions leave gaps, so the last record may be missing.
+                    if await self._consumer.position(place) >= ends[place.partition]:
+                        unfinished.remove(place)
+                        self._consumer.pause(place)
+        finally:
+            self._consumer.pause(*set(unfinished) & self._consumer.assignment())
+
+    async def follow(
+        self, starts: Mapping[tuple[str, int], int], join: bool = True
+    ) -> AsyncGenerator[tuple[str, list[Record]]]:
+        """Runs of records with their topic, for ever and through outages."""
+        self._seek(starts)
+        joiner = Joiner()
+        while True:
+            try:
+                fetched = await self._consumer.getmany(timeout_ms=60_000, max_records=_RUN)
+            except KafkaError as error:
+                log.warning("Kafka refused a read; retrying", error=repr(error))
+                await asyncio.sleep(1)
+                continue
+            for place, records in fetched.items():
+                yield place.topic, [*filter(None, map(joiner.add, records))] if join else records
+
+    async def fetch(
+        self, topic: str, partition: int, offsets: Sequence[int], max_bytes: float = float("inf")
+    ) -> dict[int, Record | None]:
+        """The records at these offsets, lowest first, until `max_bytes` have been read.
+
+        None stands for a record that Kafka no longer has.
+        """
+        found: dict[int, Record | None] = {}
+        wanted = sorted(set(offsets), reverse=True)
+        while wanted and max_bytes > 0:
+            # Take one fetch from the next wanted offset, which skips any long gap before it.
+            span = {partition: wanted[-1]}, {partition: wanted[0] + 1}
+            async with aclosing(self.scan(topic, *span, join=False)) as runs:
+                run = await anext(runs, list[Record]())
+            by_offset = {record.offset: record for record in run}
+            while wanted and max_bytes > 0 and (not run or wanted[-1] <= run[-1].offset):
+                record = by_offset.get(offset := wanted.pop())
+                if record and record.headers and piece_of(record):
+                    record = await self._whole(topic, record)
+                found[offset] = record
+                max_bytes -= len(record.value or b"") if record else 0
+        return found
+
+    async def _whole(self, topic: str, last: Record) -> Record | None:
+        piece, partition = piece_of(last), last.partition
+        assert piece is not None
+        # Pieces are written one after another, but other writers' records may come between.
+        for reach in (piece[2] * 4**step for step in range(10)):
+            start, joiner = max(0, last.offset + 1 - reach), Joiner()
+            whole = None
+            async for run in self.scan(
+                topic, {partition: start}, {partition: last.offset + 1}, False
+            ):
+                for record in run:
+                    if (piece_of(record) or (None,))[0] == piece[0]:
+                        whole = joiner.add(record) or whole
+            if whole:
+                whole.offset = last.offset
+                return whole
+            if start == 0:
+                break
+        return None

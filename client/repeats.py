@@ -1,0 +1,70 @@
+"""A gateway's own copy of the short cache, which answers repeats without a trip through Kafka."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from ..schemas import embeddings
+from ..schemas.answer import from_reply
+from ..schemas.audit import AuditRecord, Outcome, Trail
+from ..schemas.cache import Cache
+from ..schemas.control import Message, Purge, Replaced
+from ..schemas.errors import Fault
+from ..schemas.plan import Plan
+from ..schemas.wire import WireReply
+
+
+class Repeats:
+    """Whatever is answered or refused here never reaches a worker, so it is audited here."""
+
+    def __init__(self, max_bytes: int, observe: Callable[[AuditRecord], None]) -> None:
+        self._cache = Cache(max_bytes)
+        self._trail = Trail()
+        self._observe = observe
+
+    def find(self, plan: Plan, caller: str, request_id: str, trace: str) -> WireReply | None:
+        entry, options = self._cache.get(plan.fingerprint), plan.terms.options
+        if entry is None or plan.unshared or plan.terms.ticket or options.refresh:
+            return None
+        answer, now = entry.answer, time.time()
+        if not answer.fresh(now, plan.ttl_s):
+            return None
+        outcome = Outcome(caller, request_id, "cached", -1, options.key_name, plan.shape, trace)
+        self._trail.hit(answer, outcome, now, options.url)
+        return answer.reply("cached", plan.shape, plan.target.endpoint)
+
+    def keep(self, plan: Plan, reply: WireReply) -> None:
+        # The worker's word decides, in case its settings have just changed.
+        if not reply.reusable_until or reply.fingerprint != plan.fingerprint or plan.terms.ticket:
+            return
+        known = self._cache.get(plan.fingerprint)
+        if plan.kept and plan.batch:  # A corpus would only flush the cache.
+            return
+        if known and known.answer.at >= (reply.answered_at or 0):
+            return
+        answer = from_reply(reply)
+        if plan.batch:
+            answer.form = "vector"
+            answer.body, _, answer.reported_model = embeddings.vector_of(reply)
+        answer.key = answer.fingerprint = plan.fingerprint
+        answer.flight = reply.flight or ""
+        answer.tenant, answer.model = plan.lane.tenant, plan.lane.model
+        answer.at, answer.until = reply.answered_at or 0, reply.reusable_until
+        self._cache.put(answer)
+
+    def refused(self, tenant: str, outcome: Outcome, why: Fault, plan: Plan | None = None) -> None:
+        self._trail.unanswered(tenant, outcome, why, time.time(), plan)
+
+    def hear(self, message: Message) -> None:
+        if isinstance(message, Purge):
+            self._cache.drop(message.covers)
+        elif isinstance(message, Replaced):
+            self._cache.remove(message.fingerprint)
+
+    def take_audit(self) -> list[AuditRecord]:
+        self._cache.expire(time.time())
+        records = self._trail.take()
+        for record in records:
+            self._observe(record)
+        return records
