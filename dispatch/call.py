@@ -1,0 +1,100 @@
+"""What the dispatcher knows of a flight, and what it tells the flight's owner."""
+
+from __future__ import annotations
+
+from asyncio import Task
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+
+from ..schemas.answer import Answer
+from ..schemas.audit import Attempt
+from ..schemas.errors import Fault
+from ..schemas.plan import Plan
+
+Kind = Literal[
+    "answered",
+    "throttled",  # Wait, then send it again.
+    "rejected",  # The same request would be refused again.
+    "exhausted",  # The day's quota or the money is gone.
+    "unsent",  # It never reached the provider, so sending it again is free.
+    "failed",  # The provider is in trouble, and the call may have run.
+    "violated",  # The answer breaks the contract that the request set.
+]
+
+
+class Step(NamedTuple):
+    """One place where a call can be made."""
+
+    route: str
+    model: str
+
+
+@dataclass(slots=True)
+class Result:
+    """How an attempt ended."""
+
+    kind: Kind
+    answer: Answer  # What callers get if nothing more is tried.
+    status: int = 0
+    wait_s: float | None = None
+    headers: Mapping[str, str] | None = None
+    checked: bool = False  # There was a contract to check.
+    vectors: list[Answer] | None = None
+
+
+@dataclass(slots=True)
+class Suspects:
+    """The inputs of one refused batch, while the bad ones among them are sought."""
+
+    refusals: int = 0
+    cleared: bool = False  # Something was accepted, so the options are not at fault.
+    verdict: Result | None = None  # Set if they are: it holds for every input.
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    id: str
+    plan: Plan
+    priority: int
+    trace: str = ""
+    # Set by the owner.
+    wanted: bool = True  # Otherwise no new attempt is made.
+    soonest: float = inf  # No waiter's deadline is earlier.
+    # Set by the dispatcher.
+    active: bool = False  # Queued, backing off or running.
+    running: Task[None] | None = None
+    place: Any = None  # Its queue, and its entry there.
+    route: str = ""  # Of its latest attempt.
+    ready_at: float = 0
+    streamed: bool = False  # Callers have seen part of it, so it cannot be tried again.
+    group: object = None  # Set while it may go out only with part of a refused batch.
+    suspects: Suspects | None = None
+    validation: str = ""
+    usd: float = 0  # Of all its attempts.
+    attempts: list[Attempt] = field(default_factory=list[Attempt])
+
+
+C_contra = TypeVar("C_contra", bound=Call, contravariant=True)
+
+
+class Owner(Protocol[C_contra]):
+    def on_answer(self, call: C_contra, answer: Answer) -> None: ...
+
+    def on_part(self, call: C_contra, attempt: str, data: bytes) -> None: ...
+
+    def on_attempt(self, call: C_contra, attempt: Attempt) -> None: ...
+
+    def on_delay(self, call: C_contra, until: float, why: Fault) -> None:
+        """No attempt will start before `until`."""
+
+    def on_outage(self, call: C_contra, why: Fault) -> None:
+        """Its routes have been down for longer than an impatient caller waits."""
+
+    def on_dropped(self, call: C_contra) -> None:
+        """It was not wanted when its turn came, and is no longer active."""
+
+    async def before_acting(self, call: C_contra) -> bool:
+        """Make it durable that a state-changing attempt begins. False: do not begin."""
+        ...

@@ -1,0 +1,55 @@
+"""Posting a webhook's result to its receiver, signed as Standard Webhooks lays down."""
+
+from __future__ import annotations
+
+import asyncio
+import binascii
+from collections.abc import Callable
+from datetime import UTC, datetime
+
+from standardwebhooks import Webhook as Signer
+
+from ..schemas.environment import SetupError, secret
+from ..schemas.settings import Webhook
+from .http import Http, Lost, NotSent
+
+_TIMEOUT_S = 15
+# For each webhook, so that a receiver that hangs holds up no other.
+_AT_ONCE = 64
+
+
+class Receiver:
+    def __init__(self, name: str, url: str, hook: Webhook, http: Http) -> None:
+        setting = f"webhooks.{name}.callback_secret_env"
+        try:
+            self._signer = Signer(secret(hook.callback_secret_env or "", setting))
+        except (binascii.Error, ValueError, RuntimeError):
+            raise SetupError(
+                f"{setting}: the secret must be base64, with or without whsec_"
+            ) from None
+        self._url, self._http = url, http
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+
+    async def post(self, message_id: str, payload: bytes, wanted: Callable[[], bool]) -> str:
+        """Try once. Returns what went wrong, or nothing."""
+        async with self._turns:
+            if not wanted():
+                return "put off"
+            now = datetime.now(UTC)
+            headers = {
+                "content-type": "application/json",
+                "user-agent": "carpool",
+                "webhook-id": message_id,
+                "webhook-timestamp": str(int(now.timestamp())),
+                "webhook-signature": self._signer.sign(message_id, now, payload.decode()),
+            }
+            try:
+                async with (
+                    asyncio.timeout(_TIMEOUT_S),
+                    self._http.open(
+                        self._url, headers, payload, _TIMEOUT_S, _TIMEOUT_S
+                    ) as response,
+                ):
+                    return "" if 200 <= response.status < 300 else f"HTTP {response.status}"
+            except (NotSent, Lost, TimeoutError) as error:
+                return str(error) or "timeout"

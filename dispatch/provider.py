@@ -1,0 +1,226 @@
+"""One attempt on one route: send it, and say how it ended."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+import msgspec
+
+from ..schemas import fingerprint, sse
+from ..schemas.answer import STREAM, Answer, failed
+from ..schemas.dialects import DIALECTS
+from ..schemas.dialects.base import Embedding, Generation, Reading, obj
+from ..schemas.environment import secret
+from ..schemas.errors import Fault, fault
+from ..schemas.events import MAX_BODY_BYTES
+from ..schemas.fingerprint import Json
+from ..schemas.plan import Plan
+from ..schemas.settings import Route
+from . import batches, signals
+from .call import Kind, Result
+from .contracts import violation
+from .http import Http, Lost, NotSent, Response
+
+_MAX_ERROR_BYTES = 2**20
+_MAX_BATCH_BYTES = 256 * 2**20
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+class Provider:
+    def __init__(self, name: str, route: Route, http: Http, via: str) -> None:
+        self.name = name
+        self.route = route
+        self.dialect = DIALECTS[route.dialect]
+        self._http = http
+        self._key = route.api_key_env and secret(route.api_key_env, f"routes.{name}.api_key_env")
+        self._headers = {"content-type": "application/json", "user-agent": "carpool", "via": via}
+        if self._key:
+            self._headers |= self.dialect.credentials(route, self._key)
+
+    async def get(self, url: str) -> Json:
+        """Raises OSError unless the provider answers with JSON."""
+        try:
+            async with (
+                asyncio.timeout(10),
+                self._http.open(url, self._headers, None, 10, 10) as got,
+            ):
+                if got.status != 200:
+                    raise OSError(f"HTTP {got.status}")
+                return obj(msgspec.json.decode(await got.read(MAX_BODY_BYTES)))
+        except (NotSent, Lost, OverflowError, *_UNREADABLE) as error:
+            raise OSError(str(error)) from error
+
+    async def generate(
+        self, plan: Plan, model: str, trace: str, emit: Callable[[bytes], None]
+    ) -> Result:
+        """`emit` is given a stream's events as they come, except those that end it."""
+        body = fingerprint.outgoing(plan.body, None if plan.target.model else model)
+
+        async def read(response: Response) -> Result:
+            if plan.stream and "json" not in response.headers.get("content-type", ""):
+                return await self._read_stream(plan, response, emit)
+            return self._read_whole(plan, response, await response.read(MAX_BODY_BYTES))
+
+        return await self._post(plan, model, trace, body, read)
+
+    async def embed(self, plans: list[Plan], trace: str) -> Result:
+        plan, endpoint = plans[0], plans[0].target.endpoint
+        assert isinstance(endpoint, Embedding)
+
+        async def read(response: Response) -> Result:
+            body = await response.read(_MAX_BATCH_BYTES)
+            try:
+                data = obj(msgspec.json.decode(body))
+                if data.get("error"):
+                    return self._refused(response, body)
+                vectors = batches.answers(endpoint, plans, data)
+            except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+                why = "The provider's vectors do not match the inputs in number, order or width"
+                return Result("violated", failed(fault("bad_answer", why)))
+            total = Answer(1, "none", tokens_in=sum(vector.tokens_in for vector in vectors))
+            return Result("answered", total, vectors=vectors)
+
+        body = batches.body(endpoint, plans, self.route)
+        return await self._post(plan, plan.lane.model, trace, body, read)
+
+    async def _post(
+        self,
+        plan: Plan,
+        model: str,
+        trace: str,
+        body: bytes,
+        read: Callable[[Response], Awaitable[Result]],
+    ) -> Result:
+        route = self.route
+        url = self.dialect.address(route, plan.target.path, model, plan.stream)
+        headers = plan.headers | self._headers | ({"traceparent": trace} if trace else {})
+        try:
+            async with (
+                asyncio.timeout(route.total_timeout_s),
+                self._http.open(
+                    url, headers, body, route.connect_timeout_s, route.read_timeout_s
+                ) as response,
+            ):
+                if 200 <= response.status < 300:
+                    result = await read(response)
+                else:
+                    result = self._refused(response, await response.read(_MAX_ERROR_BYTES))
+                result.status, result.headers = response.status, response.headers
+                return result
+        except NotSent as error:
+            return self._broken("unsent", "provider_unavailable", f"cannot be reached ({error})")
+        except (Lost, TimeoutError) as error:
+            code = "outcome_unknown" if plan.acts else "provider_unavailable"
+            return self._broken("failed", code, f"gave no whole answer ({str(error) or 'timeout'})")
+        except OverflowError:
+            return self._broken("rejected", "bad_answer", "sent an answer that is too large")
+
+    def _broken(self, kind: Kind, code: str, what: str) -> Result:
+        return Result(kind, failed(fault(code, f"The route {self.name} {what}")))
+
+    def _refused(self, response: Response, body: bytes) -> Result:
+        error = signals.error_in(body)
+        meant = response.status if response.status >= 300 else signals.status_of(error)
+        if signals.is_our_key(meant, error):
+            what = f"refused Carpool's call with HTTP {meant}; check its key and permissions"
+            return self._broken("rejected", "provider_auth", what)
+        if meant < 400:
+            return self._broken("rejected", "bad_answer", "redirects elsewhere; check base_url")
+        kind, wait_s = signals.classify(meant, response.headers, error, time.time())
+        if self._key and len(self._key) >= 8:  # A placeholder such as "x" is everywhere.
+            body = body.replace(self._key.encode(), b"[redacted]")
+        answer = _answer(body, meant, response.headers.get("content-type", "text/plain"))
+        why = f"The route {self.name} answered HTTP {meant}"
+        answer.error = Fault("provider_error", why, kind in ("throttled", "failed"), wait_s)
+        return Result(kind, answer, wait_s=wait_s)
+
+    def _read_whole(self, plan: Plan, response: Response, body: bytes) -> Result:
+        assert isinstance(plan.target.endpoint, Generation)
+        try:
+            data = obj(msgspec.json.decode(body))
+        except _UNREADABLE:
+            return self._broken("failed", "bad_answer", "answered with something other than JSON")
+        reading = Reading()
+        plan.target.endpoint.read(reading, data, streamed=False)
+        if data.get("error") or reading.failed:
+            return self._refused(response, body)
+        answer = Answer(1, "json", response.status, _one_line(body))
+        if response.status == 202:  # The provider has made a job of it; sending again pays again.
+            return Result("answered", answer)
+        if not reading.ended or plan.stream:
+            return self._broken("failed", "bad_answer", "answered without a result")
+        return _judged(plan, reading, answer)
+
+    async def _read_stream(
+        self, plan: Plan, response: Response, emit: Callable[[bytes], None]
+    ) -> Result:
+        endpoint = plan.target.endpoint
+        assert isinstance(endpoint, Generation)
+        reading, splitter = Reading(), sse.Splitter()
+        events: list[bytes] = []
+        sent = size = 0
+
+        def take(event: bytes) -> bytes | None:
+            """Add an event, or give back its payload if it is an error."""
+            data = sse.data_of(event)
+            if data == b"[DONE]":
+                reading.closing = True
+            elif data:
+                try:
+                    parsed = obj(msgspec.json.decode(data))
+                except _UNREADABLE:
+                    raise Lost("an event that is not JSON") from None
+                endpoint.read(reading, parsed, streamed=True)
+                if parsed.get("error") or reading.failed:
+                    return data
+            events.append(event.decode(errors="replace").encode())
+            return None
+
+        async for chunk in response.chunks:
+            if (size := size + len(chunk)) > MAX_BODY_BYTES:
+                raise OverflowError
+            safe = sent
+            for event in splitter.feed(chunk):
+                if error := take(event):
+                    return self._refused(response, error)
+                # The ending waits for the checks, and a keep-alive alone must not prevent a retry.
+                if not reading.closing and (sent or sse.data_of(event)):
+                    safe = len(events)
+            if safe > sent:
+                emit(b"".join(events[sent:safe]))
+                sent = safe
+        if splitter.rest.strip() and (error := take(bytes(splitter.rest) + b"\n\n")):
+            return self._refused(response, error)
+        if not reading.ended:
+            raise Lost("the stream ended early")
+        return _judged(plan, reading, Answer(1, "text", 200, b"".join(events), STREAM))
+
+
+def _judged(plan: Plan, reading: Reading, answer: Answer) -> Result:
+    result = Result("answered", answer)
+    answer.reusable = not reading.cut
+    if plan.has_contract and not reading.cut:
+        assert isinstance(plan.target.endpoint, Generation)
+        result.checked = True
+        contract = plan.target.endpoint.contract(fingerprint.parse(plan.body))
+        if problem := violation(contract, reading):
+            result.kind, result.answer = "violated", failed(fault("contract_violation", problem))
+    result.answer.tokens_in, result.answer.tokens_out = reading.tokens_in, reading.tokens_out
+    return result
+
+
+def _answer(body: bytes, status: int, content_type: str) -> Answer:
+    try:
+        if isinstance(msgspec.json.decode(body), dict | list):
+            return Answer(1, "json", status, _one_line(body))
+    except _UNREADABLE:
+        pass
+    content_type = "text/plain" if "json" in content_type else content_type
+    return Answer(1, "text", status, body.decode(errors="replace").encode(), content_type)
+
+
+def _one_line(body: bytes) -> bytes:
+    """A reply must be one line for tools such as kcat. In JSON, a line break is only layout."""
+    return msgspec.json.format(body, indent=-1) if b"\n" in body else body.strip()

@@ -1,0 +1,101 @@
+"""The calls that wait for one quota: priority first, then tenants in turn, then oldest first."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Generic, TypeVar
+
+from .batches import Room
+from .call import Call
+
+C = TypeVar("C", bound=Call)
+
+
+class FairQueue(Generic[C]):
+    def __init__(self, on_unwanted: Callable[[C], None]) -> None:
+        self._on_unwanted = on_unwanted
+        # By priority, tenant, and what calls must have in common to go out together.
+        self._lines: dict[int, dict[str, dict[object, deque[list[C]]]]] = {}
+        self._last_turn: dict[str, int] = {}
+        self._turns = count(1)
+        self.size = 0
+        self._stale = 0
+
+    def add(self, call: C, first: bool = False) -> None:
+        tenants = self._lines.setdefault(call.priority, {})
+        lines = tenants.setdefault(call.plan.lane.tenant, {})
+        line = lines.setdefault(call.group or call.plan.batch, deque())
+        # The entry is a cell, so that a call can leave without a search.
+        call.place = self, (cell := [call])
+        (line.appendleft if first else line.append)(cell)
+        self.size += 1
+
+    def leave(self, cell: list[C]) -> None:
+        cell.pop().place = None
+        self.size -= 1
+        self._stale += 1
+        if self._stale > self.size + 1000:  # A queue that is paused for hours must not grow.
+            self._stale = 0
+            for tenants in self._lines.values():
+                for lines in tenants.values():
+                    for name, line in lines.items():
+                        lines[name] = deque(filter(None, line))
+
+    def __iter__(self) -> Iterator[C]:
+        """The calls that wait now. The queue may be changed along the way."""
+        lines = [
+            line
+            for tenants in self._lines.values()
+            for lines in tenants.values()
+            for line in lines.values()
+        ]
+        return (cell[0] for cell in [cell for line in lines for cell in line] if cell)
+
+    def take(self, room: Room) -> list[C]:
+        """The next call, with as many as can go out with it. Empty if none is wanted."""
+        taken: list[C] = []
+        while self.size and not taken:
+            tenants = self._lines[priority := max(self._lines)]
+            lines = tenants[tenant := min(tenants, key=lambda name: self._last_turn.get(name, 0))]
+            line = lines.pop(name := next(iter(lines)))
+            unwanted = self._fill(taken, line, room)
+            if line:
+                lines[name] = line
+            if not lines:
+                del tenants[tenant]
+            if not tenants:
+                del self._lines[priority]
+            if taken:
+                self._last_turn[tenant] = next(self._turns)
+            for call in unwanted:
+                self._on_unwanted(call)
+        return taken
+
+    def _fill(self, taken: list[C], line: deque[list[C]], room: Room) -> list[C]:
+        unwanted: list[C] = []
+        tokens = size = 0
+        while line:
+            if cell := line[0]:
+                call = cell[0]
+                if call.wanted:
+                    tokens += call.plan.tokens
+                    size += len(call.plan.value) + 1
+                    fits = len(taken) < room.inputs and tokens <= room.tokens and size <= room.bytes
+                    if taken and not (call.plan.batch and fits):
+                        break
+                (taken if call.wanted else unwanted).append(call)
+                cell.pop().place = None
+                self.size -= 1
+            line.popleft()
+        return unwanted
+
+
+def withdraw(call: Call) -> bool:
+    """Take a call out of the queue that it is in, if any."""
+    if call.place is None:
+        return False
+    queue, cell = call.place
+    queue.leave(cell)
+    return True
