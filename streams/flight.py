@@ -1,0 +1,93 @@
+"""A flight and its waiters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import TYPE_CHECKING
+
+from ..dispatch.call import Call
+from ..schemas.audit import Outcome
+from ..schemas.plan import Lane, Terms
+from .journal import INLINE_BYTES, FlightEntry, Member, RowData, WaiterEntry
+
+if TYPE_CHECKING:
+    from .flights import Flights
+    from .tickets import Children
+
+# The caller of the waiter that keeps a ticket going when every real one has left.
+KEEPER = ""
+
+
+@dataclass(slots=True, eq=False)
+class Waiter(Member):
+    offset: int
+    caller: str
+    id: str
+    deadline: float
+    terms: Terms
+    shape: str = ""
+    trace: str = ""
+    flight: Flight | None = None
+
+    @property
+    def identity(self) -> tuple[str, str, str]:
+        return self.terms.tenant, self.caller, self.id
+
+    def outcome(self, result: str) -> Outcome:
+        key_name = self.terms.options.key_name
+        return Outcome(self.caller, self.id, result, self.offset, key_name, self.shape, self.trace)
+
+    def write(self, data: RowData) -> int:
+        flight, known = self.flight, len(data.options)
+        assert flight is not None
+        size = 150 + 4 * (len(self.caller) + len(self.id))
+        if (entry := data.flights.get(flight.id)) is None:
+            entry = data.flights[flight.id] = flight.entry(data)
+            size += 300 + len(entry.body or b"")
+        options = data.option_index(self.terms.raw)
+        fields = self.offset, self.caller, self.id, self.deadline, options, self.shape, self.trace
+        entry.waiters.append(WaiterEntry(*fields))
+        return size + sum(map(len, data.options[known:]))
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Flight(Call):
+    home: Flights
+    key: str
+    lane: Lane  # What its memory is charged to.
+    first: int
+    began: float
+    ranks: dict[int, dict[Waiter, None]] = field(default_factory=dict[int, dict[Waiter, None]])
+    count: int = 0
+    joined: int = 0
+    left: list[Outcome] = field(default_factory=list[Outcome])
+    size: int = 0
+    ttl_s: float = 0  # The longest that any waiter wants the answer kept.
+    kept: bool = False
+    refresh: bool = False  # Its answer takes the place of a cached one.
+    launched: bool = False
+    empty_since: float = 0
+    acting: bool = False
+    lease_until: float = 0
+    attempt: str = ""  # Of the stream so far.
+    text: bytearray | None = None
+    children: Children | None = None
+    done: bool = False
+
+    @property
+    def waiters(self) -> Iterator[Waiter]:
+        return chain.from_iterable(self.ranks.values())
+
+    def entry(self, data: RowData) -> FlightEntry:
+        plan = self.plan
+        return FlightEntry(
+            *(self.key, self.id, plan.terms.tenant, self.first, self.began),
+            options=data.option_index(plan.terms.raw),
+            waiters=[],
+            body=plan.body if len(plan.body) <= INLINE_BYTES else None,
+            shared=self.key == plan.fingerprint,
+            acting=self.acting,
+            lease_until=self.lease_until,
+        )

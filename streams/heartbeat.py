@@ -1,0 +1,62 @@
+"""Telling the cluster what this worker serves and uses, and hearing the same of the others."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+
+from ..dispatch.dispatcher import Dispatcher
+from ..schemas.control import HEARTBEAT_S, Message, Report
+from .flight import Flight
+
+# News travels at once, but no more often than this.
+_GAP_S = 0.01
+
+
+class Heartbeat:
+    def __init__(
+        self,
+        worker: str,
+        publish: Callable[[Message], None],
+        describe: Callable[[Report], None],
+    ) -> None:
+        self._worker, self._publish, self._describe = worker, publish, describe
+        self._sequences = count(1)
+        self._sequence = 0
+        self._news, self._echo = asyncio.Event(), asyncio.Event()
+        self.hurry = self._news.set
+
+    async def run(self, dispatcher: Dispatcher[Flight]) -> None:
+        while True:
+            self._news.clear()
+            self._echo.clear()
+            self.beat(dispatcher)
+            # Claims on shared limits are safe only with one report on its way at a time.
+            await self._echo.wait()
+            await asyncio.sleep(_GAP_S)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_S):
+                    await self._news.wait()
+
+    def beat(self, dispatcher: Dispatcher[Flight]) -> None:
+        now = time.time()
+        self.save_accounts(dispatcher)
+        self._sequence = next(self._sequences)
+        report = Report(worker=self._worker, sequence=self._sequence, at=now)
+        report.quotas = dispatcher.quotas.reports(now)
+        self._describe(report)
+        self._publish(report)
+
+    def save_accounts(self, dispatcher: Dispatcher[Flight]) -> None:
+        if dispatcher.quotas.accounts.changed:
+            self._publish(dispatcher.quotas.accounts.ledger())
+
+    def hear(self, report: Report, dispatcher: Dispatcher[Flight]) -> None:
+        echo = (report.worker, report.sequence) == (self._worker, self._sequence)
+        dispatcher.quotas.hear(report, echo, time.time())
+        dispatcher.wake_all()
+        if echo:
+            self._echo.set()

@@ -1,0 +1,131 @@
+"""Feeding owned partitions: new records, parked ones as memory frees, and the clock."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+import structlog
+from aiokafka.errors import KafkaError
+
+from ..client.connection import Connection
+from ..client.outbox import Outbox
+from ..client.reader import Reader
+from .lanes import COLD, LARGE
+from .partition import Partition
+
+log = structlog.get_logger()
+
+# Reading waits only for Kafka to take our writes, never for a provider.
+_MAX_UNWRITTEN_BYTES = 32 * 2**20
+# A request takes several times its size in memory, and parked ones are read a few at a time.
+_GROWTH = 16
+_MAX_REREAD_BYTES = 4 * 2**20
+# Timers can also be set by the dispatcher's word, but none of those is urgent.
+_LONGEST_SLEEP_S = 0.25
+
+
+class Intake:
+    """Runs between two rebalances."""
+
+    def __init__(
+        self, connection: Connection, outbox: Outbox, partitions: Mapping[int, Partition]
+    ) -> None:
+        self._connection, self._outbox, self._partitions = connection, outbox, partitions
+        self._topic = connection.topics.requests
+        self._reader = Reader(connection, following=True)
+        self._parked = asyncio.Event()
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = 0.0
+        self.reading = False
+
+    async def run(self) -> None:
+        try:
+            async with self._reader, Reader(self._connection) as rereader:
+                self._tick()
+                self.reading = True
+                tasks = [
+                    asyncio.create_task(work) for work in (self._read(), self._reread(rereader))
+                ]
+                try:
+                    await asyncio.gather(*tasks)
+                finally:
+                    for task in tasks:
+                        task.cancel()
+        finally:
+            self.reading = False
+            if self._alarm:
+                self._alarm.cancel()
+
+    def lag(self) -> int:
+        return sum(
+            max(0, self._reader.known_end(self._topic, number) - partition.position)
+            for number, partition in (self._partitions.items() if self.reading else ())
+        )
+
+    async def _read(self) -> None:
+        starts = {(self._topic, n): each.position for n, each in self._partitions.items()}
+        if not starts:
+            return
+        async for _, run in self._reader.follow(starts, join=False):
+            partition = self._partitions[run[0].partition]
+            partition.take(run, now := time.time())
+            if partition.timers.next_at < self._alarm_at:
+                self._set_alarm(partition.timers.next_at, now)
+            if partition.backlog.lanes:
+                self._parked.set()
+            if self._outbox.size > _MAX_UNWRITTEN_BYTES:
+                await self._outbox.flush()
+            elif len(run) > 200:
+                await asyncio.sleep(0)
+
+    async def _reread(self, reader: Reader) -> None:
+        while True:
+            self._parked.clear()
+            progress = False
+            for partition in self._partitions.values():
+                try:
+                    progress |= await self._unpark(reader, partition)
+                except KafkaError as error:
+                    log.warning("parked requests cannot be read; retrying", error=repr(error))
+            if not any(partition.backlog.lanes for partition in self._partitions.values()):
+                await self._parked.wait()
+            elif not progress:
+                await asyncio.sleep(0.05)
+
+    async def _unpark(self, reader: Reader, partition: Partition) -> bool:
+        memory, progress = partition.world.memory, False
+        for lane in list(partition.backlog.lanes):
+            room = memory.room(lane)
+            # Waiting for a good deal of room makes each read worth its round trip. A piece of
+            # a large request may be a reply that frees memory, so those are always read.
+            if lane != LARGE and (
+                room < memory.worth_reading(lane) or (lane == COLD and not partition.warm)
+            ):
+                continue
+            offsets = partition.backlog.peek(lane)[: max(1, room // 4096)]
+            max_bytes = max(1, min(room // _GROWTH, _MAX_REREAD_BYTES))
+            records = await reader.fetch(self._topic, partition.number, offsets, max_bytes)
+            partition.unpark(lane, records, time.time())
+            progress = True
+            if self._outbox.size > _MAX_UNWRITTEN_BYTES:
+                await self._outbox.flush()
+        return progress
+
+    def _tick(self) -> None:
+        now = time.time()
+        try:
+            for partition in self._partitions.values():
+                partition.timers.fire(now)
+        finally:
+            soonest = min(
+                (each.timers.next_at for each in self._partitions.values()), default=now + 1
+            )
+            self._set_alarm(min(soonest, now + _LONGEST_SLEEP_S), now)
+
+    def _set_alarm(self, at: float, now: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm_at = at
+        self._alarm = asyncio.get_running_loop().call_later(at - now + 0.001, self._tick)

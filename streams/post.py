@@ -1,0 +1,75 @@
+"""What a partition sends: replies, forwards, results and dead letters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import islice
+
+from ..schemas import wire
+from ..schemas.answer import Answer, write_answer
+from ..schemas.audit import DeadLetter
+from ..schemas.control import Replaced, key_of
+from ..schemas.records import CHILD_REPLY, FORWARDED
+from ..schemas.topics import partition_of
+from .flight import KEEPER, Waiter
+from .world import World
+
+# A ticket is the caller of its children: `carpool:<partition>:<key>`.
+TICKET = "carpool:"
+_FORWARDED = ((FORWARDED, b""),)
+# More ids than this might not fit in a record beside the answer.
+_GROUP = 100
+
+
+class Post:
+    def __init__(self, world: World, partition: int) -> None:
+        self._world, self._partition = world, partition
+        self._send, self._topics = world.send, world.topics
+        self._reply_topics = {name: world.topics.replies(name) for name in world.reply_partitions}
+
+    def reply(
+        self, tenant: str, caller: str, id: str, tails: list[bytes], also: list[str] | None = None
+    ) -> None:
+        key = caller.encode()
+        if caller.startswith(TICKET):
+            topic, partition = self._topics.requests, int(caller.split(":")[1])
+            headers = ((CHILD_REPLY, tenant.encode()),)
+        elif caller != KEEPER and (topic := self._reply_topics.get(tenant)):
+            partition, headers = partition_of(caller, self._world.reply_partitions[tenant]), ()
+        else:
+            return
+        for tail in tails:
+            self._send(topic, partition, key, wire.address(id, caller, tail, also), None, headers)
+
+    def reply_all(self, waiters: Iterable[Waiter], tails: list[bytes]) -> None:
+        """One reply for each waiter, or for each caller that takes many ids at once."""
+        groups: dict[tuple[str, str], list[str]] = {}
+        for waiter in waiters:
+            if waiter.terms.options.grouped:
+                groups.setdefault((waiter.terms.tenant, waiter.caller), []).append(waiter.id)
+            else:
+                self.reply(waiter.terms.tenant, waiter.caller, waiter.id, tails)
+        for (tenant, caller), ids in groups.items():
+            pending = iter(ids)
+            for first in pending:
+                self.reply(tenant, caller, first, tails, list(islice(pending, _GROUP)))
+
+    def forward(self, partition: int, key: str, event: bytes, timestamp_ms: int) -> None:
+        """Send an event to be served where it lands. Its deadline counts from its timestamp."""
+        self._send(self._topics.requests, partition, key.encode(), event, timestamp_ms, _FORWARDED)
+
+    def store(self, answer: Answer, kept: bool) -> None:
+        answer.partition = self._partition
+        value = write_answer(answer)
+        topic = self._topics.kept if kept else self._topics.results
+        self._send(topic, self._partition, (answer.flight or answer.key).encode(), value)
+        if answer.form != "released":
+            self._world.answers.add(answer, value, kept)
+
+    def replaced(self, fingerprint: str) -> None:
+        message = Replaced(fingerprint=fingerprint)
+        self._send(self._topics.control, 0, key_of(message), wire.encode(message))
+
+    def dead_letter(self, letter: DeadLetter) -> None:
+        letter.partition = self._partition
+        self._send(self._topics.dead_letters, 0, letter.tenant.encode(), wire.encode(letter))

@@ -1,0 +1,161 @@
+"""Flights that get their answer from child requests, not from a provider.
+
+They are owned by an idempotency key, a job's name, or the identity of a many-input request.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ..schemas import embeddings, wire
+from ..schemas.answer import failed, from_reply
+from ..schemas.errors import Refusal, fault
+from ..schemas.plan import Plan
+from ..schemas.records import Record
+from ..schemas.topics import partition_of
+from ..schemas.wire import Parts, WireReply
+from .flight import Flight, Waiter
+from .flights import CANCELLED
+from .journal import Held, HeldEntry
+from .post import TICKET
+
+if TYPE_CHECKING:
+    from .partition import Partition
+
+BROKEN = fault("stream_broken", "Part of the answer was lost on its way")
+
+
+@dataclass(slots=True)
+class Children:
+    id: str
+    count: int
+    served: str = "called"
+    replies: dict[int, WireReply] = field(default_factory=dict[int, WireReply])
+    parts: dict[int, Parts] = field(default_factory=dict[int, Parts])
+    held: list[Held] = field(default_factory=list[Held])
+
+    def id_of(self, index: int) -> str:
+        return embeddings.input_id(self.id, index, self.count)
+
+    def index_of(self, child_id: str) -> int | None:
+        parent, index, count = embeddings.read_input_id(child_id)
+        return index if (parent, count) == (self.id, self.count) and index < count else None
+
+
+class Tickets:
+    def __init__(self, partition: Partition) -> None:
+        self._partition, self._world, self._post = partition, partition.world, partition.post
+
+    def caller(self, key: str) -> str:
+        return f"{TICKET}{self._partition.number}:{key}"
+
+    def expect(self, flight: Flight) -> Children:
+        # The same after a crash, so that children sent twice are the same requests.
+        flight.children = Children(str(flight.first), max(1, flight.plan.inputs))
+        return flight.children
+
+    def launch(self, flight: Flight, now: float) -> None:
+        children = self.expect(flight)
+        deadline = max(waiter.deadline for waiter in flight.waiters)
+        try:
+            for index, plan in enumerate(self.plans(flight.plan, deadline, now)):
+                self.send(flight.key, children.id_of(index), plan, flight.trace, now)
+        except Refusal as refusal:
+            self._partition.flights.finish(flight, failed(refusal.fault), now)
+
+    def plans(self, parent: Plan, deadline: float, now: float) -> list[Plan]:
+        many = parent.inputs > 1
+        options = wire.change_options(
+            parent.terms.raw,
+            **dict.fromkeys(("idempotency_key", "job", "source", "grouped")),
+            timeout_s=min(max(1, math.ceil(deadline - now)), self._world.settings.retention_s),
+            **({"packed": parent.shape} if many and not parent.terms.options.source else {}),
+        )
+        bodies = (
+            embeddings.split(parent) if many and not parent.terms.options.source else [parent.body]
+        )
+        return [self._world.planner.plan(options, body) for body in bodies]
+
+    def send(self, key: str, child_id: str, plan: Plan, trace: str, now: float) -> None:
+        caller = self.caller(key)
+        owner = plan.key(caller, child_id)
+        event = wire.write_event(child_id, caller, plan.terms.raw, plan.body, trace)
+        partition = partition_of(owner, self._world.planner.policy.partitions)
+        self._post.forward(partition, owner, event, int(now * 1000))
+
+    def on_reply(self, flight: Flight, reply: WireReply, record: Record, now: float) -> None:
+        children, flights = flight.children, self._partition.flights
+        index = children.index_of(reply.id) if children else None
+        if children is None or index is None or index in children.replies:
+            return
+        children.held.append(held := Held(HeldEntry(record.offset)))
+        self._partition.journal.add(held)
+        flights.charge(flight, 500 + len(record.value or b""))
+        parts = children.parts.setdefault(index, Parts())
+        if reply.status == "part":
+            if (new := parts.add(reply)) and flight.plan.stream:
+                flights.on_part(flight, reply.attempt or "", new)
+            return
+        whole = children.replies[index] = parts.whole(reply) or wire.failure(BROKEN)
+        if whole.error:
+            self.cancel(flight, now)
+        elif len(children.replies) < children.count:
+            return
+        elif children.count > 1:
+            whole = embeddings.gather(
+                flight.plan, [children.replies[n] for n in range(children.count)]
+            )
+        children.served = whole.served or "called"
+        flights.finish(flight, from_reply(whole), now)
+
+    def cancel(self, flight: Flight, now: float) -> None:
+        """Withdraw the children that have not answered."""
+        children = flight.children
+        if children is None or len(children.replies) == children.count:
+            return
+        caller = self.caller(flight.key)
+        options = wire.write_options({"kind": "cancel", "tenant": flight.plan.terms.tenant})
+        try:
+            plans = self.plans(flight.plan, now, now)
+        except Refusal:
+            return
+        for index, plan in enumerate(plans):
+            if index not in children.replies:
+                owner = plan.key(caller, child_id := children.id_of(index))
+                event = wire.write_event(child_id, caller, options, b"null")
+                partition = partition_of(owner, self._world.planner.policy.partitions)
+                self._post.forward(partition, owner, event, int(now * 1000))
+
+    def close(self, flight: Flight) -> None:
+        for held in flight.children.held if flight.children else ():
+            self._partition.journal.finish(held)
+
+    def ask(self, asker: Waiter, now: float) -> None:
+        """Answer a poll of a job, or cancel the job and then answer."""
+        partition, terms = self._partition, asker.terms
+        flights, cancel = partition.flights, terms.options.kind == "cancel"
+        flight = flights.by_key.get(terms.ticket)
+        if flight and cancel:
+            self.cancel(flight, now)
+            flights.finish(flight, failed(CANCELLED), now)
+        entry = self._world.answers.find(terms.ticket, kept=True)
+        if entry and now < entry.answer.until:
+            return flights.hit(entry, None, asker, now)
+        # It may be among the requests that are parked, which are known only by their offsets.
+        parked = any(
+            not each.route and each.tenant in ("", terms.tenant) for each in partition.backlog.lanes
+        )
+        if not flight and not parked:
+            return flights.refuse(None, asker, fault("not_found", "There is no such job"), now)
+        reply = WireReply(1, "", "", "pending", http_status=202)
+        reply.fingerprint = flight.plan.fingerprint if flight else None
+        if cancel:
+            answer = failed(CANCELLED)
+            answer.key, answer.tenant, answer.pinned = terms.ticket, terms.tenant, True
+            answer.flight = next(self._world.ids)
+            answer.at, answer.until = now, now + self._world.settings.job_timeout_s
+            self._post.store(answer, kept=True)
+            reply = wire.failure(CANCELLED)
+        self._post.reply(terms.tenant, asker.caller, asker.id, wire.tails(reply))

@@ -1,0 +1,310 @@
+"""A worker: the core, the dispatcher and Kafka, wired together and taken through rebalances."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import time
+from collections import Counter
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import structlog
+from aiokafka.errors import KafkaError
+
+from ..client.connection import Connection, Unreachable
+from ..client.control import Control, publish
+from ..client.outbox import Outbox
+from ..client.reader import Reader
+from ..client.tasks import end
+from ..dispatch.callbacks import Receiver
+from ..dispatch.dispatcher import Dispatcher
+from ..schemas.audit import AuditRecord
+from ..schemas.cache import Cache
+from ..schemas.control import Message, Published, Purge, Report
+from ..schemas.plan import planner_for
+from ..schemas.settings import Settings
+from . import topic_setup
+from .answers import Answers
+from .checkpoint import checkpoint
+from .faust_adapter import Group
+from .flight import Flight
+from .heartbeat import Heartbeat
+from .index import SqliteIndex
+from .intake import Intake
+from .lanes import Memory
+from .metrics import Metrics
+from .partition import Partition
+from .relay import Relay
+from .takeover import Takeover
+from .world import Callback, World
+
+log = structlog.get_logger()
+
+_CHECKPOINT_S = 0.25
+_UPKEEP_S = 10
+# With Kafka down, a last checkpoint cannot succeed, and must not hold up a rebalance or an exit.
+_LAST_CHECKPOINT_S = 5
+
+
+class Worker:
+    def __init__(self, settings: Settings, connection: Connection, data_dir: Path) -> None:
+        self.name = secrets.token_hex(6)
+        self.settings, self._connection, self._data_dir = settings, connection, data_dir
+        self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.partitions: dict[int, Partition] = {}
+        self.intake: Intake | None = None
+        self.metrics = Metrics(self)
+        self._assigned: set[int] = set()
+        self._leaving: dict[Partition, float] = {}  # With the end of their leases.
+        self._lease_until = 0.0
+        self._outbox, self._control = Outbox(connection), Control(connection)
+        self._heartbeat = Heartbeat(self.name, self._publish, self._describe)
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._serving: asyncio.Task[None] | None = None
+        self._callbacks: set[asyncio.Task[Any]] = set()
+        self._checkpointing = asyncio.Lock()
+        self._next_checkpoint: asyncio.Task[bool] | None = None
+        self._exact = self._stopping = False
+        self._closing = AsyncExitStack()
+        self.dispatcher = Dispatcher[Flight](
+            *(settings, Relay(self.metrics.attempt, self._checkpoint), self._control.cluster),
+            *(self.name, self._publish, self._heartbeat.hurry),
+        )
+        self._receivers = {
+            name: Receiver(name, hook.callback_url, hook, self.dispatcher.http)
+            for name, hook in settings.webhooks.items()
+            if hook.callback_url
+        }
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.intake and self.intake.reading) and self._outbox.stalled_s < 5
+
+    async def start(self) -> None:
+        """Raises SetupError. Call `stop` whether or not this succeeds."""
+        settings, connection, closing = self.settings, self._connection, self._closing
+        layout = await topic_setup.prepare(settings, connection)
+        for part in (self._outbox, self._control):
+            closing.push_async_callback(part.close)
+            await part.start()
+        source = f"{layout.cluster_id} {connection.topics.kept}"
+        self._index = SqliteIndex(self._data_dir / "index", source, settings.worker.store_mb << 20)
+        closing.callback(self._index.close)
+        policy = settings.policy().model_dump_json().encode()
+        memory = settings.worker.memory_mb << 20
+        self.world = World(
+            *(settings, connection.topics, planner_for(policy)),
+            answers=Answers(Cache(memory // 4), self._index),
+            memory=Memory(memory * 3 // 4),
+            ids=(f"{self.name}-{number}" for number in count(1)),
+            reply_partitions=layout.reply_partitions,
+            send=self._outbox.send,
+            calls=self.dispatcher,
+            call_back=self._call_back,
+            observe=self._observe,
+        )
+        for purge in self._control.cluster.purges.values():
+            self._index.purge(purge)
+        self._control.listeners.append(self._hear)
+        self._publish(Published(policy=msgspec.Raw(policy)))
+        self._group = Group(connection, self._outbox, self._data_dir / "faust", self)
+        closing.push_async_callback(self._cancel_tasks)
+        closing.push_async_callback(self.dispatcher.close)
+        closing.push_async_callback(self._drain)
+        self.dispatcher.hold(True)
+        self._listed = self._spawn(self.dispatcher.start())
+        await self._group.start()
+        for work in (self._heartbeat.run(self.dispatcher), self._keep_checkpointing()):
+            self._spawn(work)
+        self._spawn(self._keep_up())
+
+    async def stop(self) -> None:
+        await self._closing.aclose()
+
+    async def _drain(self) -> None:
+        """Hand the partitions over at once, then let running calls finish into `results`."""
+        await self.on_revoked()
+        self._stopping = True
+        with suppress(TimeoutError, KafkaError):
+            await asyncio.wait_for(self._save_index_positions(), 1)
+        self.on_assigned(set(), unbroken=False)
+        await self._group.stop()
+        while self.dispatcher.running and time.time() < self._lease_until:
+            await asyncio.sleep(0.02)
+
+    async def _cancel_tasks(self) -> None:
+        await end(*self._tasks)
+        self.flush_audit()
+        self._heartbeat.beat(self.dispatcher)
+
+    # Rebalances
+
+    async def on_revoked(self) -> None:
+        if self._stopping:
+            return
+        self.dispatcher.hold(True)
+        self.intake = None
+        await end(self._serving)
+        if self._callbacks:  # A new owner would send them again.
+            await asyncio.wait(self._callbacks, timeout=2)
+        self._lease_until = time.time() + self.settings.grace_s
+        for partition in self.partitions.values():
+            partition.lease(self._lease_until)
+        self._exact = True
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._checkpoint(), _LAST_CHECKPOINT_S)
+
+    def on_assigned(self, partitions: set[int], unbroken: bool) -> None:
+        self._assigned = partitions
+        for number in [n for n in self.partitions if n not in partitions or not unbroken]:
+            partition = self.partitions.pop(number)
+            partition.disown()
+            self._leaving[partition] = self._lease_until
+        for partition in self.partitions.values():
+            partition.lease(0)
+
+    def on_recovered(self) -> None:
+        if not self._stopping:
+            self._serving = self._spawn(self._serve())
+
+    async def _serve(self) -> None:
+        await asyncio.shield(self._listed)
+        while True:
+            try:
+                if gained := self._assigned - self.partitions.keys():
+                    takeover = Takeover(
+                        self.world, self._connection, self._index, self._control.cluster
+                    )
+                    await takeover.run(await self._group.committed(gained), self._group.rows)
+                    self.partitions |= takeover.partitions
+                    self._spawn(takeover.settle())
+                log.info("serving", worker=self.name, partitions=sorted(self.partitions))
+                self.dispatcher.hold(False)
+                self.intake = Intake(self._connection, self._outbox, self.partitions)
+                self._heartbeat.hurry()
+                return await self.intake.run()
+            except (KafkaError, Unreachable, TimeoutError) as error:
+                log.warning("Kafka is not answering; retrying", error=repr(error))
+                await asyncio.sleep(1)
+
+    # Checkpoints
+
+    async def _checkpoint(self) -> bool:
+        """Wait for a checkpoint that begins after this call. Those who ask together share one."""
+        if self._next_checkpoint is None:
+            self._next_checkpoint = self._spawn(self._run_checkpoint())
+        return await asyncio.shield(self._next_checkpoint)
+
+    async def _run_checkpoint(self) -> bool:
+        async with self._checkpointing:
+            self._next_checkpoint = None
+            exact, self._exact = self._exact, False
+            partitions = list(self.partitions.values())
+            return await checkpoint(partitions, self._group, self._outbox.flush, time.time(), exact)
+
+    async def _keep_checkpointing(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECKPOINT_S)
+            if crash := self._group.crash:
+                raise crash
+            self._index.write()
+            self._heartbeat.save_accounts(self.dispatcher)
+            self._end_leases(time.time())
+            if self.intake and any(each.unsaved for each in self.partitions.values()):
+                await self._checkpoint()
+
+    def _end_leases(self, now: float) -> None:
+        for partition, until in list(self._leaving.items()):
+            partition.audit.flush()
+            if not partition.flights.by_key:
+                del self._leaving[partition]
+            elif now >= until:
+                for flight in list(partition.flights.by_key.values()):
+                    self.dispatcher.abort(flight)
+
+    async def _keep_up(self) -> None:
+        while True:
+            await asyncio.sleep(_UPKEEP_S)
+            if not self.intake:  # Expired answers may yet be needed to resume.
+                continue
+            self.world.answers.cache.expire(time.time())
+            self._index.expire(time.time())
+            with suppress(KafkaError, Unreachable, TimeoutError):
+                await self._save_index_positions()
+
+    async def _save_index_positions(self) -> None:
+        """Note that the index has this worker's own writes, so a restart need not read them."""
+        if self._index.changed and (warm := [p for p in self.partitions.values() if p.warm]):
+            self._index.changed = False
+            async with Reader(self._connection) as reader:
+                ends = await reader.ends(self._connection.topics.kept, [p.number for p in warm])
+            self._index.advance({p.number: ends[p.number] for p in warm if p.owned})
+
+    # The rest of the world
+
+    def flush_audit(self) -> None:
+        for partition in (*self.partitions.values(), *self._leaving):
+            partition.audit.flush()
+
+    def _observe(self, record: AuditRecord) -> None:
+        self.metrics.observe(record)
+        if record.kind == "flight":
+            log.info(
+                "flight",
+                id=record.flight,
+                tenant=record.tenant,
+                route=record.route,
+                model=record.model,
+                action=record.action,
+                status=record.http_status,
+                waiters=record.joined,
+                attempts=len(record.attempts),
+                ms=round(record.took_s * 1000),
+                **({"error": record.error.message} if record.error else {}),
+            )
+
+    def _call_back(self, callback: Callback) -> None:
+        async def deliver() -> None:
+            await self._outbox.flush()
+            # During a rebalance, another worker may be about to deliver a newer result.
+            failure = await self._receivers[callback.webhook].post(
+                callback.id, callback.payload, lambda: bool(self.intake) and callback.wanted()
+            )
+            callback.done(failure, time.time())
+
+        self._callbacks.add(task := self._spawn(deliver()))
+        task.add_done_callback(self._callbacks.discard)
+
+    def _publish(self, message: Message) -> None:
+        publish(self._outbox, self._connection, message)
+
+    def _describe(self, report: Report) -> None:
+        backlog = Counter[str]()
+        for partition in self.partitions.values():
+            report.flights += len(partition.flights.by_key)
+            report.waiters += len(partition.flights.waiting)
+            for lane, parked in partition.backlog.counts.items():
+                backlog[lane.name] += parked
+        report.partitions, report.backlog = sorted(self.partitions), dict(backlog)
+
+    def _hear(self, message: Message) -> None:
+        if isinstance(message, Report):
+            self._heartbeat.hear(message, self.dispatcher)
+        elif isinstance(message, Purge):
+            self.world.answers.purge(message)
+
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[Any]) -> None:
+        # A broken invariant stops the worker. The next one resumes from the table.
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) and not self.failure.done():
+            self.failure.set_exception(error)

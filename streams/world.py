@@ -1,0 +1,65 @@
+"""All that the core may touch. It does no I/O and reads no clock: `now` is always an argument."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from ..schemas.audit import AuditRecord
+from ..schemas.plan import Planner
+from ..schemas.records import Headers
+from ..schemas.settings import Settings
+from ..schemas.topics import Topics
+from .answers import Answers
+from .lanes import Memory
+
+if TYPE_CHECKING:
+    from .flight import Flight
+
+
+class Send(Protocol):
+    def __call__(
+        self,
+        topic: str,
+        partition: int,
+        key: bytes | None,
+        value: bytes | None,
+        timestamp_ms: int | None = None,
+        headers: Headers = (),
+    ) -> None: ...
+
+
+class Calls(Protocol):
+    """The dispatcher. It reports back through the flight's `home`."""
+
+    def submit(self, call: Flight, first: bool = False) -> None: ...
+
+    def abort(self, call: Flight) -> None: ...
+
+
+class Callback(NamedTuple):
+    """One try. It must not start before Kafka has acknowledged all that was sent before it."""
+
+    webhook: str
+    id: str
+    payload: bytes
+    wanted: Callable[[], bool]
+    done: Callable[[str, float], None]  # Takes what went wrong, if anything, and the time.
+
+
+@dataclass(slots=True)
+class World:
+    """What the partitions of one worker have in common."""
+
+    settings: Settings
+    topics: Topics
+    planner: Planner
+    answers: Answers
+    memory: Memory
+    ids: Iterator[str]  # Never repeated, by any worker.
+    reply_partitions: dict[str, int]  # By tenant.
+    send: Send
+    calls: Calls
+    call_back: Callable[[Callback], None]
+    observe: Callable[[AuditRecord], None]
