@@ -1,0 +1,126 @@
+"""The gateway: which path goes where, and what a refusal looks like."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Callable
+from typing import Self
+
+from aiohttp import web
+
+from ..client.caller import Caller, new_id
+from ..client.connection import Connection
+from ..client.repeats import Repeats
+from ..schemas import wire
+from ..schemas.audit import AuditRecord, Outcome
+from ..schemas.dialects import DIALECTS, resolve
+from ..schemas.errors import Refusal
+from ..schemas.settings import Settings
+from . import catalogue
+from .access import Access, Identity
+from .bodies import Budget, Hold
+from .calls import JOBS, Calls, Incoming
+from .responses import json_response, respond
+
+_MODELS = re.compile(r"/(v1|v1beta)/models(?:/(.+))?")
+_AZURE = re.compile(r"/openai(?:/v1|/deployments/([^/]+))?(/.+)")
+_BALANCE = "/api/client/balance"
+_ALSO_SERVED = f"/v1/models, /model, {JOBS}{{id}}, /webhooks/{{name}}, {_BALANCE}"
+
+
+class Gateway:
+    def __init__(
+        self, settings: Settings, connection: Connection, observe: Callable[[AuditRecord], None]
+    ) -> None:
+        self._settings = settings
+        self.access = Access(settings)
+        memory = settings.gateway.memory_mb << 20
+        self._budget = Budget(memory * 7 // 8, settings.gateway.body_timeout_s)
+        self._repeats = Repeats(memory // 8, observe)
+        name = f"gateway-{secrets.token_hex(6)}"
+        self.caller = Caller(connection, settings.all_tenants, name, self._repeats)
+        self._calls = Calls(settings, self.caller)
+
+    async def __aenter__(self) -> Self:
+        await self.caller.__aenter__()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.caller.__aexit__()
+
+    def ready(self) -> bool:
+        return self.caller.has_workers() and not self.caller.kafka_is_down
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        incoming = Incoming(request, new_id(), Hold(self._budget))
+        try:
+            return await self._route(incoming)
+        except Refusal as refusal:
+            if identity := incoming.identity:
+                result = refusal.fault.status
+                outcome = Outcome(self.caller.name, incoming.id, result, -1, identity.key_name)
+                self._repeats.refused(identity.tenant, outcome, refusal.fault, incoming.plan)
+            return respond(wire.failure(refusal.fault), incoming.dialect, incoming.id)
+        finally:
+            incoming.hold.release()
+
+    async def _route(self, incoming: Incoming) -> web.StreamResponse:
+        request = incoming.request
+        path, deployment = request.path, None
+        if _is_gemini(request):
+            incoming.dialect = DIALECTS["gemini"]
+        identity = incoming.identity = self.access.identify(request)
+        if via := request.headers.get("via"):
+            self._check_loop(via)
+        if path.startswith("/openai/") and (azure := _AZURE.fullmatch(path)):
+            deployment, path = azure[1], f"/v1{azure[2]}"
+
+        if path == "/model":
+            _allow(request, "POST")
+            return await self._calls.question(incoming, identity)
+        if path.startswith(JOBS):
+            _allow(request, "GET", "DELETE")
+            return await self._calls.job(incoming, identity, path.removeprefix(JOBS))
+        if path == _BALANCE:
+            _allow(request, "GET")
+            return json_response(catalogue.balance(self.caller, self._settings, identity.tenant))
+        if request.method == "GET" and (listing := _MODELS.fullmatch(path)):
+            return self._models(incoming, identity, listing[2])
+        try:
+            resolve(path)
+        except Refusal as unknown:
+            raise Refusal("not_found", f"{unknown}, {_ALSO_SERVED}") from None
+        _allow(request, "POST")
+        return await self._calls.api(incoming, identity, path, deployment)
+
+    def _models(self, incoming: Incoming, identity: Identity, name: str | None) -> web.Response:
+        dialect = incoming.dialect
+        models = catalogue.models(self.caller, identity.tenant, dialect)
+        if name is None:
+            return json_response(dialect.listing(models))
+        if name not in models:
+            raise Refusal("model_not_found", "No such model is listed for this tenant")
+        return json_response(dialect.model(name, models[name]))
+
+    def _check_loop(self, via: str) -> None:
+        if any(f"carpool-{name}" in via for name in self.caller.control.cluster.reports):
+            why = "A route's base_url points at Carpool itself. Point it at the provider."
+            raise Refusal("invalid_request", why)
+
+
+def _is_gemini(request: web.BaseRequest) -> bool:
+    path = request.path
+    if ":" in path and request.method == "POST":
+        return True
+    # Both dialects list their models at /v1/models, but each sends its key in its own way.
+    return (
+        path.startswith("/v1beta")
+        or "x-goog-api-key" in request.headers
+        or "key=" in request.query_string
+    )
+
+
+def _allow(request: web.BaseRequest, *methods: str) -> None:
+    if request.method not in methods:
+        raise Refusal("method_not_allowed", f"This path takes {' or '.join(methods)}")

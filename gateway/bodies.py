@@ -1,0 +1,75 @@
+"""Reading request bodies within limits of size, time and memory."""
+
+from __future__ import annotations
+
+import asyncio
+
+from aiohttp import ClientPayloadError
+from aiohttp.http import HttpProcessingError
+from aiohttp.web import BaseRequest, RequestPayloadError
+
+from ..schemas.errors import Refusal
+from ..schemas.events import MAX_BODY_BYTES
+
+# A body is held as it came, as an event, in Kafka's buffers, and for a moment parsed.
+_COPIES = 4
+_REQUEST_BYTES = 16_000
+
+
+class Budget:
+    """The memory of the requests in progress."""
+
+    def __init__(self, max_bytes: int, timeout_s: float) -> None:
+        self.max_bytes, self.timeout_s = max_bytes, timeout_s
+        self.used = 0
+
+
+class Hold:
+    """One request's part of the budget, to be released when it has been answered."""
+
+    __slots__ = ("_budget", "_size")
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._size = budget, 0
+
+    def take(self, size: int) -> None:
+        budget = self._budget
+        # One request alone is always let in, or a small setting would refuse it for ever.
+        if budget.used + size > budget.max_bytes and budget.used > self._size:
+            raise Refusal("unavailable", "The gateway is at its memory limit", retry_after_s=1)
+        budget.used += size
+        self._size += size
+
+    def release(self) -> None:
+        self._budget.used -= self._size
+
+    async def read(self, request: BaseRequest, max_bytes: int = MAX_BODY_BYTES) -> bytes:
+        content = request.content
+        _check_size(request.content_length or 0, max_bytes)
+        self.take(_REQUEST_BYTES)
+        chunks: list[bytes] = []
+        size = 0
+        try:
+            if content.is_eof() and "content-encoding" not in request.headers:
+                body = content.read_nowait()
+                _check_size(len(body), max_bytes)
+                self.take(_COPIES * len(body))
+                return body
+            if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
+                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            async with asyncio.timeout(self._budget.timeout_s):
+                # The size is counted after decompression, a chunk at a time.
+                async for chunk in content.iter_any():
+                    _check_size(size := size + len(chunk), max_bytes)
+                    self.take(_COPIES * len(chunk))
+                    chunks.append(chunk)
+        except TimeoutError:
+            raise Refusal("request_timeout", "The body took too long to arrive") from None
+        except (RequestPayloadError, ClientPayloadError, HttpProcessingError):
+            raise Refusal("invalid_request", "The body is cut off or wrongly encoded") from None
+        return b"".join(chunks)
+
+
+def _check_size(size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise Refusal("too_large", f"The body is over {max_bytes >> 20} MiB")

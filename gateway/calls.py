@@ -1,0 +1,186 @@
+"""The provider APIs, jobs and `/model`: each is one request to Kafka and its reply."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote
+
+from aiohttp import web
+from pydantic import ValidationError
+
+from ..client.caller import Caller, new_id
+from ..schemas import fingerprint, prompts, wire
+from ..schemas.control import ALIVE_S
+from ..schemas.dialects import DIALECTS
+from ..schemas.dialects.base import Dialect
+from ..schemas.errors import Refusal, describe
+from ..schemas.plan import Plan, Planner
+from ..schemas.settings import Settings
+from ..schemas.wire import WireReply
+from . import headers
+from .access import Identity
+from .bodies import Hold
+from .responses import json_response, reply_headers, respond, respond_streaming
+
+JOBS = "/v1/jobs/"
+# Longer than it takes to replace a dead worker.
+_NO_WORKER_S = 6 * ALIVE_S
+_VECTOR_BYTES = 24_000
+
+
+@dataclass(slots=True)
+class Incoming:
+    request: web.BaseRequest
+    id: str
+    hold: Hold
+    dialect: Dialect = DIALECTS["openai"]
+    identity: Identity | None = None
+    plan: Plan | None = None
+
+    @property
+    def trace(self) -> str:
+        given = self.request.headers.get("traceparent")
+        return wire.valid_trace(given) if given else ""
+
+
+class Calls:
+    def __init__(self, settings: Settings, caller: Caller) -> None:
+        self._caller = caller
+        self._max_backlog = settings.gateway.max_backlog
+        self._worker_seen_at = self._checked_at = time.time()
+        self._swamped: set[str] = set()
+
+    async def api(
+        self, incoming: Incoming, identity: Identity, url: str, model: str | None = None
+    ) -> web.StreamResponse:
+        """`model` is an Azure deployment, which is named in the path."""
+        request, caller, planner = incoming.request, self._caller, self._caller.planner
+        body = await incoming.hold.read(request)
+        if model is not None:
+            fingerprint.canonical(fingerprint.parse(body))  # Refuses what cannot be rewritten.
+            body = fingerprint.outgoing(body, model)
+        found = headers.relevant(request, _relevant_names(planner))
+        if b'"stream"' in body or "stream" in url:
+            # For a stream, an SDK's timeout is the longest silence, not a deadline.
+            found = tuple(each for each in found if each[0] not in headers.SDK_TIMEOUTS)
+        if (options := _usual_options(planner, identity, url, found)) is None:
+            plan = _plan(planner, headers.options_of(identity, found, planner.policy), url, body)
+        else:
+            plan = planner.plan(options, body)
+        self._admit(incoming, plan)
+        if plan.terms.options.job:
+            return await self._begin_job(incoming, plan)
+        if not plan.stream:
+            reply = await caller.call(plan, incoming.id, incoming.trace)
+            return respond(reply, incoming.dialect, incoming.id)
+        as_array = plan.target.stream and request.query.get("alt") != "sse"
+        runs = caller.stream(plan, incoming.id, incoming.trace)
+        return await respond_streaming(request, runs, incoming.dialect, incoming.id, as_array)
+
+    async def question(self, incoming: Incoming, identity: Identity) -> web.Response:
+        request, planner = incoming.request, self._caller.planner
+        try:
+            question = prompts.Question.model_validate_json(await incoming.hold.read(request))
+        except ValidationError as error:
+            raise Refusal("invalid_request", describe(error)) from None
+        found = headers.relevant(request, _relevant_names(planner))
+        options = headers.options_of(identity, found, planner.policy)
+        options |= {"job": None, "headers": None}
+        if options.get("timeout_s") is None:
+            options["timeout_s"] = prompts.TIMEOUT_S
+        plan = prompts.plan_question(planner, question, options)
+        self._admit(incoming, plan)
+        reply = await self._caller.call(plan, incoming.id, incoming.trace)
+        if reply.error:
+            return respond(reply, incoming.dialect, incoming.id)
+        plain = {"content-type": "text/plain; charset=utf-8", "x-content-type-options": "nosniff"}
+        text = prompts.answer_text(plan, reply.content)
+        return web.Response(body=text.encode(), headers=reply_headers(reply, incoming.id) | plain)
+
+    def _admit(self, incoming: Incoming, plan: Plan) -> None:
+        incoming.plan = plan
+        if plan.inputs:
+            incoming.hold.take(plan.inputs * _VECTOR_BYTES)
+        if (now := time.time()) > self._checked_at + 0.25:
+            self._check_workers(now)
+        if plan.terms.options.job:
+            return  # It can wait in Kafka for as long as it takes.
+        if now > self._worker_seen_at + _NO_WORKER_S:
+            raise Refusal("unavailable", "No Carpool worker is running", retry_after_s=5)
+        if self._swamped and plan.lane.name in self._swamped:
+            raise Refusal("shed", "Too many requests are waiting for this model", retry_after_s=5)
+
+    def _check_workers(self, now: float) -> None:
+        cluster = self._caller.control.cluster
+        self._checked_at, self._worker_seen_at = now, max(self._worker_seen_at, cluster.heard_at)
+        backlog: dict[str, int] = {}
+        for report in cluster.workers(now):
+            for lane, parked in report.backlog.items():
+                backlog[lane] = backlog.get(lane, 0) + parked
+        self._swamped = {lane for lane, parked in backlog.items() if parked >= self._max_backlog}
+
+    async def _begin_job(self, incoming: Incoming, plan: Plan) -> web.Response:
+        job = plan.terms.options.job or ""
+        await self._caller.submit([(plan, incoming.id)], incoming.trace)
+        if plan.terms.options.idempotency_key:
+            # The key may belong to another request. A worker that is up will say so at once.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    known = await self._ask(plan.terms.tenant, "poll", job, new_id())
+                    if known.fingerprint not in (None, plan.fingerprint):
+                        why = "This key was already used for another request"
+                        raise Refusal("idempotency_conflict", why)
+        return _pending(job, incoming.id, {"preference-applied": "respond-async"})
+
+    async def job(self, incoming: Incoming, identity: Identity, job: str) -> web.Response:
+        kind = "cancel" if incoming.request.method == "DELETE" else "poll"
+        reply = await self._ask(identity.tenant, kind, job, incoming.id)
+        if reply.status == "pending":
+            return _pending(job, incoming.id, {})
+        if kind == "cancel" and reply.status == "cancelled":
+            return json_response({"id": job, "status": "cancelled"})
+        return respond(reply, incoming.dialect, incoming.id)
+
+    async def _ask(self, tenant: str, kind: str, job: str, request_id: str) -> WireReply:
+        options = {"kind": kind, "tenant": tenant, "job": job, "timeout_s": 30}
+        return await self._caller.ask_job(wire.write_options(options), request_id)
+
+
+def _pending(job: str, request_id: str, more: dict[str, str]) -> web.Response:
+    address = JOBS + quote(job, safe="")
+    sent = {"location": address, "retry-after": "1", "x-request-id": request_id} | more
+    return json_response({"id": job, "status": "pending", "url": address}, 202, **sent)
+
+
+@lru_cache(maxsize=4)
+def _relevant_names(planner: Planner) -> frozenset[bytes]:
+    return headers.relevant_names(planner.policy)
+
+
+@lru_cache(maxsize=1024)
+def _usual_options(
+    planner: Planner, identity: Identity, url: str, found: headers.Found
+) -> bytes | None:
+    """The options as bytes, unless they depend on more than these arguments."""
+    options = headers.options_of(identity, found, planner.policy)
+    timed = any(name == b"x-carpool-deadline" for name, _ in found)
+    if timed or options.get("job") or "headers" in options:
+        return None
+    return wire.write_options(options | {"url": url})
+
+
+def _plan(planner: Planner, options: dict[str, Any], url: str, body: bytes) -> Plan:
+    if options.get("job"):
+        options["job"] = options.get("idempotency_key") or new_id()
+    offered: dict[str, str] = options.pop("headers", {})
+    plan = planner.plan(wire.write_options(options | {"url": url}), body)
+    # Which headers are forwarded depends on the route, and that on the body.
+    allowed = {name.lower() for name in planner.policy.routes[plan.lane.route].forward_headers}
+    if forwarded := {name: value for name, value in offered.items() if name in allowed}:
+        return planner.plan(wire.change_options(plan.terms.raw, headers=forwarded), body)
+    return plan

@@ -1,0 +1,90 @@
+"""The HTTP server that every part runs, with `/healthz`, `/readyz` and `/metrics`."""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+
+from ..schemas.environment import SetupError
+from ..schemas.settings import Gateway
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+_PROBES = frozenset(("/healthz", "/readyz", "/metrics"))
+
+
+@dataclass
+class Server:
+    """It listens first, so that a taken port is found at once. Parts are added as they start."""
+
+    registry: CollectorRegistry = field(default_factory=CollectorRegistry)
+    checks: list[Callable[[], bool]] = field(default_factory=list[Callable[[], bool]])
+    handler: Handler | None = None
+    started: bool = False
+    url: str = ""
+    _runner: web.ServerRunner | None = None
+
+    @property
+    def ready(self) -> bool:
+        return self.started and all(check() for check in self.checks)
+
+    @asynccontextmanager
+    async def listening(
+        self, host: str, port: int, tls: ssl.SSLContext | None, grace_s: float
+    ) -> AsyncGenerator[None]:
+        # Cancelling the handler of a caller that hangs up is what withdraws its request.
+        server = web.Server(
+            self._handle, access_log=None, handler_cancellation=True, keepalive_timeout=75
+        )
+        runner = self._runner = web.ServerRunner(server, shutdown_timeout=grace_s)
+        await runner.setup()
+        try:
+            try:
+                await web.TCPSite(runner, host, port, ssl_context=tls, backlog=4096).start()
+            except OSError as error:
+                why = f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port."
+                raise SetupError(why) from None
+            shown = f"[{host}]" if ":" in host else host
+            self.url = f"{'https' if tls else 'http'}://{shown}:{runner.addresses[0][1]}"
+            yield
+        finally:
+            await self.drain()
+
+    async def drain(self) -> None:
+        """Stop listening, and let the requests in progress finish."""
+        self.started = False
+        runner, self._runner = self._runner, None
+        if runner:
+            await runner.cleanup()
+
+    def _handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
+        if self.handler and request.path not in _PROBES:
+            return self.handler(request)
+        return self._probe(request.path)
+
+    async def _probe(self, path: str) -> web.Response:
+        if path == "/metrics":
+            metrics = generate_latest(self.registry)
+            return web.Response(body=metrics, headers={"content-type": CONTENT_TYPE_LATEST})
+        if path == "/healthz" or (path == "/readyz" and self.ready):
+            return web.Response(text="ok\n")
+        if path == "/readyz" or not self.started:
+            return web.Response(status=503, text="not ready\n", headers={"retry-after": "1"})
+        return web.Response(status=404, text=f"A worker serves {', '.join(sorted(_PROBES))}\n")
+
+
+def tls_context(settings: Gateway) -> ssl.SSLContext | None:
+    if not settings.tls_cert_file and not settings.tls_key_file:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert_file or "", settings.tls_key_file)
+    except OSError as error:
+        raise SetupError(
+            f"gateway.tls_cert_file and tls_key_file cannot be used: {error}"
+        ) from None
+    return context
