@@ -1,0 +1,30 @@
+"""Flags that several commands share. Like every module that `main` imports, it must load fast."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+Config = Annotated[
+    Path | None,
+    Option("--config", envvar="CARPOOL_CONFIG", help="Settings file. Default: carpool.toml"),
+]
+DataDir = Annotated[
+    Path | None,
+    Option(envvar="CARPOOL_DATA_DIR", help="For the embedded broker and the workers' indexes."),
+]
+Host = Annotated[str, Option(envvar="CARPOOL_HOST", help="The address to listen on.")]
+Port = Annotated[int, Option(envvar="CARPOOL_PORT", ge=0, le=65535, help="0 takes a free one.")]
+Upstream = Annotated[
+    str | None, Option(help="A provider's base URL, in place of the settings' routes.")
+]
+Workload = Annotated[str | None, Option(help="Sharing rules: extraction, rag, ci, or your own.")]
+Tenant = Annotated[str | None, Option(help="Needed when there are several.")]
+Json = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
+
+LOOPBACK = "127.0.0.1"
+GATEWAY_PORT = 8400
+WORKER_PORT = 8401
+KAFKA_PORT = 9092

@@ -1,0 +1,106 @@
+"""What every command's process needs: a log, an event loop, signals, and errors for people."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import sys
+from collections.abc import Coroutine, Generator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import orjson
+import structlog
+import typer
+import uvloop
+
+from ..schemas.environment import SetupError
+from ..schemas.errors import Refusal
+from ..streams.broker import BrokerError
+
+T = TypeVar("T")
+_LEVELS = logging.getLevelNamesMapping()
+
+
+def set_up_log(level: str) -> None:
+    """CARPOOL_LOG overrides the level. Only `debug` lets other libraries speak."""
+    number = _LEVELS.get(os.environ.get("CARPOOL_LOG", level).upper(), logging.INFO)
+    if number == logging.DEBUG:
+        logging.basicConfig(level=logging.INFO)
+    else:
+        logging.disable()
+    terminal = sys.stderr.isatty()
+    processors: list[Any] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper("%H:%M:%S" if terminal else None, utc=not terminal),
+        structlog.processors.format_exc_info,
+        structlog.dev.ConsoleRenderer(pad_event_to=0, repr_native_str=True, sort_keys=False)
+        if terminal
+        else structlog.processors.JSONRenderer(orjson.dumps),
+    ]
+    structlog.configure(
+        processors,
+        wrapper_class=structlog.make_filtering_bound_logger(number),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr)
+        if terminal
+        else structlog.BytesLoggerFactory(sys.stderr.buffer),
+        cache_logger_on_first_use=True,
+    )
+
+
+@contextmanager
+def plain_errors() -> Generator[None]:
+    """An expected mistake ends in one line and a failing exit status, not in a traceback."""
+    try:
+        yield
+    except (SetupError, BrokerError, Refusal) as error:
+        typer.echo(f"carpool: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+def run(work: Coroutine[Any, Any, T], log_level: str = "warning") -> T:
+    """Run a command. Ctrl-C or SIGTERM cancels it so that it can drain; a second one kills it."""
+    set_up_log(log_level)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # Every call and every caller is a socket.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most if most > 0 else 65_536, most))
+    # Requests make many short-lived objects and few cycles, so the collector mostly wastes time.
+    gc.set_threshold(50_000, 20, 20)
+    try:
+        with plain_errors():
+            return uvloop.run(_supervised(work))
+    except asyncio.CancelledError:
+        raise typer.Exit(130) from None
+
+
+async def _supervised(work: Coroutine[Any, Any, T]) -> T:
+    loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
+
+    def interrupt(number: int) -> None:
+        if task.cancelling():
+            os._exit(128 + number)
+        task.cancel()
+
+    def on_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        frames = error and error.__traceback__
+        # A timer of ours that fails has left a flight without an ending, which a restart mends.
+        if frames and "handle" in context and _is_ours(frames):
+            structlog.get_logger().critical("stopping on an internal error", exc_info=error)
+            os._exit(70)
+        loop.default_exception_handler(context)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, interrupt, number)
+    loop.set_exception_handler(on_error)
+    return await task
+
+
+def _is_ours(frames: Any) -> bool:
+    while frames and not frames.tb_frame.f_globals.get("__name__", "").startswith("carpool."):
+        frames = frames.tb_next
+    return frames is not None

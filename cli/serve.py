@@ -1,0 +1,118 @@
+"""`up`, `broker`, `worker` and `gateway`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .options import (
+    GATEWAY_PORT,
+    KAFKA_PORT,
+    LOOPBACK,
+    WORKER_PORT,
+    Config,
+    DataDir,
+    Host,
+    Port,
+    Upstream,
+    Workload,
+)
+
+
+def up(
+    config: Config = None,
+    upstream: Upstream = None,
+    workload: Workload = None,
+    host: Host = LOOPBACK,
+    port: Port = GATEWAY_PORT,
+    data_dir: DataDir = None,
+) -> None:
+    """Run a worker, a gateway and, unless Kafka is configured, a broker."""
+    _serve(config, upstream, workload, host, port, data_dir, worker=True, gateway=True)
+
+
+def worker(
+    config: Config = None,
+    upstream: Upstream = None,
+    workload: Workload = None,
+    host: Host = LOOPBACK,
+    port: Port = WORKER_PORT,
+    data_dir: DataDir = None,
+) -> None:
+    """Run a worker, which joins duplicates and calls the providers."""
+    _serve(config, upstream, workload, host, port, data_dir, worker=True, gateway=False)
+
+
+def gateway(
+    config: Config = None,
+    host: Host = LOOPBACK,
+    port: Port = GATEWAY_PORT,
+    data_dir: DataDir = None,
+) -> None:
+    """Run an HTTP gateway in front of the workers."""
+    _serve(config, None, None, host, port, data_dir, worker=False, gateway=True)
+
+
+def broker(
+    port: Annotated[int, typer.Option(ge=0, le=65535, help="0 takes a free one.")] = KAFKA_PORT,
+    data_dir: DataDir = None,
+) -> None:
+    """Run the embedded Apache Kafka broker: one node, on loopback."""
+    import asyncio
+    from contextlib import suppress
+
+    from ..streams.broker import BrokerError
+    from . import process
+    from .config import data_folder
+    from .parts import embedded_broker
+
+    async def main() -> None:
+        with suppress(asyncio.CancelledError):
+            async with embedded_broker(data_folder(data_dir), port) as running:
+                typer.echo(f"Kafka is ready at {running.address}")
+                while running.alive():
+                    await asyncio.sleep(0.5)
+                raise BrokerError("The broker has stopped. Its log is in the data folder.")
+
+    process.run(main())
+
+
+def _serve(
+    config: Path | None,
+    upstream: str | None,
+    workload: str | None,
+    host: str,
+    port: int,
+    data_dir: Path | None,
+    *,
+    worker: bool,
+    gateway: bool,
+) -> None:
+    import asyncio
+    import gc
+    from contextlib import suppress
+
+    from . import process
+    from .config import data_folder, load_settings
+    from .parts import serving
+
+    async def main() -> None:
+        settings, folder = load_settings(config, upstream, workload), data_folder(data_dir)
+        with suppress(asyncio.CancelledError):
+            async with serving(
+                settings, folder, host, port, worker=worker, gateway=gateway
+            ) as parts:
+                gc.freeze()
+                lines = [f"Carpool is ready at {parts.url}"]
+                if gateway:
+                    lines += [f"  Base URL   {parts.url}/v1", f"  Dashboard  {parts.url}/"]
+                lines.append(f"  Kafka      {parts.connection.address}")
+                for name, route in settings.routes.items() if worker else ():
+                    key = f"key from {route.api_key_env}" if route.api_key_env else "no key"
+                    lines.append(f"  Route      {name}: {route.base_url} ({key})")
+                typer.echo("\n".join(lines))
+                await parts.until(lambda: False, poll_s=0.5)
+
+    process.run(main(), log_level="info")
