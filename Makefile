@@ -3,13 +3,31 @@ PYTHON ?= python3
 VENV ?= .venv
 PIP = -m pip --disable-pip-version-check
 
-.PHONY: demo test lint bench constraints
+.PHONY: demo test test-long test-real simulate chaos soak lint bench docs constraints
 
 demo: $(VENV)/.runtime
 	$(VENV)/bin/carpool demo $(ARGS)
 
 test: $(VENV)/.dev
 	$(VENV)/bin/pytest $(ARGS)
+
+test-long: $(VENV)/.dev
+	$(VENV)/bin/pytest -m long $(ARGS)
+
+test-real: $(VENV)/.dev
+	$(VENV)/bin/pytest -m real $(ARGS)
+
+simulate: $(VENV)/.dev
+	$(VENV)/bin/python -m tests.simulation $(ARGS)
+
+chaos: $(VENV)/.dev
+	$(VENV)/bin/python -m tests.chaos $(ARGS)
+
+soak: $(VENV)/.dev
+	$(VENV)/bin/python -m tests.chaos.soak $(ARGS)
+
+docs: $(VENV)/.dev
+	$(VENV)/bin/python -m docs.generate
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from . import serve
+from . import ask, demo, dlq, doctor, explain, files, history, init, purge, serve
 
 app = typer.Typer(
     help="Equivalent AI requests share one provider call, across replicas and through crashes.",
@@ -14,8 +14,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for command in (serve.up, serve.broker, serve.worker, serve.gateway):
-    app.command()(command)
+for module in (demo, init, doctor, serve, ask, files, explain, history, dlq, purge):
+    app.add_typer(module.commands)
 
 
 def main() -> None:

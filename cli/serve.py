@@ -20,7 +20,10 @@ from .options import (
     Workload,
 )
 
+commands = typer.Typer()
 
+
+@commands.command()
 def up(
     config: Config = None,
     upstream: Upstream = None,
@@ -33,6 +36,7 @@ def up(
     _serve(config, upstream, workload, host, port, data_dir, worker=True, gateway=True)
 
 
+@commands.command()
 def worker(
     config: Config = None,
     upstream: Upstream = None,
@@ -45,6 +49,7 @@ def worker(
     _serve(config, upstream, workload, host, port, data_dir, worker=True, gateway=False)
 
 
+@commands.command()
 def gateway(
     config: Config = None,
     host: Host = LOOPBACK,
@@ -55,6 +60,7 @@ def gateway(
     _serve(config, None, None, host, port, data_dir, worker=False, gateway=True)
 
 
+@commands.command()
 def broker(
     port: Annotated[int, typer.Option(ge=0, le=65535, help="0 takes a free one.")] = KAFKA_PORT,
     data_dir: DataDir = None,

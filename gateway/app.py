@@ -21,12 +21,15 @@ from . import catalogue
 from .access import Access, Identity
 from .bodies import Budget, Hold
 from .calls import JOBS, Calls, Incoming
+from .dashboard import Dashboard
 from .responses import json_response, respond
+from .webhooks import Webhooks
 
 _MODELS = re.compile(r"/(v1|v1beta)/models(?:/(.+))?")
 _AZURE = re.compile(r"/openai(?:/v1|/deployments/([^/]+))?(/.+)")
+_WEBHOOKS = "/webhooks/"
 _BALANCE = "/api/client/balance"
-_ALSO_SERVED = f"/v1/models, /model, {JOBS}{{id}}, /webhooks/{{name}}, {_BALANCE}"
+_ALSO_SERVED = f"/v1/models, /model, {JOBS}{{id}}, {_WEBHOOKS}{{name}}, {_BALANCE}"
 
 
 class Gateway:
@@ -41,12 +44,15 @@ class Gateway:
         name = f"gateway-{secrets.token_hex(6)}"
         self.caller = Caller(connection, settings.all_tenants, name, self._repeats)
         self._calls = Calls(settings, self.caller)
+        self._webhooks = Webhooks(settings, self.caller)
+        self._dashboard = Dashboard(settings, self.caller, self.access)
 
     async def __aenter__(self) -> Self:
         await self.caller.__aenter__()
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        await self._dashboard.close()
         await self.caller.__aexit__()
 
     def ready(self) -> bool:
@@ -68,6 +74,13 @@ class Gateway:
     async def _route(self, incoming: Incoming) -> web.StreamResponse:
         request = incoming.request
         path, deployment = request.path, None
+        # These two have their own ways of knowing who is calling.
+        if path.startswith(_WEBHOOKS):
+            _allow(request, "POST")
+            return await self._webhooks.receive(incoming, path.removeprefix(_WEBHOOKS))
+        if path == "/" or path.startswith("/dashboard/"):
+            _allow(request, "GET")
+            return await self._dashboard.handle(request)
         if _is_gemini(request):
             incoming.dialect = DIALECTS["gemini"]
         identity = incoming.identity = self.access.identify(request)

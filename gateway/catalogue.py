@@ -17,7 +17,9 @@ def models(caller: Caller, tenant: str, dialect: Dialect) -> dict[str, Json]:
     planner, catalogues = caller.planner, caller.control.cluster.catalogues
     found: dict[str, Json] = {}
     for name, route in planner.policy.routes.items():
-        named: dict[str, Json] = {model: {} for model in route.models if not set(model) & set("*?[")}
+        named: dict[str, Json] = {
+            model: {} for model in route.models if not set(model) & set("*?[")
+        }
         known: dict[str, Json] = named | catalogues.get(name, {})
         aliases = {
             alias: known.get(model, {})
