@@ -12,6 +12,7 @@ from .plan import Plan
 
 # More outcomes than this start a new record, which keeps records small.
 _MAX_OUTCOMES = 2000
+SERVED = ("called", "joined", "cached")
 
 
 class Attempt(msgspec.Struct, omit_defaults=True, gc=False):
@@ -27,6 +28,8 @@ class Attempt(msgspec.Struct, omit_defaults=True, gc=False):
     result: str = ""  # A `dispatch.signals.Kind`.
     inputs: int = 1
     first: bool = True  # True on exactly one of the flights that shared the call.
+    tokens_in: int = 0  # This flight's part of what the provider reported, even if it was retried.
+    tokens_out: int = 0
 
 
 class Outcome(msgspec.Struct, array_like=True, gc=False):
@@ -84,6 +87,10 @@ class AuditRecord(msgspec.Struct, omit_defaults=True, gc=False):
         self.tokens_in, self.tokens_out = answer.tokens_in, answer.tokens_out
         self.answer_hash, self.usd = answer.digest, answer.usd
 
+    def result_of(self, outcome: Outcome) -> str:
+        """As `outcome.result`, except that sharing a failure counts as failing."""
+        return self.error.status if self.error and outcome.result in SERVED else outcome.result
+
 
 class Trail:
     """Collects audit records, putting requests that ended alike into one."""
@@ -94,9 +101,10 @@ class Trail:
         self._open: dict[object, list[Outcome]] = {}
 
     def hit(self, answer: Answer, outcome: Outcome, now: float, url: str) -> None:
-        outcomes = self._open.get(answer.flight)
+        name = answer.flight, url
+        outcomes = self._open.get(name)
         if outcomes is None or len(outcomes) >= _MAX_OUTCOMES:
-            record = self._begin(answer.flight, AuditRecord(1, "hits", now, answer.tenant, []))
+            record = self._begin(name, AuditRecord(1, "hits", now, answer.tenant, []))
             record.fingerprint, record.flight, record.url = answer.fingerprint, answer.flight, url
             record.describe(answer)
             outcomes = record.requests

@@ -1,0 +1,203 @@
+"""Reading `audit`: choosing records, and dropping what was written twice."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, defaultdict
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from dataclasses import dataclass
+from math import inf
+
+import msgspec
+
+from ..schemas.audit import AuditRecord, Outcome, read_audit
+from ..schemas.embeddings import read_input_id
+from ..schemas.records import Record
+from ..schemas.wire import encode
+from .connection import Connection
+from .reader import Reader
+from .totals import CHILD
+
+# A repeat just inside a time range is known as one only if what it repeats is read too.
+_LOOK_BACK = 500
+# A record is written after the moment that it describes, and much later if Kafka was down.
+_LATE_S = 3600
+_PAGE = 4096
+_MAX_PAGES = 128
+_MAX_NAMES = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    since: float = 0
+    until: float = inf
+    tenant: str = ""
+    caller: str = ""  # A `*` at the end stands for any text.
+    id: str = ""  # Also finds the inputs of a many-input request.
+    fingerprint: str = ""  # Or the start of one.
+    results: frozenset[str] = frozenset()  # As `AuditRecord.result_of` gives them.
+    partition: int | None = None  # Of `requests`, like the offsets.
+    offsets: range | None = None
+
+    @property
+    def needle(self) -> bytes:
+        """Bytes that every match holds, as do its repeats. The rest need no decoding."""
+        return encode(self.id or self.caller.removesuffix("*") or self.tenant)[1:-1]
+
+    def narrow(self, record: AuditRecord) -> bool:
+        """Leave only the matching requests in the record. False if it is of no interest."""
+        if not (
+            self.since <= record.at < self.until
+            and self.tenant in ("", record.tenant)
+            and record.fingerprint.startswith(self.fingerprint)
+            and self.partition in (None, record.partition)
+        ):
+            return False
+        if self.caller or self.id or self.results or self.offsets is not None:
+            record.requests = [each for each in record.requests if self._matches(record, each)]
+            # A flight that a request left is still part of that request's story.
+            return bool(record.requests) or any(self._matches(record, e) for e in record.left)
+        return bool(record.requests or record.attempts or record.action)
+
+    def _matches(self, record: AuditRecord, outcome: Outcome) -> bool:
+        caller = self.caller
+        return (
+            (not self.id or self.id in (outcome.id, read_input_id(outcome.id)[0]))
+            and (
+                caller in ("", outcome.caller)
+                or (caller[-1] == "*" and outcome.caller.startswith(caller[:-1]))
+            )
+            and (not self.results or record.result_of(outcome) in self.results)
+            and (self.offsets is None or outcome.offset in self.offsets)
+        )
+
+
+class Seen:
+    """What one partition has audited lately, in bounded memory.
+
+    A new owner repeats only what its former owner had just finished. However long the partition
+    had no owner, a repeat is therefore never far from its original in the log.
+    """
+
+    def __init__(self) -> None:
+        self._pages: OrderedDict[int, bytearray] = OrderedDict()  # A flag for each offset.
+        self._names: set[int] = set()
+        self._older_names: set[int] = set()
+
+    def drop_repeats(self, record: AuditRecord) -> None:
+        """The first word on a request counts, as it does for its caller."""
+        if record.attempts and not self._new_name((record.flight, record.attempts[-1].id)):
+            record.attempts, record.action = [], ""
+        answered = record.kind != "unanswered"
+        record.requests = [
+            each
+            for each in record.requests
+            if (each.offset < 0 or self._new_offset(each.offset))
+            # A request that was written or forwarded twice has two offsets.
+            and (
+                (each.offset >= 0 and not answered)
+                or self._new_name((record.tenant, each.caller, each.id, record.flight))
+            )
+        ]
+
+    def _new_offset(self, offset: int) -> bool:
+        number, place = divmod(offset, _PAGE)
+        if (page := self._pages.get(number)) is None:
+            page = self._pages[number] = bytearray(_PAGE)
+            if len(self._pages) > _MAX_PAGES:
+                self._pages.popitem(last=False)
+        self._pages.move_to_end(number)
+        seen, page[place] = page[place], 1
+        return not seen
+
+    def _new_name(self, parts: tuple[str, ...]) -> bool:
+        name = hash(parts)
+        if name in self._names or name in self._older_names:
+            return False
+        if len(self._names) >= _MAX_NAMES:
+            self._older_names, self._names = self._names, set()
+        self._names.add(name)
+        return True
+
+
+class History:
+    """One pass over `audit`. Records come in runs, each in order and from one partition."""
+
+    def __init__(self, connection: Connection, wanted: Filter) -> None:
+        self._connection, self._wanted = connection, wanted
+        self._topic = connection.topics.audit
+        self._seen = defaultdict[int, Seen](Seen)
+        self._ends: dict[int, int] = {}
+        self.scanned = 0
+        self.unreadable = 0  # From a newer release, or not Carpool's.
+
+    async def scan(self) -> AsyncGenerator[list[AuditRecord]]:
+        """What the topic holds now. Raises SetupError if it cannot be read."""
+        wanted, topic = self._wanted, self._topic
+        async with Reader(self._connection) as reader:
+            partitions = [
+                p for p in await reader.partitions(topic) if wanted.partition in (None, p)
+            ]
+            starts = await reader.beginnings(topic, partitions)
+            ends = self._ends = await reader.ends(topic, partitions)
+            if wanted.since:
+                found = await reader.offsets_at(topic, dict.fromkeys(partitions, wanted.since))
+                starts = {p: max(starts[p], found[p] - _LOOK_BACK) for p in partitions}
+            if wanted.until < inf:
+                times = dict.fromkeys(partitions, wanted.until + _LATE_S)
+                ends = await reader.offsets_at(topic, times)
+            async with aclosing(reader.scan(topic, starts, ends)) as runs:
+                async for run in runs:
+                    if records := self._sift(run):
+                        yield records
+
+    async def follow(self) -> AsyncGenerator[list[AuditRecord]]:
+        """What is written after the end of `scan`, which must have finished. It never ends."""
+        starts = {(self._topic, partition): end for partition, end in self._ends.items()}
+        async with (
+            Reader(self._connection, following=True) as reader,
+            aclosing(reader.follow(starts)) as runs,
+        ):
+            async for _, run in runs:
+                if records := self._sift(run):
+                    yield records
+
+    def _sift(self, run: list[Record]) -> list[AuditRecord]:
+        records: list[AuditRecord] = []
+        needle, narrow = self._wanted.needle, self._wanted.narrow
+        self.scanned += len(run)
+        for each in run:
+            if needle not in (value := each.value or b""):
+                continue
+            try:
+                record = read_audit(value)
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                self.unreadable += 1
+                continue
+            self._seen[each.partition].drop_repeats(record)
+            if narrow(record):
+                records.append(record)
+        return records
+
+
+async def look_up(connection: Connection, wanted: Filter, limit: int = 1000) -> list[AuditRecord]:
+    """A request's story, oldest first. A ticket's includes the flights of its children."""
+    records = await _first(History(connection, wanted), limit)
+    for partition, offset in _tickets(records):
+        children = Filter(caller=f"{CHILD}{partition}:*", id=str(offset))
+        records += await _first(History(connection, children), limit - len(records))
+    return sorted(records, key=lambda record: record.at)
+
+
+async def _first(history: History, limit: int) -> list[AuditRecord]:
+    records: list[AuditRecord] = []
+    async with aclosing(history.scan()) as runs:
+        while len(records) < limit and (run := await anext(runs, None)):
+            records += run
+    return records[:limit]
+
+
+def _tickets(records: Iterable[AuditRecord]) -> list[tuple[int, int]]:
+    """Children are named after their ticket's place. Each costs a scan, so a few must do."""
+    tickets = [record for record in records if record.kind == "ticket"]
+    return [(t.partition, each.offset) for t in tickets for each in t.requests or t.left][:5]
