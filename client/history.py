@@ -10,13 +10,12 @@ from math import inf
 
 import msgspec
 
-from ..schemas.audit import AuditRecord, Outcome, read_audit
+from ..schemas.audit import CHILD, AuditRecord, Outcome, read_audit
 from ..schemas.embeddings import read_input_id
 from ..schemas.records import Record
 from ..schemas.wire import encode
 from .connection import Connection
 from .reader import Reader
-from .totals import CHILD
 
 # A repeat just inside a time range is known as one only if what it repeats is read too.
 _LOOK_BACK = 500

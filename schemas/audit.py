@@ -13,6 +13,8 @@ from .plan import Plan
 # More outcomes than this start a new record, which keeps records small.
 _MAX_OUTCOMES = 2000
 SERVED = ("called", "joined", "cached")
+# How the caller of a ticket's children begins. They are Carpool's own requests.
+CHILD = "carpool:"
 
 
 class Attempt(msgspec.Struct, omit_defaults=True, gc=False):
@@ -28,8 +30,10 @@ class Attempt(msgspec.Struct, omit_defaults=True, gc=False):
     result: str = ""  # A `dispatch.signals.Kind`.
     inputs: int = 1
     first: bool = True  # True on exactly one of the flights that shared the call.
-    tokens_in: int = 0  # This flight's part of what the provider reported, even if it was retried.
+    # This flight's part of what the provider billed.
+    tokens_in: int = 0
     tokens_out: int = 0
+    usd: float = 0
 
 
 class Outcome(msgspec.Struct, array_like=True, gc=False):
@@ -48,7 +52,8 @@ class AuditRecord(msgspec.Struct, omit_defaults=True, gc=False):
     """Holds no prompt and no answer.
 
     `flight`: a flight ended. `ticket`: a ticket delivered its children's answer. `hits`: requests
-    were given an answer that already existed. `unanswered`: requests ended with `error`.
+    were given an answer that already existed. `unanswered`: requests ended with `error`,
+    or polled a job too early.
     """
 
     v: Literal[1]
@@ -129,6 +134,12 @@ class Trail:
                 record.route, record.model = plan.lane.route, plan.lane.model
             outcomes = record.requests
         outcomes.append(outcome)
+
+    def pending(self, tenant: str, outcome: Outcome, now: float) -> None:
+        """A poll found its job unfinished."""
+        record = AuditRecord(1, "unanswered", now, tenant, [outcome], self.partition)
+        record.http_status = 202
+        self.records.append(record)
 
     def _begin(self, name: object, record: AuditRecord) -> AuditRecord:
         record.partition = self.partition
