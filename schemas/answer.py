@@ -72,6 +72,7 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
             answered_at=self.at,
             reusable_until=self.until or None,
             tokens=(self.tokens_in, self.tokens_out),
+            usd=self.usd or None,
         )
         if self.form == "text":
             reply.content_type, reply.attempt = self.content_type, self.attempt or None
@@ -100,6 +101,7 @@ def from_reply(reply: WireReply) -> Answer:
         attempt=reply.attempt or "",
         tokens_in=tokens_in,
         tokens_out=tokens_out,
+        usd=reply.usd or 0,
         reusable=reply.error is None,
     )
 

@@ -24,12 +24,19 @@ class Source(BaseModel):
 
     webhook: Name
     delivery: Name = Field(description="The sender's delivery id; the same on a redelivery.")
+    digest: Name | None = Field(
+        default=None, description="If the id is not signed, the hash that stands in for it."
+    )
     event: Name | None = None
     entity: Name | None = None
-    version: int | float | Name | None = None
+    version: int | float | None = Field(default=None, description="A time is in Unix seconds.")
     redrive_of: int | None = Field(
         default=None, description="On a redriven delivery, the offset that it first had."
     )
+
+    @property
+    def identity(self) -> str:
+        return self.digest or self.delivery
 
 
 class Options(BaseModel):
@@ -133,6 +140,7 @@ class Reply(BaseModel):
         default=None, description="Absent if the answer is not cached."
     )
     tokens: tuple[int, int] | None = Field(default=None, description="Input and output tokens.")
+    usd: float | None = Field(default=None, description="What the answer cost, by `[prices]`.")
     also: list[str] = Field(default=[], description="More ids that this answers, with `grouped`.")
     source: Source | None = None
     content_type: str | None = Field(default=None, description="Of `text`.")

@@ -14,6 +14,7 @@ Json = dict[str, Any]
 
 VERSION = 1
 MAX_DEPTH = 128
+MAX_CONTAINERS = 2_000_000
 
 # Key order under these names reaches the model: it steers generation or is rendered into the
 # prompt. `properties` also catches schemas inside fields that Carpool has never heard of.
@@ -45,6 +46,9 @@ _TOO_DEEP = f"The body is nested deeper than {MAX_DEPTH} levels"
 
 def parse(body: bytes) -> Json:
     """Parse a request body, with one spelling for each number."""
+    # Each takes some 100 bytes and a microsecond. Those in strings count too, but are few.
+    if len(body) > 2 * MAX_CONTAINERS and body.count(b"{") + body.count(b"[") > MAX_CONTAINERS:
+        raise Refusal("too_large", f"The body has over {MAX_CONTAINERS:,} objects and arrays")
     try:
         return _decode(body)
     except msgspec.ValidationError as error:

@@ -281,7 +281,7 @@ class Planner:
 
 def _ticket(tenant: str, options: Options) -> str:
     if source := options.source:
-        owner = ("entity", source.entity) if source.entity else ("delivery", source.delivery)
+        owner = ("entity", source.entity) if source.entity else ("delivery", source.identity)
         return digest("webhook", tenant, source.webhook, *owner)
     name = options.job or options.idempotency_key
     return digest("once", tenant, name) if name else ""

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from .policy import (
     BUILT_IN_WORKLOADS,
@@ -263,6 +263,17 @@ class Settings(BaseSettings):
     webhooks: dict[Label, Webhook] = {}
     worker: Worker = Worker()
     gateway: Gateway = Gateway()
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        *_: Any,
+        **__: Any,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """Only `cli.config` reads the variables, so settings made in code are just as given."""
+        return (init_settings,)
 
     @model_validator(mode="after")
     def _check_references(self) -> Self:

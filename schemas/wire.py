@@ -18,6 +18,8 @@ from .events import MAX_NAME_CHARS
 PART_BYTES = 150_000
 WHOLE_BYTES = 850_000
 NO_BODY = Raw(b"null")
+# A ticket is the caller of its children: `carpool:<partition>:<key>`.
+TICKET = "carpool:"
 
 encode = msgspec.json.Encoder().encode
 _fields = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -101,6 +103,7 @@ class WireReply(msgspec.Struct, omit_defaults=True, gc=False):
     answered_at: float | None = None
     reusable_until: float | None = None
     tokens: tuple[int, int] | None = None
+    usd: float | None = None
     also: list[str] = []
     source: dict[str, Any] | None = None
     content_type: str | None = None
@@ -138,6 +141,9 @@ def tails(reply: WireReply) -> list[bytes]:
     for chunk in _chunks(reply.content):
         records.append(WireReply(1, "", "", "part", attempt=attempt, at=at, text=chunk.decode()))
         at += len(chunk)
+    if not reply.at:  # A stream's response headers are made from its first part.
+        about = ("served", "route", "fingerprint", "flight", "unshared")
+        records[0] = msgspec.structs.replace(records[0], **{k: getattr(reply, k) for k in about})
     content_type = reply.content_type or "application/json"
     last = {"attempt": attempt, "at": at, "text": "", "body": NO_BODY, "content_type": content_type}
     if reply.status != "part":
@@ -173,8 +179,11 @@ class Parts:
     def follows(self, reply: WireReply) -> bool:
         return self.size == 0 or reply.attempt == self.attempt
 
-    def add(self, reply: WireReply) -> bytes | None:
-        """What the reply adds to the text so far, or None if something before it is missing."""
+    def add(self, reply: WireReply, content: bytes | None = None) -> bytes | None:
+        """What the reply adds to the text so far, or None if something before it is missing.
+
+        Waiters that pass the same `content` keep one copy of it between them.
+        """
         if not self.follows(reply):
             if reply.at:
                 return None
@@ -182,7 +191,7 @@ class Parts:
         if reply.at > self.size:
             return None
         self.attempt = reply.attempt
-        new = reply.content[self.size - reply.at :]
+        new = (content or reply.content)[self.size - reply.at :]
         self.chunks.append(new)
         self.size += len(new)
         return new

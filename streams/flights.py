@@ -13,8 +13,8 @@ from ..schemas.cache import MIN_STAY_S, Cached
 from ..schemas.errors import Fault, fault
 from ..schemas.plan import Lane, Plan
 from ..schemas.settings import DAY_S
+from ..schemas.wire import TICKET
 from .flight import KEEPER, Flight, Waiter
-from .post import TICKET
 
 if TYPE_CHECKING:
     from .partition import Partition
@@ -77,7 +77,8 @@ class Flights:
             tails = _tails(answer, plan, served, waiter.shape)
             self._world.answers.cache.remember(entry, form, tails)
         self._post.reply(waiter.terms.tenant, waiter.caller, waiter.id, tails)
-        self._audit.hit(answer, waiter.outcome(served), now, waiter.terms.options.url)
+        outcome = waiter.outcome(served if plan else "polled")
+        self._audit.hit(answer, outcome, now, waiter.terms.options.url)
 
     def conflict(self, plan: Plan, waiter: Waiter, now: float) -> None:
         why = fault("idempotency_conflict", "This key was already used for another request")

@@ -40,6 +40,11 @@ class Memory:
         """The bytes that the lane may still take."""
         return (self.max_bytes - self.total - self._used.get(lane, 0)) // 2
 
+    @property
+    def pressure(self) -> float:
+        """1 when the fullest lane has no room."""
+        return (self.total + max(self._used.values(), default=0)) / self.max_bytes
+
     def worth_reading(self, lane: Lane) -> int:
         """The room at which to read parked requests back. An empty lane takes any."""
         return 1 + self._used.get(lane, 0) // 16

@@ -15,12 +15,13 @@ from ..schemas.errors import Fault, Refusal
 from ..schemas.plan import Lane, Plan
 from ..schemas.records import CHILD_REPLY, FORWARDED, Record, header, piece_of
 from ..schemas.topics import partition_of
+from ..schemas.wire import TICKET
 from . import deliveries, flights
 from .auditor import Auditor
 from .flight import Waiter
 from .journal import Journal
 from .lanes import COLD, LARGE, Backlog
-from .post import TICKET, Post
+from .post import Post
 from .tickets import Tickets
 from .timers import Timers
 from .world import World
@@ -108,9 +109,8 @@ class Partition:
             self.post.forward(home, key, value, record.timestamp)
         elif plan.kept and not self.warm:
             self.backlog.park(COLD, record.offset)
-        elif source := terms.options.source:
-            if self._admits(deliveries.lane_of(plan, source), record, came_from):
-                self.deliveries.arrive(plan, waiter, record, now)
+        elif terms.options.source:
+            self.deliveries.arrive(plan, waiter, record, now, came_from)
         else:
             self._on_request(key, plan, waiter, record, now, came_from)
 
@@ -128,12 +128,12 @@ class Partition:
             own.refuse(plan, waiter, flights.EXPIRED, now)
         elif own.early_cancels and own.early_cancels.pop(waiter.identity, -1) >= record.timestamp:
             own.refuse(plan, waiter, flights.CANCELLED, now)
-        elif not own.answer_at_once(key, plan, waiter, now) and self._admits(
+        elif not own.answer_at_once(key, plan, waiter, now) and self.admits(
             flights.lane_of(plan), record, came_from
         ):
             own.arrive(key, plan, waiter, now)
 
-    def _admits(self, lane: Lane, record: Record, came_from: Lane | None) -> bool:
+    def admits(self, lane: Lane, record: Record, came_from: Lane | None) -> bool:
         if lane == came_from or self.backlog.admits(lane):
             return True
         self.backlog.park(lane, record.offset)

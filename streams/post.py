@@ -11,11 +11,10 @@ from ..schemas.audit import DeadLetter
 from ..schemas.control import Replaced, key_of
 from ..schemas.records import CHILD_REPLY, FORWARDED
 from ..schemas.topics import partition_of
+from ..schemas.wire import TICKET
 from .flight import KEEPER, Waiter
 from .world import World
 
-# A ticket is the caller of its children: `carpool:<partition>:<key>`.
-TICKET = "carpool:"
 _FORWARDED = ((FORWARDED, b""),)
 # More ids than this might not fit in a record beside the answer.
 _GROUP = 100

@@ -15,11 +15,10 @@ from ..schemas.errors import Refusal, fault
 from ..schemas.plan import Plan
 from ..schemas.records import Record
 from ..schemas.topics import partition_of
-from ..schemas.wire import Parts, WireReply
+from ..schemas.wire import TICKET, Parts, WireReply
 from .flight import Flight, Waiter
 from .flights import CANCELLED
 from .journal import Held, HeldEntry
-from .post import TICKET
 
 if TYPE_CHECKING:
     from .partition import Partition
@@ -158,4 +157,7 @@ class Tickets:
             answer.at, answer.until = now, now + self._world.settings.job_timeout_s
             self._post.store(answer, kept=True)
             reply = wire.failure(CANCELLED)
+            partition.audit.unanswered(terms.tenant, asker.outcome("cancelled"), CANCELLED, now)
+        else:
+            partition.audit.pending(terms.tenant, asker.outcome("pending"), now)
         self._post.reply(terms.tenant, asker.caller, asker.id, wire.tails(reply))
