@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import aiokafka
+import structlog
 from aiokafka import admin as aiokafka_admin
 from aiokafka import helpers
-from aiokafka.errors import KafkaError
+from aiokafka.errors import KafkaError, TopicAuthorizationFailedError
 
 from ..schemas.environment import SetupError, secret
 from ..schemas.records import PIECE_BYTES
 from ..schemas.settings import Kafka
 from ..schemas.topics import Topics
+from .tasks import end
 
+log = structlog.get_logger()
+
+T = TypeVar("T")
 DEFAULT_ADDRESS = "127.0.0.1:9092"
 _aiokafka: Any = aiokafka
 _helpers: Any = helpers
 admin_api: Any = aiokafka_admin
 topic_partition: Any = _aiokafka.TopicPartition
+_closing: set[asyncio.Task[None]] = set()
 
 
 class Unreachable(SetupError):
@@ -50,26 +57,26 @@ class Connection:
         return _aiokafka.AIOKafkaConsumer(**self._options | usual | options)
 
     async def consumer(self, **options: Any) -> Any:
-        return await self._started(self.new_consumer(**options))
+        return await self.start(self.new_consumer(**options))
 
     async def producer(self) -> Any:
         # Idempotence keeps a retried batch from overtaking the one after it.
         options = {"enable_idempotence": True, "max_batch_size": PIECE_BYTES}
-        return await self._started(_aiokafka.AIOKafkaProducer(**self._options | options))
+        return await self.start(_aiokafka.AIOKafkaProducer(**self._options | options))
 
     @asynccontextmanager
     async def admin(self) -> AsyncGenerator[Any]:
-        admin = await self._started(admin_api.AIOKafkaAdminClient(**self._options))
+        admin = await self.start(admin_api.AIOKafkaAdminClient(**self._options))
         try:
             yield admin
         finally:
-            await admin.close()
+            await close(admin)
 
-    async def _started(self, client: Any) -> Any:
+    async def start(self, client: Any) -> Any:
         try:
             await client.start()
         except BaseException as error:
-            await (client.stop() if hasattr(client, "stop") else client.close())
+            await close(client)
             if not isinstance(error, KafkaError | OSError):
                 raise
             raise Unreachable(
@@ -77,6 +84,38 @@ class Connection:
                 f"{error}. Start `carpool up`, or check [kafka] in the settings."
             ) from error
         return client
+
+
+async def despite_outages(work: Callable[[], Awaitable[T]]) -> T:
+    """Start the work again until Kafka lets it finish."""
+    while True:
+        try:
+            return await work()
+        except TopicAuthorizationFailedError as error:
+            raise SetupError(f"Kafka does not allow this user to read a topic: {error}") from None
+        except (KafkaError, Unreachable, TimeoutError) as error:
+            log.warning("Kafka is not answering; retrying", error=repr(error))
+            await asyncio.sleep(1)
+
+
+async def close(client: Any) -> None:
+    """Close any aiokafka client, with Kafka up or down, and even if the caller is cancelled."""
+    _closing.add(task := asyncio.create_task(_close(client)))
+    task.add_done_callback(_closing.discard)
+    await asyncio.shield(task)
+
+
+async def _close(client: Any) -> None:
+    # `stop` may wait for a dead broker, or raise the cancellation of a task of its own.
+    stopping = asyncio.create_task(client.stop() if hasattr(client, "stop") else client.close())
+    await asyncio.wait([stopping], timeout=1)
+    sender, fetcher = getattr(client, "_sender", None), getattr(client, "_fetcher", None)
+    tasks = [stopping, sender and sender.sender_task]
+    tasks += [fetcher._fetch_task, *fetcher._pending_tasks] if fetcher else []
+    for task in filter(None, tasks):
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    await end(*tasks)
+    await (client.client if sender else client._client).close()
 
 
 def _security(settings: Kafka) -> dict[str, Any]:

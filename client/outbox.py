@@ -13,7 +13,7 @@ from aiokafka.errors import KafkaError
 
 from ..schemas.environment import SetupError
 from ..schemas.records import PIECE_BYTES, Headers, cut
-from .connection import Connection
+from .connection import Connection, close
 from .tasks import end, vital
 
 log = structlog.get_logger()
@@ -94,6 +94,7 @@ class Outbox:
             while queued:
                 try:
                     await self._deliver(queued)
+                    self._round_began = time.monotonic()  # A long round is not a stalled one.
                 except (KafkaError, SetupError, TimeoutError) as error:
                     log.warning("Kafka did not take a write; retrying", error=repr(error))
                     # An idempotent producer that has failed can stay broken for good.
@@ -136,10 +137,4 @@ class Outbox:
     async def _drop_producer(self) -> None:
         producer, self._producer = self._producer, None
         if producer is not None:
-            try:
-                await asyncio.wait_for(producer.stop(), 1)
-            except (TimeoutError, KafkaError):
-                # `stop` waits for its batches, which a dead broker will never take.
-                with suppress(KafkaError):
-                    await producer._sender.close()
-                await producer.client.close()
+            await close(producer)

@@ -12,7 +12,7 @@ from aiokafka.errors import KafkaError
 
 from ..schemas.environment import SetupError
 from ..schemas.records import Joiner, Record, piece_of
-from .connection import Connection, topic_partition
+from .connection import Connection, close, topic_partition
 
 log = structlog.get_logger()
 
@@ -35,7 +35,7 @@ class Reader:
     async def close(self) -> None:
         if self._consumer is not None:
             consumer, self._consumer = self._consumer, None
-            await consumer.stop()
+            await close(consumer)
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -60,6 +60,9 @@ class Reader:
         return await self._offsets(self._consumer.end_offsets, topic, partitions)
 
     async def _offsets(self, ask: Any, topic: str, partitions: Iterable[int]) -> dict[int, int]:
+        client = self._consumer._client
+        if client.cluster.partitions_for_topic(topic) is None:
+            await client.add_topic(topic)  # Or aiokafka fails once, and backs off.
         found = await ask([topic_partition(topic, partition) for partition in partitions])
         return {place.partition: offset for place, offset in found.items()}
 
@@ -70,10 +73,15 @@ class Reader:
         found = await self._consumer.offsets_for_times(asked)
         return ends | {place.partition: hit.offset for place, hit in found.items() if hit}
 
-    def known_end(self, topic: str, partition: int) -> int:
-        """Where a partition that is being followed ended at its last fetch."""
-        place = topic_partition(topic, partition)
-        return (place in self._consumer.assignment() and self._consumer.highwater(place)) or 0
+    def lag(self) -> int:
+        """How many offsets lay beyond what `follow` has read, at its last fetch."""
+        subscription = self._consumer._subscription
+        states = map(subscription._assigned_state, subscription.assigned_partitions())
+        return sum(
+            max(0, (each.highwater or 0) - each.position)
+            for each in states
+            if each.has_valid_position
+        )
 
     def _seek(self, starts: Mapping[tuple[str, int], int]) -> list[Any]:
         places = [topic_partition(*place) for place in starts]

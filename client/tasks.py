@@ -15,7 +15,9 @@ def vital(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 
 
 async def end(*tasks: asyncio.Task[Any] | None) -> None:
-    if live := [task for task in tasks if task]:
+    live = {task for task in tasks if task}
+    while live:
+        # More than once, because aiokafka swallows a cancellation in places.
         for task in live:
             task.cancel()
-        await asyncio.wait(live)
+        _, live = await asyncio.wait(live, timeout=1)

@@ -12,6 +12,7 @@ from aiokafka.errors import KafkaError
 from ..client.connection import Connection
 from ..client.outbox import Outbox
 from ..client.reader import Reader
+from ..client.tasks import end
 from .lanes import COLD, LARGE
 from .partition import Partition
 
@@ -51,18 +52,14 @@ class Intake:
                 try:
                     await asyncio.gather(*tasks)
                 finally:
-                    for task in tasks:
-                        task.cancel()
+                    self.reading = False
+                    await end(*tasks)
         finally:
-            self.reading = False
             if self._alarm:
                 self._alarm.cancel()
 
     def lag(self) -> int:
-        return sum(
-            max(0, self._reader.known_end(self._topic, number) - partition.position)
-            for number, partition in (self._partitions.items() if self.reading else ())
-        )
+        return self._reader.lag() if self.reading else 0
 
     async def _read(self) -> None:
         starts = {(self._topic, n): each.position for n, each in self._partitions.items()}

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 import msgspec
 
-from ..client.connection import Connection
+from ..client.connection import Connection, despite_outages
 from ..client.reader import Reader
 from ..schemas.answer import Answer, read_answer
 from ..schemas.cache import MIN_STAY_S
@@ -38,6 +39,7 @@ class Takeover:
         self._topics = connection.topics
         self._ends: dict[tuple[str, int], int] = {}
         self._loading: asyncio.Task[None] | None = None
+        self._released: list[Answer] = []
         self.partitions: dict[int, Partition] = {}
 
     async def run(
@@ -51,8 +53,9 @@ class Takeover:
                 for topic in (self._topics.results, self._topics.kept):
                     ends = await reader.ends(topic, positions)
                     self._ends |= {(topic, number): end for number, end in ends.items()}
-                self._loading = asyncio.create_task(self._load_kept())
+                self._loading = asyncio.create_task(despite_outages(self._load_kept))
                 await self._load_recent(reader)
+                last = await reader.ends(self._topics.requests, positions)
                 for number, own in rows.items():
                     offsets = [offset for row in own.values() for offset in row.missing()]
                     records[number] = await reader.fetch(self._topics.requests, number, offsets)
@@ -64,9 +67,18 @@ class Takeover:
                 self._loading.cancel()
             raise
         for number, position in positions.items():
-            partition = self.partitions[number] = Partition(self._world, number, position)
+            # A broker that lost power can have lost the end of a topic, but not the offsets.
+            partition = Partition(self._world, number, min(position, last[number]))
+            self.partitions[number] = partition
             partition.warm = self._loading.done()
             resume(partition, rows[number], records[number], time.time())
+        for answer in self._released:
+            partition = self.partitions[answer.partition]
+            # The same flight may have been released in an earlier move, and leased again since.
+            if partition.awaits(answer) and (
+                answer.until == partition.flights.by_key[answer.key].lease_until > 0
+            ):
+                partition.on_result(answer, time.time())
 
     async def settle(self) -> None:
         """Finish loading, and take in what former owners finish, for as long as that matters."""
@@ -98,7 +110,8 @@ class Takeover:
         }
         async for run in reader.scan(topic, starts, ends):
             for record in run:
-                self._load(record, kept=False)
+                if (answer := self._load(record, kept=False)).form == "released":
+                    self._released.append(answer)
 
     async def _load_kept(self) -> None:
         topic, index = self._topics.kept, self._index
@@ -136,13 +149,14 @@ class Takeover:
         ]
         if (wait_s := max(leases, default=0) - time.time()) <= 0:
             return
+        with suppress(TimeoutError):
+            async with asyncio.timeout(wait_s):
+                await despite_outages(self._follow)
+
+    async def _follow(self) -> None:
         async with Reader(self._connection, following=True) as reader:
-            try:
-                async with asyncio.timeout(wait_s):
-                    async for topic, run in reader.follow(self._ends):
-                        self._take_in(run, kept=topic == self._topics.kept)
-            except TimeoutError:
-                return
+            async for topic, run in reader.follow(self._ends):
+                self._take_in(run, kept=topic == self._topics.kept)
 
     def _take_in(self, run: list[Record], kept: bool) -> None:
         for record in run:

@@ -16,6 +16,11 @@ from ..schemas.settings import DAY_S, Settings
 log = structlog.get_logger()
 
 _RECORD_BYTES = PIECE_BYTES + 50_000
+FIXED_COUNT = (
+    "Keys and the table's rows are tied to their partitions, so the count cannot change. Set "
+    "kafka.partitions to the count that the topics were made with, or move to a new "
+    "kafka.topic_prefix."
+)
 
 
 class Wanted(NamedTuple):
@@ -110,9 +115,7 @@ def _check_partitions(wanted: dict[str, Wanted], found: dict[str, int]) -> None:
         if topic.exact and found[name] != topic.partitions:
             raise SetupError(
                 f"The topic {name} has {found[name]} partitions, but needs {topic.partitions}. "
-                "Keys and the table's rows are tied to their partitions, so the count cannot "
-                "change. Set kafka.partitions to the count that the topics were made with, or "
-                "move to a new kafka.topic_prefix."
+                + FIXED_COUNT
             )
 
 

@@ -16,7 +16,7 @@ import msgspec
 import structlog
 from aiokafka.errors import KafkaError
 
-from ..client.connection import Connection, Unreachable
+from ..client.connection import Connection, Unreachable, despite_outages
 from ..client.control import Control, publish
 from ..client.outbox import Outbox
 from ..client.reader import Reader
@@ -69,7 +69,8 @@ class Worker:
         self._callbacks: set[asyncio.Task[Any]] = set()
         self._checkpointing = asyncio.Lock()
         self._next_checkpoint: asyncio.Task[bool] | None = None
-        self._exact = self._stopping = False
+        self._exact = False
+        self._stopping: asyncio.Task[None] | None = None
         self._closing = AsyncExitStack()
         self.dispatcher = Dispatcher[Flight](
             *(settings, Relay(self.metrics.attempt, self._checkpoint), self._control.cluster),
@@ -128,14 +129,16 @@ class Worker:
 
     async def _drain(self) -> None:
         """Hand the partitions over at once, then let running calls finish into `results`."""
-        await self.on_revoked()
-        self._stopping = True
-        with suppress(TimeoutError, KafkaError):
-            await asyncio.wait_for(self._save_index_positions(), 1)
+        self._stopping = asyncio.create_task(self._pause())
+        await self._stopping
+        with suppress(TimeoutError, KafkaError, Unreachable):
+            async with asyncio.timeout(1):
+                await self._save_index_positions()
         self.on_assigned(set(), unbroken=False)
         await self._group.stop()
         while self.dispatcher.running and time.time() < self._lease_until:
             await asyncio.sleep(0.02)
+        self._end_leases(time.time())
 
     async def _cancel_tasks(self) -> None:
         await end(*self._tasks)
@@ -145,11 +148,15 @@ class Worker:
     # Rebalances
 
     async def on_revoked(self) -> None:
-        if self._stopping:
-            return
+        # A worker that is stopping has a last checkpoint of its own, which must come first.
+        await (asyncio.shield(self._stopping) if self._stopping else self._pause())
+
+    async def _pause(self) -> None:
         self.dispatcher.hold(True)
         self.intake = None
         await end(self._serving)
+        if self.failure.done():  # The state is suspect, so the last checkpoint is the one to keep.
+            return
         if self._callbacks:  # A new owner would send them again.
             await asyncio.wait(self._callbacks, timeout=2)
         self._lease_until = time.time() + self.settings.grace_s
@@ -157,40 +164,35 @@ class Worker:
             partition.lease(self._lease_until)
         self._exact = True
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._checkpoint(), _LAST_CHECKPOINT_S)
+            async with asyncio.timeout(_LAST_CHECKPOINT_S):
+                await self._checkpoint()
 
-    def on_assigned(self, partitions: set[int], unbroken: bool) -> None:
+    def on_assigned(self, partitions: set[int], unbroken: bool) -> set[int]:
         self._assigned = partitions
         for number in [n for n in self.partitions if n not in partitions or not unbroken]:
             partition = self.partitions.pop(number)
             partition.disown()
             self._leaving[partition] = self._lease_until
-        for partition in self.partitions.values():
+        for partition in () if self._stopping else self.partitions.values():
             partition.lease(0)
+        return set(self.partitions)
 
     def on_recovered(self) -> None:
         if not self._stopping:
-            self._serving = self._spawn(self._serve())
+            self._serving = self._spawn(despite_outages(self._serve))
 
     async def _serve(self) -> None:
         await asyncio.shield(self._listed)
-        while True:
-            try:
-                if gained := self._assigned - self.partitions.keys():
-                    takeover = Takeover(
-                        self.world, self._connection, self._index, self._control.cluster
-                    )
-                    await takeover.run(await self._group.committed(gained), self._group.rows)
-                    self.partitions |= takeover.partitions
-                    self._spawn(takeover.settle())
-                log.info("serving", worker=self.name, partitions=sorted(self.partitions))
-                self.dispatcher.hold(False)
-                self.intake = Intake(self._connection, self._outbox, self.partitions)
-                self._heartbeat.hurry()
-                return await self.intake.run()
-            except (KafkaError, Unreachable, TimeoutError) as error:
-                log.warning("Kafka is not answering; retrying", error=repr(error))
-                await asyncio.sleep(1)
+        if gained := self._assigned - self.partitions.keys():
+            takeover = Takeover(self.world, self._connection, self._index, self._control.cluster)
+            await takeover.run(await self._group.committed(gained), self._group.rows)
+            self.partitions |= takeover.partitions
+            self._spawn(takeover.settle())
+        log.info("serving", worker=self.name, partitions=sorted(self.partitions))
+        self.dispatcher.hold(False)
+        self.intake = Intake(self._connection, self._outbox, self.partitions)
+        self._heartbeat.hurry()
+        await self.intake.run()
 
     # Checkpoints
 
@@ -210,8 +212,7 @@ class Worker:
     async def _keep_checkpointing(self) -> None:
         while True:
             await asyncio.sleep(_CHECKPOINT_S)
-            if crash := self._group.crash:
-                raise crash
+            self._group.check()
             self._index.write()
             self._heartbeat.save_accounts(self.dispatcher)
             self._end_leases(time.time())
@@ -220,6 +221,7 @@ class Worker:
 
     def _end_leases(self, now: float) -> None:
         for partition, until in list(self._leaving.items()):
+            partition.flights.disown()  # Gives up those whose attempt has failed since.
             partition.audit.flush()
             if not partition.flights.by_key:
                 del self._leaving[partition]
