@@ -92,6 +92,9 @@ class Options(BaseModel):
     grouped: bool = Field(
         default=False, description="Let one reply answer many ids, through `also`."
     )
+    redrive: bool = Field(
+        default=False, description="Set by `carpool dlq redrive`: a stored failure is tried again."
+    )
     packed: Name | None = Field(
         default=None, description="Set by Carpool on one input of a split embeddings request."
     )

@@ -23,6 +23,7 @@ EXPIRED = fault("expired", "The deadline passed before there was an answer")
 CANCELLED = fault("cancelled", "The request was cancelled")
 _SHED = fault("shed", "Too many requests wait for this answer", retry_after_s=1)
 _UNKNOWN = fault("outcome_unknown", "A worker stopped during this call, which may have run")
+_NEVER_RAN = ("provider_unavailable", "provider_auth", "shed", "unavailable")
 
 # An SDK that has timed out is about to ask again.
 _LINGER_S = 30
@@ -33,7 +34,6 @@ _MAX_EARLY_CANCELS = 1000
 
 
 def lane_of(plan: Plan) -> Lane:
-    # A ticket waits for its children, so it must not take the room that they need.
     return plan.lane._replace(route="") if plan.is_ticket else plan.lane
 
 
@@ -56,7 +56,7 @@ class Flights:
         answer = entry.answer
         if not self._was_in_time(waiter.offset, answer):
             if key != plan.fingerprint:  # The same request again, or the same idempotency key.
-                if now >= answer.until:
+                if now >= answer.until or (answer.error and plan.terms.options.redrive):
                     return False
             elif plan.terms.options.refresh or not answer.fresh(now, plan.ttl_s):
                 return False
@@ -376,9 +376,11 @@ def _reuse_s(flight: Flight, answer: Answer) -> float:
     plan, code = flight.plan, answer.error and answer.error.code
     if plan.terms.options.job:
         return DAY_S
-    if plan.terms.ticket or plan.acts:
+    if plan.acts:
+        return 0 if code and (answer.http_status < 500 or code in _NEVER_RAN) else DAY_S
+    if plan.terms.ticket:
         # A retry is free to try again only if the first was not paid for.
-        return DAY_S if code in (None, "outcome_unknown") else 0
+        return DAY_S if code is None else 0
     if flight.key != plan.fingerprint:
         return 0 if code else MIN_STAY_S  # Only the very same request can find it.
     return flight.ttl_s if answer.reusable else 0

@@ -19,18 +19,30 @@ _CHUNK = 1000
 
 
 class Memory:
-    """A lane may hold as much as is still free.
+    """A lane may hold as much of its pool as is still free.
 
-    So one lane gets half, two get a third each, and there is always room for another.
+    So one lane gets half, two get a third each, and there is always room for another. Tickets,
+    whose lanes name no route, have a pool apart: they must not take their children's room.
     """
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
-        self.total = 0
+        self._sizes = max_bytes // 3, max_bytes * 2 // 3
+        self._free = list(self._sizes)
         self._used: dict[Lane, int] = {}
 
+    @property
+    def total(self) -> int:
+        return sum(self._sizes) - sum(self._free)
+
+    @property
+    def pressure(self) -> float:
+        """1 when the fullest lane has no room."""
+        shares = (2 * self.room(lane) / self._sizes[bool(lane.route)] for lane in self._used)
+        return 1 - min(shares, default=1)
+
     def charge(self, lane: Lane, size: int) -> None:
-        self.total += size
+        self._free[bool(lane.route)] -= size
         if used := self._used.get(lane, 0) + size:
             self._used[lane] = used
         else:
@@ -38,12 +50,9 @@ class Memory:
 
     def room(self, lane: Lane) -> int:
         """The bytes that the lane may still take."""
-        return (self.max_bytes - self.total - self._used.get(lane, 0)) // 2
-
-    @property
-    def pressure(self) -> float:
-        """1 when the fullest lane has no room."""
-        return (self.total + max(self._used.values(), default=0)) / self.max_bytes
+        if not lane.tenant:  # LARGE or COLD: what is read from them goes on to its own lane.
+            return self.max_bytes
+        return (self._free[bool(lane.route)] - self._used.get(lane, 0)) // 2
 
     def worth_reading(self, lane: Lane) -> int:
         """The room at which to read parked requests back. An empty lane takes any."""
@@ -71,7 +80,7 @@ class Backlog:
     def admits(self, lane: Lane) -> bool:
         room = self._memory.room(lane)
         # Newcomers overtake parked requests only when reading those back cannot keep up.
-        return room > (self._memory.max_bytes // 8 if lane in self.lanes else 0)
+        return room > (self._memory.max_bytes // 16 if lane in self.lanes else 0)
 
     def park(self, lane: Lane, offset: int) -> None:
         chunks = self.lanes.setdefault(lane, deque())

@@ -140,7 +140,7 @@ class Tickets:
             self.cancel(flight, now)
             flights.finish(flight, failed(CANCELLED), now)
         entry = self._world.answers.find(terms.ticket, kept=True)
-        if entry and now < entry.answer.until:
+        if entry and now < entry.answer.until and terms.ticket not in flights.by_key:
             return flights.hit(entry, None, asker, now)
         # It may be among the requests that are parked, which are known only by their offsets.
         parked = any(

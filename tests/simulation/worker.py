@@ -1,0 +1,176 @@
+"""A worker around the real core. Nothing happens in it until one of its steps is called."""
+
+from dataclasses import dataclass
+from itertools import count
+
+from carpool.schemas.answer import read_answer
+from carpool.schemas.cache import Cache
+from carpool.streams.answers import Answers
+from carpool.streams.checkpoint import checkpoint
+from carpool.streams.journal import read_row
+from carpool.streams.lanes import COLD, Memory
+from carpool.streams.partition import Partition
+from carpool.streams.resume import launch_resumed, resume
+from carpool.streams.world import World
+
+from .calls import Calls
+from .log import Outbox, Turn
+
+
+class Index(dict):
+    def put(self, answer, value):
+        self[answer.key] = read_answer(value)
+
+
+@dataclass
+class Checkpoint:
+    exact: bool = False
+    succeeded: bool | None = None
+
+
+class Worker:
+    def __init__(self, driver, name, skew_s=0):
+        self._driver, self._log, self._skew_s = driver, driver.log, skew_s
+        self._topics = driver.topics
+        self.outbox, self.calls = Outbox(driver.log, self.now), Calls(self, driver.calls)
+        self.partitions, self.leaving, self.callbacks = {}, {}, []
+        self._followed = {}  # Where it has read to in `results` and `results.kept`.
+        self._asked = self._running = None
+        self.world = World(
+            *(driver.settings, driver.topics, driver.planner),
+            answers=Answers(Cache(2**24), Index()),
+            memory=Memory(driver.memory),
+            ids=(f"{name}-{number}" for number in count(1)),
+            reply_partitions=dict.fromkeys(driver.settings.all_tenants, 1),
+            send=self.outbox.send,
+            calls=self.calls,
+            call_back=self.callbacks.append,
+            observe=lambda record: None,
+        )
+
+    def now(self):
+        return self._driver.now + self._skew_s
+
+    # Moves
+
+    def take_over(self, number, warm=True):
+        log = self._log
+        log.owners[number] = self
+        partition = self.partitions[number] = Partition(self.world, number, log.committed[number])
+        for topic in (self._topics.results, self._topics.kept):
+            self._followed[topic, number] = len(log.records[topic, number])
+        self._load(self._topics.results, number)
+        partition.warm = warm
+        if warm:
+            self._load(self._topics.kept, number)
+        rows = {key: read_row(value) for key, value in log.table[number].items()}
+        requests = dict(enumerate(log.records[self._topics.requests, number]))
+        resume(partition, rows, requests, self.now())
+
+    def warm_up(self):
+        for partition in self.partitions.values():
+            if not partition.warm:
+                self._load(self._topics.kept, partition.number)
+                partition.warm = True
+                launch_resumed(partition, self.now())
+
+    def _load(self, topic, number):
+        for record in self._log.records[topic, number][: self._followed[topic, number]]:
+            self._add(read_answer(record.value), record, topic)
+
+    def _add(self, answer, record, topic):
+        if answer.form != "released":
+            self.world.answers.add(answer, record.value, topic == self._topics.kept)
+
+    def follow_results(self):
+        for (topic, number), start in self._followed.items():
+            records, partition = self._log.records[topic, number], self.partitions.get(number)
+            self._followed[topic, number] = len(records)
+            for record in records[start:] if partition else ():
+                if partition.awaits(answer := read_answer(record.value)):
+                    self._add(answer, record, topic)
+                    partition.on_result(answer, self.now())
+
+    def hand_over(self, number):
+        """The planned way: lease what is running, write everything down, and let go."""
+        until = self.now() + self.world.settings.grace_s
+        self.partitions[number].lease(until)
+        self.checkpoint(exact=True)
+        self.disown(number, until)
+
+    def disown(self, number, lease_until=0):
+        partition = self.partitions.pop(number)
+        partition.disown()
+        self.leaving[partition] = lease_until
+
+    # Steps
+
+    def read(self, number, count=None):
+        partition = self.partitions[number]
+        records = self._log.records[self._topics.requests, number][partition.position :]
+        if records:
+            partition.take(records[:count], self.now())
+
+    def unpark(self):
+        memory = self.world.memory
+        for number, partition in self.partitions.items():
+            records = self._log.records[self._topics.requests, number]
+            for lane in list(partition.backlog.lanes):
+                if memory.room(lane) > 0 and (lane != COLD or partition.warm):
+                    offsets = partition.backlog.peek(lane)[:2]
+                    partition.unpark(lane, {at: records[at] for at in offsets}, self.now())
+
+    def tick(self):
+        for partition in self.partitions.values():
+            partition.timers.fire(self.now())
+        for partition, until in list(self.leaving.items()):
+            partition.audit.flush()
+            if not partition.flights.by_key:
+                del self.leaving[partition]
+            for flight in list(partition.flights.by_key.values()) if self.now() >= until else ():
+                self.calls.abort(flight)
+
+    def call_back(self, failure=""):
+        self.outbox.deliver_all()
+        callback = self.callbacks.pop(0)
+        if not callback.wanted():
+            failure = "put off"
+        elif not failure:
+            self._driver.called_back.append(callback)
+        callback.done(failure, self.now())
+
+    # Checkpoints
+
+    def ask_checkpoint(self):
+        self._asked = self._asked or Checkpoint()
+        return self._asked
+
+    def step_checkpoint(self):
+        if self._running is None:
+            asked, self._asked = self.ask_checkpoint(), None
+            partitions = list(self.partitions.values())
+            steps = checkpoint(partitions, self, self.outbox.flush, self.now(), asked.exact)
+            self._running = asked, steps
+        asked, steps = self._running
+        try:
+            steps.send(None)
+        except StopIteration as end:
+            asked.succeeded, self._running = end.value, None
+
+    def checkpoint(self, exact=False):
+        asked = self.ask_checkpoint()
+        asked.exact = exact
+        while asked.succeeded is None:
+            self.step_checkpoint()
+            self.outbox.deliver_all()
+
+    def write_row(self, partition, key, value):
+        self.outbox.send(self._topics.journal, partition, key, value)
+
+    async def commit(self, offsets):
+        await Turn()
+        if any(self._log.owners[number] is not self for number in self.partitions):
+            return False
+        own = {n: at for n, at in offsets.items() if self._log.owners[n] is self}
+        self._log.committed.update(own)
+        return True
