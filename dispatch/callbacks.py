@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import binascii
 from collections.abc import Callable
 from datetime import UTC, datetime
 
 from standardwebhooks import Webhook as Signer
 
-from ..schemas.environment import SetupError, secret
 from ..schemas.settings import Webhook
+from ..schemas.signing import standard_key
 from .http import Http, Lost, NotSent
+
+# Not a failure of the receiver's: the try was no longer wanted when its turn came.
+PUT_OFF = "put off"
 
 _TIMEOUT_S = 15
 # For each webhook, so that a receiver that hangs holds up no other.
@@ -21,12 +23,7 @@ _AT_ONCE = 64
 class Receiver:
     def __init__(self, name: str, url: str, hook: Webhook, http: Http) -> None:
         setting = f"webhooks.{name}.callback_secret_env"
-        try:
-            self._signer = Signer(secret(hook.callback_secret_env or "", setting))
-        except (binascii.Error, ValueError, RuntimeError):
-            raise SetupError(
-                f"{setting}: the secret must be base64, with or without whsec_"
-            ) from None
+        self._signer = Signer(standard_key(hook.callback_secret_env or "", setting))
         self._url, self._http = url, http
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
@@ -34,7 +31,7 @@ class Receiver:
         """Try once. Returns what went wrong, or nothing."""
         async with self._turns:
             if not wanted():
-                return "put off"
+                return PUT_OFF
             now = datetime.now(UTC)
             headers = {
                 "content-type": "application/json",

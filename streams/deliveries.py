@@ -1,16 +1,19 @@
 """Webhook deliveries: drop redeliveries, let a burst settle, ask once, and deliver the result.
 
-Each entity is a ticket that works on one delivery at a time, which keeps its results in order.
+Each entity is a ticket that asks for one delivery at a time and calls back for one at a time,
+which keeps its results in order. Two kinds of mark outlast it: which deliveries were received,
+and which was the last to be asked for.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
+from ..dispatch.callbacks import PUT_OFF
 from ..schemas import wire
 from ..schemas.answer import Answer, from_reply
 from ..schemas.audit import AuditRecord, DeadLetter
@@ -22,19 +25,20 @@ from ..schemas.records import Record
 from ..schemas.settings import DAY_S, Webhook
 from ..schemas.wire import Parts, WireReply
 from .flight import Waiter
+from .flights import EXPIRED
 from .journal import Held
+from .lanes import COLD
 from .tickets import BROKEN
 from .world import Callback
 
 if TYPE_CHECKING:
     from .partition import Partition
 
-Version = int | float | str | None
-
 _REPEATED = Fault("duplicate", "This delivery was already received", False)
 _SUPERSEDED = Fault("superseded", "A later event for the same entity took its place", False)
 _DELIVERY_BYTES = 3000
-_LONGEST_BACKOFF_S = 600
+_SHED_WAIT_S = 5
+_SHORTEST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.5, 600
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +52,6 @@ class Delivery:
     parts: Parts = field(default_factory=Parts)
     result: WireReply | None = None
     result_at: float = 0
-    calling_back: bool = False
     done: bool = False
 
     @property
@@ -57,25 +60,31 @@ class Delivery:
         redrive_of = self.source.redrive_of
         return self.request.offset if redrive_of is None else redrive_of
 
-    def follows(self, version: Version, order: int) -> bool:
+    def precedes(self, version: float | None, order: int) -> bool:
         own = self.source.version
-        if own is None or version is None or isinstance(own, str) != isinstance(version, str):
-            return self.order > order
-        return (own, self.order) > (version, order)
+        if own is None or version is None:
+            return self.order < order
+        return (own, self.order) < (version, order)
+
+    @property
+    def lane(self) -> Lane:
+        return Lane("", f"webhook {self.source.webhook}", self.hook.tenant, 0)
 
 
 @dataclass(slots=True, eq=False)
 class Entity:
     key: str
     next: Delivery | None = None  # The latest of a burst that has not settled.
-    current: Delivery | None = None
+    asking: Delivery | None = None
+    telling: Delivery | None = None  # The latest with a result that the receiver has yet to take.
+    trying: Delivery | None = None  # The one whose callback is on its way.
     burst_began: float = 0
     due: float = 0
     done: bool = False
 
-
-def lane_of(plan: Plan, source: Source) -> Lane:
-    return Lane("", f"webhook {source.webhook}", plan.terms.tenant, 0)
+    @property
+    def deliveries(self) -> set[Delivery]:
+        return {each for each in (self.next, self.asking, self.telling, self.trying) if each}
 
 
 class Deliveries:
@@ -84,29 +93,50 @@ class Deliveries:
         self._post, self._timers = partition.post, partition.timers
         self.entities: dict[str, Entity] = {}
 
-    def arrive(self, plan: Plan, request: Waiter, record: Record, now: float) -> None:
-        source, key = plan.terms.options.source, plan.terms.ticket
+    # Arriving
+
+    def arrive(
+        self, plan: Plan, request: Waiter, record: Record, now: float, came_from: Lane | None
+    ) -> None:
+        source, partition = plan.terms.options.source, self._partition
         assert source is not None
         hook = self._world.settings.webhooks.get(source.webhook)
         if hook is None or hook.tenant != plan.terms.tenant:
             raise Refusal("invalid_request", f"This tenant has no webhook {source.webhook!r}")
+        # Deliveries are marked as received in the order of the log, even those that are then
+        # parked. A redelivery that overtook its original would pass for the latest event.
+        if COLD in partition.backlog.lanes and came_from != COLD:
+            return partition.backlog.park(COLD, record.offset)
         delivery = Delivery(plan, request, source, hook, [])
         if source.redrive_of is None and self._is_redelivery(delivery, now):
-            return self._pass_over(delivery, _REPEATED, now)
+            self._pass_over(delivery, _REPEATED, now)
+        elif partition.admits(delivery.lane, record, came_from):
+            self._join_burst(delivery, record, now)
 
+    def _is_redelivery(self, delivery: Delivery, now: float) -> bool:
+        source, offset = delivery.source, delivery.request.offset
+        key = digest("received", delivery.hook.tenant, source.webhook, source.identity)
+        seen = self._world.answers.find(key, kept=True)
+        if seen and now < seen.answer.until:
+            return seen.answer.first != offset
+        self._mark(delivery, Answer(1, "mark", key=key, first=offset), now)
+        return False
+
+    def _join_burst(self, delivery: Delivery, record: Record, now: float) -> None:
+        key, hook = delivery.plan.terms.ticket, delivery.hook
         entity = self.entities.get(key) or Entity(key)
-        rivals = [(d.source.version, d.order) for d in (entity.current, entity.next) if d]
-        if any(order == delivery.order for _, order in rivals):
+        others = entity.deliveries
+        if any(each.request.offset == record.offset for each in others):
             return  # Read twice.
+        rivals = [(each.source.version, each.order) for each in others]
         if mark := self._world.answers.find(key, kept=True):
-            if mark.answer.through != delivery.order:
-                rivals.append((msgspec.json.decode(mark.answer.body), mark.answer.through))
-            elif mark.answer.reusable and source.redrive_of is None:
+            if mark.answer.first == record.offset and mark.answer.reusable:
                 return  # Finished before a crash.
-        if not all(delivery.follows(*rival) for rival in rivals):
+            rivals.append((msgspec.json.decode(mark.answer.body), mark.answer.through))
+        if any(delivery.precedes(*rival) for rival in rivals):
             return self._pass_over(delivery, _SUPERSEDED, now)
 
-        self._hold(delivery, record, _DELIVERY_BYTES + 2 * len(plan.body))
+        self._hold(delivery, record, _DELIVERY_BYTES + 2 * len(delivery.plan.body))
         self.entities[key] = entity
         if entity.next:
             self._pass_over(entity.next, _SUPERSEDED, now)
@@ -114,38 +144,148 @@ class Deliveries:
             entity.burst_began = now
         entity.next = delivery
         settles = min(now + hook.quiet_ms / 1000, entity.burst_began + hook.max_wait_ms / 1000)
-        entity.due = settles if source.entity else now
+        entity.due = settles if delivery.source.entity else now
         self._timers.add(entity.due, self._advance, entity)
 
-    def _is_redelivery(self, delivery: Delivery, now: float) -> bool:
-        source, offset = delivery.source, delivery.request.offset
-        key = digest("received", delivery.plan.terms.tenant, source.webhook, source.delivery)
-        seen = self._world.answers.find(key, kept=True)
-        if seen and now < seen.answer.until:
-            return seen.answer.first != offset
-        self._mark(delivery, Answer(1, "mark", key=key, first=offset), now)
-        return False
+    # Asking
+
+    def _advance(self, entity: Entity, now: float) -> None:
+        """Ask for the next delivery if its burst has settled and the last has its result."""
+        if entity.next and not entity.asking and now >= entity.due:
+            self._ask(self._begin(entity, now), now)
+        elif not entity.deliveries:
+            entity.done = True
+            del self.entities[entity.key]
+
+    def _begin(self, entity: Entity, now: float) -> Delivery:
+        delivery = entity.next
+        assert delivery is not None
+        entity.asking, entity.next = delivery, None
+        # Kafka has this before it has the result, so no crash lets an older result follow that.
+        self._mark_latest(delivery, False, now)
+        return delivery
+
+    def _ask(self, delivery: Delivery, now: float) -> None:
+        tickets, request = self._partition.tickets, delivery.request
+        if delivery.result:
+            return
+        if request.deadline <= now:
+            return self._landed(delivery, wire.failure(EXPIRED), now, now)
+        try:
+            (child,) = tickets.plans(delivery.plan, request.deadline, now)
+        except Refusal as refusal:
+            return self._landed(delivery, wire.failure(refusal.fault), now, now)
+        tickets.send(request.terms.ticket, str(request.offset), child, request.trace, now)
+
+    def on_reply(
+        self, entity: Entity, tenant: str, reply: WireReply, record: Record, now: float
+    ) -> None:
+        delivery = entity.asking or entity.next
+        if not delivery or (reply.id, tenant) != (
+            str(delivery.request.offset),
+            delivery.hook.tenant,
+        ):
+            return
+        if delivery is entity.next:  # A former owner had already asked.
+            self._begin(entity, now)
+        if reply.status == "shed":  # The sender was told 202, and will not try again itself.
+            return self._timers.add(now + _SHED_WAIT_S, self._ask, delivery)
+        self._hold(delivery, record, 2 * len(record.value or b""))
+        if reply.status == "part":
+            delivery.parts.add(reply)
+        else:
+            result = delivery.parts.whole(reply) or wire.failure(BROKEN)
+            self._landed(delivery, result, record.timestamp / 1000, now)
+
+    def _landed(self, delivery: Delivery, result: WireReply, at: float, now: float) -> None:
+        plan, request = delivery.plan, delivery.request
+        source = delivery.source.model_dump(exclude_none=True, exclude={"redrive_of"})
+        result = msgspec.structs.replace(result, id="", caller="", source=source)
+        delivery.result, delivery.result_at = result, at
+        self._post.reply(plan.terms.tenant, request.caller, request.id, wire.tails(result))
+
+        told = [request.outcome(result.status if result.error else result.served or "called")]
+        record = AuditRecord(1, "ticket", now, plan.terms.tenant, told, self._partition.number)
+        record.fingerprint, record.flight = plan.fingerprint, result.flight or ""
+        record.url, record.model = plan.terms.options.url, plan.lane.model
+        record.describe(from_reply(result))
+        self._partition.audit.records.append(record)
+        if result.error:
+            self._dead_letter(delivery, "webhook", result.error, now)
+
+        entity = self.entities[plan.terms.ticket]
+        if entity.telling and entity.telling is not entity.trying:
+            self._release(entity.telling)  # It was waiting to retry, and is now out of date.
+        entity.asking, entity.telling = None, delivery
+        if delivery.hook.callback_url:
+            self._call_back(delivery, now)
+        else:
+            self._finish(entity, delivery, now)
+        self._advance(entity, now)
+
+    # Calling back
+
+    def _call_back(self, delivery: Delivery, now: float) -> None:
+        request, source = delivery.request, delivery.source
+        entity = self.entities[request.terms.ticket]
+        if entity.trying:
+            return
+        entity.trying = delivery
+        assert delivery.result is not None
+        payload = msgspec.structs.replace(delivery.result, id=request.id, caller=request.caller)
+        # One id for all tries, but a new one for a redrive, whose result may differ.
+        redrive = source.redrive_of is not None and request.offset
+        name = digest("callback", request.terms.tenant, source.webhook, source.identity, redrive)
+        done = partial(self._called_back, entity, delivery)
+        fields = source.webhook, f"msg_{name[:32]}", wire.encode(payload)
+        self._world.call_back(Callback(*fields, lambda: not delivery.done, done))
+
+    def _called_back(self, entity: Entity, delivery: Delivery, failure: str, now: float) -> None:
+        if delivery.done:
+            return
+        entity.trying, age_s = None, now - delivery.result_at
+        if entity.telling and entity.telling is not delivery:
+            self._release(delivery)
+            self._call_back(entity.telling, now)
+        elif failure == PUT_OFF or (failure and age_s < delivery.hook.callback_retry_s):
+            # The wait follows from the result's age, so it carries on through a restart.
+            wait_s = min(max(_SHORTEST_BACKOFF_S, age_s / 2), _LONGEST_BACKOFF_S)
+            self._timers.add(now + wait_s, self._call_back, delivery)
+        else:
+            if failure:
+                why = fault("unavailable", f"The callback was not accepted: {failure}")
+                self._dead_letter(delivery, "callback", why, now)
+            self._finish(entity, delivery, now)
+            self._advance(entity, now)
+
+    def _finish(self, entity: Entity, delivery: Delivery, now: float) -> None:
+        if not entity.asking:
+            self._mark_latest(delivery, True, now)
+        self._release(delivery)
+        entity.telling = None
+
+    # Bookkeeping
 
     def _mark(self, delivery: Delivery, mark: Answer, now: float) -> None:
         mark.tenant, mark.pinned = delivery.plan.terms.tenant, True
         mark.at, mark.until = now, now + delivery.hook.remember_days * DAY_S
         self._post.store(mark, kept=True)
 
-    def _mark_latest(self, entity: Entity, delivery: Delivery, finished: bool, now: float) -> None:
-        version = wire.encode(delivery.source.version)
-        mark = Answer(1, "mark", 200, version, key=entity.key, through=delivery.order)
-        mark.reusable = finished
+    def _mark_latest(self, delivery: Delivery, finished: bool, now: float) -> None:
+        request, version = delivery.request, wire.encode(delivery.source.version)
+        mark = Answer(1, "mark", body=version, key=request.terms.ticket, reusable=finished)
+        mark.first, mark.through = request.offset, delivery.order
         self._mark(delivery, mark, now)
 
     def _hold(self, delivery: Delivery, record: Record, size: int) -> None:
         delivery.held.append(held := Held.of(record))
         self._partition.journal.add(held)
         delivery.size += size
-        self._world.memory.charge(lane_of(delivery.plan, delivery.source), size)
+        self._world.memory.charge(delivery.lane, size)
 
     def _release(self, delivery: Delivery) -> None:
         delivery.done = True
-        self._world.memory.charge(lane_of(delivery.plan, delivery.source), -delivery.size)
+        self._world.memory.charge(delivery.lane, -delivery.size)
         for held in delivery.held:
             self._partition.journal.finish(held)
 
@@ -154,104 +294,12 @@ class Deliveries:
         self._partition.audit.unanswered(plan.terms.tenant, outcome, why, now, plan)
         self._release(delivery)
 
-    def _advance(self, entity: Entity, now: float) -> None:
-        """Begin the next delivery if its burst has settled and the last is out of the way."""
-        current, delivery = entity.current, entity.next
-        if delivery is None or now < entity.due:
-            if delivery is None and current is None:
-                entity.done = True
-                del self.entities[entity.key]
-            return
-        if current:
-            if current.result is None or current.calling_back:
-                return
-            self._pass_over(current, _SUPERSEDED, now)  # It was waiting to retry its callback.
-        entity.current, entity.next = delivery, None
-        tickets = self._partition.tickets
-        try:
-            (child,) = tickets.plans(delivery.plan, delivery.request.deadline, now)
-        except Refusal as refusal:
-            return self._landed(entity, delivery, wire.failure(refusal.fault), now, now)
-        tickets.send(entity.key, str(delivery.request.offset), child, delivery.request.trace, now)
-
-    def on_reply(
-        self, entity: Entity, tenant: str, reply: WireReply, record: Record, now: float
+    def _dead_letter(
+        self, delivery: Delivery, kind: Literal["webhook", "callback"], why: Fault, now: float
     ) -> None:
-        waiting = entity.next
-        if waiting and reply.id == str(waiting.request.offset) and not entity.current:
-            entity.current, entity.next = waiting, None  # A former owner had already asked.
-        delivery = entity.current
-        if not delivery or delivery.result or delivery.plan.terms.tenant != tenant:
-            return
-        if reply.id != str(delivery.request.offset):
-            return
-        self._hold(delivery, record, 2 * len(record.value or b""))
-        if reply.status == "part":
-            delivery.parts.add(reply)
-        else:
-            result = delivery.parts.whole(reply) or wire.failure(BROKEN)
-            self._landed(entity, delivery, result, record.timestamp / 1000, now)
-
-    def _landed(
-        self, entity: Entity, delivery: Delivery, result: WireReply, at: float, now: float
-    ) -> None:
-        plan, request = delivery.plan, delivery.request
-        source = delivery.source.model_dump(exclude_none=True, exclude={"redrive_of"})
-        result = msgspec.structs.replace(result, id="", caller="", source=source)
-        delivery.result, delivery.result_at = result, at
-        self._mark_latest(entity, delivery, False, now)
-        self._post.reply(plan.terms.tenant, request.caller, request.id, wire.tails(result))
-
-        told = [request.outcome(result.served or result.status)]
-        record = AuditRecord(1, "ticket", now, plan.terms.tenant, told, self._partition.number)
-        record.fingerprint, record.flight = plan.fingerprint, result.flight or ""
-        record.url, record.model = plan.terms.options.url, plan.lane.model
-        record.describe(from_reply(result))
-        self._partition.audit.records.append(record)
-        if result.error:
-            self._dead_letter(delivery, "webhook", result.error, now)
-        if delivery.hook.callback_url:
-            self._call_back(delivery, now)
-        else:
-            self._finish(entity, delivery, now)
-
-    def _call_back(self, delivery: Delivery, now: float) -> None:
-        request, source = delivery.request, delivery.source
-        assert delivery.result is not None
-        delivery.calling_back = True
-        payload = msgspec.structs.replace(delivery.result, id=request.id, caller=request.caller)
-        # One id for all tries, but a new one for a redrive, whose result may differ.
-        redrive = source.redrive_of is not None and request.offset
-        name = digest("callback", request.terms.tenant, source.webhook, source.delivery, redrive)
-        done = partial(self._called_back, delivery)
-        fields = source.webhook, f"msg_{name[:32]}", wire.encode(payload)
-        self._world.call_back(Callback(*fields, lambda: not delivery.done, done))
-
-    def _called_back(self, delivery: Delivery, failure: str, now: float) -> None:
-        delivery.calling_back = False
-        if delivery.done:
-            return
-        entity, age_s = self.entities[delivery.plan.terms.ticket], now - delivery.result_at
-        if failure and age_s < delivery.hook.callback_retry_s:
-            # The wait follows from the result's age, so it carries on through a restart.
-            wait_s = min(max(0.5, age_s / 2), _LONGEST_BACKOFF_S)
-            self._timers.add(now + wait_s, self._call_back, delivery)
-            return self._advance(entity, now)
-        if failure:
-            why = fault("unavailable", f"The callback was not accepted: {failure}")
-            self._dead_letter(delivery, "callback", why, now)
-        self._finish(entity, delivery, now)
-
-    def _finish(self, entity: Entity, delivery: Delivery, now: float) -> None:
-        self._mark_latest(entity, delivery, True, now)
-        self._release(delivery)
-        entity.current = None
-        self._advance(entity, now)
-
-    def _dead_letter(self, delivery: Delivery, kind: str, why: Fault, now: float) -> None:
         plan, request = delivery.plan, delivery.request
         event = wire.write_event(request.id, request.caller, plan.terms.raw, plan.body).decode()
-        letter = DeadLetter(1, "callback" if kind == "callback" else "webhook", now, why)
+        letter = DeadLetter(1, kind, now, why)
         letter.tenant, letter.event, letter.offset = plan.terms.tenant, event, delivery.order
         letter.flight = (delivery.result and delivery.result.flight) or ""
         letter.waiters = [request.outcome("error")]
@@ -259,6 +307,6 @@ class Deliveries:
 
     def disown(self) -> None:
         for entity in self.entities.values():
-            for delivery in filter(None, (entity.current, entity.next)):
+            for delivery in entity.deliveries:
                 self._release(delivery)
         self.entities.clear()

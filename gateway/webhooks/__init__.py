@@ -1,12 +1,107 @@
+"""`POST /webhooks/<name>`: verify, render, and acknowledge once Kafka has every event."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+
 from aiohttp import web
 
 from ...client.caller import Caller
+from ...schemas import wire
+from ...schemas.audit import DeadLetter, Outcome
+from ...schemas.errors import Fault, Refusal
+from ...schemas.events import MAX_BODY_BYTES
+from ...schemas.plan import Plan
 from ...schemas.settings import Settings
 from ..calls import Incoming
+from ..responses import json_response
+from .hook import Event, Hook
+
+MAX_EVENTS = 10_000
+# A template may repeat a large part of a delivery in the request for each of its events.
+_MAX_RENDERED_BYTES = 2 * MAX_BODY_BYTES
+# Other senders wait while this many events of an array are rendered.
+_EVENTS_AT_ONCE = 100
+
+
+@dataclass(slots=True)
+class _Sorted:
+    """What became of a delivery's events."""
+
+    requests: list[tuple[Plan, str]] = field(default_factory=list[tuple[Plan, str]])
+    misfits: list[tuple[Event, Fault]] = field(default_factory=list[tuple[Event, Fault]])
+    ignored: int = 0
 
 
 class Webhooks:
-    def __init__(self, settings: Settings, caller: Caller) -> None: ...
+    def __init__(self, settings: Settings, caller: Caller) -> None:
+        """Raises SetupError if a secret is missing or a template is wrong."""
+        self._caller = caller
+        self._hooks = {name: Hook(name, hook) for name, hook in settings.webhooks.items()}
 
     async def receive(self, incoming: Incoming, name: str) -> web.Response:
-        raise NotImplementedError
+        """`incoming` gets no identity, so that a refusal writes nothing, not even to audit."""
+        if (hook := self._hooks.get(name.removesuffix("/"))) is None:
+            raise Refusal("not_found", "There is no such webhook")
+        headers = incoming.request.headers
+        if answer := hook.sender.answer_challenge(headers):
+            return web.Response(status=204, headers=answer)
+        body = await incoming.hold.read(incoming.request)
+        hook.sender.verify(headers, body, time.time())
+
+        found = _Sorted()
+        if body:  # An empty one is a ping.
+            whole = hook.read(headers, body)
+            try:
+                events = hook.split(whole)
+            except Refusal as refusal:
+                found.misfits.append((whole, refusal.fault))
+            else:
+                await self._render(hook, events, incoming, found)
+        if kept := bool(found.requests or found.misfits):
+            await self._keep(hook, found, incoming)
+        summary = {
+            "accepted": len(found.requests),
+            "ignored": found.ignored,
+            "dead_lettered": [why.message for _, why in found.misfits],
+        }
+        return json_response(summary, 202 if kept else 200)
+
+    async def _render(
+        self, hook: Hook, events: list[Event], incoming: Incoming, found: _Sorted
+    ) -> None:
+        if len(events) > MAX_EVENTS:
+            raise Refusal("too_large", f"A delivery may hold {MAX_EVENTS:,} events")
+        planner, size = self._caller.planner, 0
+        for count, event in enumerate(events, 1):
+            try:
+                if (request := hook.request(event)) is None:
+                    found.ignored += 1
+                else:
+                    found.requests.append((planner.plan(request.options, request.body), request.id))
+            except Refusal as refusal:
+                found.misfits.append((event, refusal.fault))
+                request = None
+            if request:
+                incoming.hold.take(2 * len(request.body))
+                if (size := size + len(request.body)) > _MAX_RENDERED_BYTES:
+                    why = f"The delivery's requests come to over {_MAX_RENDERED_BYTES >> 20} MiB"
+                    raise Refusal("too_large", why)
+            if count % _EVENTS_AT_ONCE == 0:
+                await asyncio.sleep(0)
+
+    async def _keep(self, hook: Hook, found: _Sorted, incoming: Incoming) -> None:
+        """Raises Refusal unless Kafka has it all. A sender that tries again is a redelivery."""
+        caller = self._caller
+        for event, why in () if caller.kafka_is_down else found.misfits:
+            outcome = Outcome(f"webhook:{hook.name}", event.name, "error")
+            payload = wire.encode(event.variables["payload"]).decode()
+            letter = DeadLetter(1, "malformed", time.time(), why, hook.tenant, payload)
+            letter.waiters = [outcome]
+            topic = caller.connection.topics.dead_letters
+            caller.outbox.send(topic, 0, hook.tenant.encode(), wire.encode(letter))
+            if caller.repeats:
+                caller.repeats.refused(hook.tenant, outcome, why)
+        await caller.submit(found.requests, incoming.trace)
