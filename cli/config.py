@@ -4,24 +4,33 @@ from __future__ import annotations
 
 import os
 import tomllib
+from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 from urllib.parse import urlsplit
 
 from platformdirs import user_data_path
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_settings import EnvSettingsSource, SettingsError
 
 from ..schemas.dialects.base import obj
-from ..schemas.environment import SetupError
+from ..schemas.environment import SetupError, secret
 from ..schemas.errors import describe
 from ..schemas.settings import Settings
 
 DEFAULT_FILE = Path("carpool.toml")
+NO_PROVIDER = (
+    "No provider is set. Pass --upstream URL, set OPENAI_API_KEY or GEMINI_API_KEY, or add a route "
+    "to carpool.toml. `carpool demo` needs none."
+)
 _GOOGLE = "generativelanguage.googleapis.com"
 _OPENAI_KEYS = ("OPENAI_API_KEY",)
 _GEMINI_KEYS = ("GEMINI_API_KEY", "GOOGLE_API_KEY")
+_LOOPBACKS = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+OPENAI_ROUTE: dict[str, Any] = {
+    "openai": {"base_url": "https://api.openai.com/v1", "api_key_env": _OPENAI_KEYS[0]}
+}
 
 
 def load_settings(
@@ -33,13 +42,17 @@ def load_settings(
     except SettingsError as error:
         raise SetupError(f"A CARPOOL_* variable cannot be read: {error}") from None
     if upstream or not values.get("routes"):
-        values["routes"] = _upstream_route(upstream) if upstream else _routes_from_keys()
+        values["routes"] = upstream_route(upstream) if upstream else routes_from_keys()
     if workload:
         values["workload"] = workload
+    return validated(values)
+
+
+def validated(values: dict[str, Any]) -> Settings:
     try:
         return Settings.model_validate(values)
     except ValidationError as error:
-        raise SetupError(f"Invalid settings. {describe(error)}") from None
+        raise SetupError(f"Invalid settings. {describe(error)}.{_hint(error)}") from None
 
 
 def data_folder(given: Path | None) -> Path:
@@ -51,6 +64,42 @@ def choose_tenant(settings: Settings, given: str | None) -> str:
     if given or "default" in tenants or len(tenants) == 1:
         return given or ("default" if "default" in tenants else next(iter(tenants)))
     raise SetupError(f"Name a tenant with --tenant: {', '.join(tenants)}")
+
+
+def _hint(error: ValidationError) -> str:
+    """For the first unknown name: the setting that was probably meant."""
+    unknown = [each["loc"] for each in error.errors() if each["type"] == "extra_forbidden"]
+    if not unknown:
+        return ""
+    *path, name = map(str, unknown[0])
+    places = dict(tables())
+    own = next((model for table, model in places.items() if _is_at(table, path)), Settings)
+    if close := get_close_matches(name.lower(), own.model_fields, n=1, cutoff=0.7):
+        if close[0] == "api_key_env":
+            return " Put the key in a variable, and name that variable in api_key_env."
+        return f" Did you mean {close[0]}?"
+    if homes := [table for table, model in places.items() if name in model.model_fields]:
+        return f" {name} belongs " + (f"in [{homes[0]}]." if homes[0] else "above every table.")
+    return ""
+
+
+def tables(
+    model: type[BaseModel] = Settings, name: str = ""
+) -> Iterator[tuple[str, type[BaseModel]]]:
+    """Each table of the settings file, such as `routes.<name>`, and its model."""
+    yield name, model
+    for key, field in model.model_fields.items():
+        named = ".<name>" if get_origin(field.annotation) is dict else ""
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from tables(kind, f"{name}.{key}{named}".lstrip("."))
+
+
+def _is_at(table: str, path: list[str]) -> bool:
+    steps = table.split(".")
+    return len(steps) == len(path) and all(
+        step in ("<name>", given) for step, given in zip(steps, path, strict=True)
+    )
 
 
 def _read(config: Path | None) -> dict[str, Any]:
@@ -65,6 +114,8 @@ def _read(config: Path | None) -> dict[str, Any]:
         raise SetupError(f"{path} is not UTF-8. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         raise SetupError(f"{path} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise SetupError(f"{path} is nested too deeply") from None
 
 
 def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
@@ -76,16 +127,19 @@ def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 
 def _check_variables() -> None:
     """Other CARPOOL_* variables may hold keys, so only a likely slip is refused."""
+    meant = {
+        spelling: f"CARPOOL_{table}__{field}".upper()
+        for table, model in tables()
+        if table.isidentifier()
+        for field in model.model_fields
+        for spelling in (field, f"{table}_{field}")
+    }
     for variable in os.environ:
         name, nested, _ = variable.lower().removeprefix("carpool_").partition("__")
         if not variable.upper().startswith("CARPOOL_") or name in Settings.model_fields:
             continue
-        section, _, rest = name.partition("_")
-        table = Settings.model_fields.get(section)
-        if table and rest in getattr(table.annotation, "model_fields", ()):
-            raise SetupError(
-                f"{variable} is not a setting. Put two underscores after {section.upper()}."
-            )
+        if name in meant:
+            raise SetupError(f"{variable} is not a setting. Did you mean {meant[name]}?")
         if nested or get_close_matches(name, Settings.model_fields, cutoff=0.85):
             raise SetupError(f"{variable} is not a setting")
 
@@ -94,11 +148,13 @@ def _first_set(variables: tuple[str, ...]) -> str | None:
     return next((name for name in variables if os.environ.get(name)), None)
 
 
-def _upstream_route(url: str) -> dict[str, Any]:
+def upstream_route(url: str) -> dict[str, Any]:
     try:
         parts = urlsplit(url)
     except ValueError:
-        raise SetupError("--upstream must be an http:// or https:// address") from None
+        parts = None
+    if not parts or parts.scheme not in ("http", "https") or not parts.hostname:
+        raise SetupError("--upstream must be an address such as http://127.0.0.1:11434/v1")
     google, bare = parts.hostname == _GOOGLE, not parts.path.strip("/")
     key = _first_set(_GEMINI_KEYS if google else _OPENAI_KEYS)
     if google and not parts.path.rstrip("/").endswith("/openai"):
@@ -106,11 +162,32 @@ def _upstream_route(url: str) -> dict[str, Any]:
     return {"main": {"base_url": f"{url.rstrip('/')}/v1" if bare else url, "api_key_env": key}}
 
 
-def _routes_from_keys() -> dict[str, Any]:
+def routes_from_keys() -> dict[str, Any]:
     # OPENAI_BASE_URL is not read: in a user's shell it is likely to name Carpool itself.
-    routes: dict[str, Any] = {}
-    if key := _first_set(_OPENAI_KEYS):
-        routes["openai"] = {"base_url": "https://api.openai.com/v1", "api_key_env": key}
+    routes = dict(OPENAI_ROUTE) if _first_set(_OPENAI_KEYS) else {}
     if key := _first_set(_GEMINI_KEYS):
         routes["gemini"] = {"kind": "gemini", "base_url": f"https://{_GOOGLE}", "api_key_env": key}
     return routes
+
+
+def need_routes(settings: Settings) -> None:
+    """What a worker would find only after the wait for a broker."""
+    if not settings.routes:
+        raise SetupError(NO_PROVIDER)
+    for name, route in settings.routes.items():
+        if route.api_key_env:
+            secret(route.api_key_env, f"routes.{name}.api_key_env")
+
+
+def check_not_itself(settings: Settings, host: str, port: int) -> None:
+    """The loop that can be seen without a call. A gateway finds the others by their Via header."""
+    for name, route in settings.routes.items():
+        address = urlsplit(route.base_url)
+        here = address.hostname == host or (
+            address.hostname in _LOOPBACKS and host in (*_LOOPBACKS, "::")
+        )
+        if here and port == (address.port or {"http": 80, "https": 443}[address.scheme]):
+            raise SetupError(
+                f"The route {name} points at Carpool itself ({route.base_url}). Give Carpool the "
+                "provider's address, and your programs Carpool's."
+            )

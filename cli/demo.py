@@ -1,3 +1,61 @@
+"""`demo`: the same bursts without and with Carpool, side by side."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
 import typer
 
+from .options import Json
+
 commands = typer.Typer()
+
+_SIMULATED_REQUESTS = 500
+_PAID_REQUESTS = 10
+
+
+@commands.command()
+def demo(
+    requests: Annotated[
+        int | None,
+        typer.Option(
+            ge=1,
+            le=5000,
+            help=f"In each burst. Default: {_SIMULATED_REQUESTS}, or {_PAID_REQUESTS} "
+            "with --upstream.",
+        ),
+    ] = None,
+    upstream: Annotated[
+        str | None, typer.Option(help="A real provider's base URL. Its calls may cost money.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="The upstream's model for chat.")] = None,
+    embedding_model: Annotated[
+        str | None, typer.Option(help="The upstream's model for embeddings.")
+    ] = None,
+    live: Annotated[
+        bool, typer.Option("--live", help="Then keep simulated traffic going, for the dashboard.")
+    ] = False,
+    port: Annotated[int, typer.Option(ge=0, le=65535, help="0 takes a free one.")] = 0,
+    json: Json = False,
+) -> None:
+    """Compare bursts without and with Carpool. Needs no key.
+
+    Runs real Kafka in a temporary folder, in front of a simulated, rate-limited provider. It does
+    not read your settings or touch your data.
+    """
+    if upstream and not (model or embedding_model):
+        raise typer.BadParameter("--upstream needs --model, --embedding-model or both.")
+    if not upstream and (model or embedding_model):
+        raise typer.BadParameter("--model and --embedding-model need --upstream.")
+    if upstream and live:
+        raise typer.BadParameter("--live would spend without end, so it takes no --upstream.")
+
+    from . import process
+    from .bursts import bursts_for
+    from .comparison import compare
+
+    if upstream:
+        bursts = bursts_for(requests or _PAID_REQUESTS, model, embedding_model)
+    else:
+        bursts = bursts_for(requests or _SIMULATED_REQUESTS, "sim-chat", "sim-embed")
+    process.run(compare(bursts, upstream, port, live=live, as_json=json), log_level="error")

@@ -1,3 +1,44 @@
+"""`doctor`: find what would stop Carpool from working, and say how to fix it."""
+
+from __future__ import annotations
+
 import typer
 
+from .options import GATEWAY_PORT, LOOPBACK, Config, DataDir, Host, Json, Port, Upstream
+from .terminal import printable
+
 commands = typer.Typer()
+
+_COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
+
+
+@commands.command()
+def doctor(
+    config: Config = None,
+    upstream: Upstream = None,
+    host: Host = LOOPBACK,
+    port: Port = GATEWAY_PORT,
+    data_dir: DataDir = None,
+    json: Json = False,
+) -> None:
+    """Check the settings, Kafka, keys and routes.
+
+    Give it the flags that you give `up`. It changes nothing and makes no paid call: it only asks
+    each provider for its list of models. The exit status is 1 if a check fails.
+    """
+    import msgspec
+
+    from . import process
+    from .checks import examine
+    from .config import data_folder
+
+    findings = process.run(examine(config, upstream, host, port, data_folder(data_dir)), "error")
+    healthy = all(finding.status != "fail" for finding in findings)
+    if json:
+        typer.echo(msgspec.json.encode({"ok": healthy, "checks": findings}))
+    else:
+        width = max(len(finding.check) for finding in findings)
+        for each in findings:
+            status = typer.style(f"{each.status:<4}", fg=_COLOURS[each.status])
+            typer.echo(f"{status}  {each.check:<{width}}  {printable(each.message)}")
+    raise typer.Exit(0 if healthy else 1)

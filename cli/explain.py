@@ -1,3 +1,45 @@
+"""`explain`: what Carpool would make of a request, worked out without Kafka or a provider."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from .options import Config, Json, Tenant, Upstream, Workload
+
 commands = typer.Typer()
+
+
+@commands.command()
+def explain(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(help="Events or bare bodies, as JSON or JSON Lines. Default: stdin."),
+    ] = None,
+    url: Annotated[
+        str | None, typer.Option(help="The API path, for bodies that do not show it.")
+    ] = None,
+    tenant: Tenant = None,
+    workload: Workload = None,
+    config: Config = None,
+    upstream: Upstream = None,
+    json: Json = False,
+) -> None:
+    """Say if a request may be shared, and why two differ.
+
+    Prints each request's fingerprint, and compares each later request with the first. It calls
+    nothing.
+    """
+    import msgspec
+
+    from .config import load_settings
+    from .explanation import Explainer, render
+    from .process import plain_errors
+    from .samples import read_samples
+
+    with plain_errors():
+        explainer = Explainer(load_settings(config, upstream, workload), tenant, url)
+        report = explainer.report(read_samples(files or [Path("-")]))
+    typer.echo(msgspec.json.encode(report) if json else render(report))

@@ -101,14 +101,17 @@ def _serve(
     from contextlib import suppress
 
     from . import process
-    from .config import data_folder, load_settings
+    from .config import check_not_itself, data_folder, load_settings
     from .parts import serving
 
     async def main() -> None:
         settings, folder = load_settings(config, upstream, workload), data_folder(data_dir)
+        check_not_itself(settings, host, port)
+        # `--port 0` is for running several at once, and they would race for Kafka's usual port.
+        kafka_port = None if port else 0
         with suppress(asyncio.CancelledError):
             async with serving(
-                settings, folder, host, port, worker=worker, gateway=gateway
+                settings, folder, host, port, worker=worker, gateway=gateway, kafka_port=kafka_port
             ) as parts:
                 gc.freeze()
                 lines = [f"Carpool is ready at {parts.url}"]
