@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections import OrderedDict, defaultdict
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import dataclass
 from math import inf
 
 import msgspec
 
-from ..schemas.audit import CHILD, AuditRecord, Outcome, read_audit
+from ..schemas.audit import AuditRecord, Outcome, read_audit
 from ..schemas.embeddings import read_input_id
 from ..schemas.records import Record
-from ..schemas.wire import encode
+from ..schemas.wire import TICKET, encode
 from .connection import Connection
 from .reader import Reader
 
@@ -24,6 +24,10 @@ _LATE_S = 3600
 _PAGE = 4096
 _MAX_PAGES = 128
 _MAX_NAMES = 4096
+_PACED_BYTES = 2**17
+
+# Awaited after each short run, by a process that has other work to do.
+Pace = Callable[[], Awaitable[None]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,18 +126,19 @@ class Seen:
 class History:
     """One pass over `audit`. Records come in runs, each in order and from one partition."""
 
-    def __init__(self, connection: Connection, wanted: Filter) -> None:
-        self._connection, self._wanted = connection, wanted
+    def __init__(self, connection: Connection, wanted: Filter, pace: Pace | None = None) -> None:
+        self._connection, self._wanted, self._pace = connection, wanted, pace
         self._topic = connection.topics.audit
         self._seen = defaultdict[int, Seen](Seen)
         self._ends: dict[int, int] = {}
         self.scanned = 0
         self.unreadable = 0  # From a newer release, or not Carpool's.
+        self.trimmed = False  # Kafka has deleted records that may have been after `since`.
 
     async def scan(self) -> AsyncGenerator[list[AuditRecord]]:
         """What the topic holds now. Raises SetupError if it cannot be read."""
         wanted, topic = self._wanted, self._topic
-        async with Reader(self._connection) as reader:
+        async with self._reader(following=False) as reader:
             partitions = [
                 p for p in await reader.partitions(topic) if wanted.partition in (None, p)
             ]
@@ -141,27 +146,34 @@ class History:
             ends = self._ends = await reader.ends(topic, partitions)
             if wanted.since:
                 found = await reader.offsets_at(topic, dict.fromkeys(partitions, wanted.since))
+                self.trimmed = any(0 < starts[p] == found[p] < ends[p] for p in partitions)
                 starts = {p: max(starts[p], found[p] - _LOOK_BACK) for p in partitions}
             if wanted.until < inf:
                 times = dict.fromkeys(partitions, wanted.until + _LATE_S)
                 ends = await reader.offsets_at(topic, times)
             async with aclosing(reader.scan(topic, starts, ends)) as runs:
                 async for run in runs:
-                    if records := self._sift(run):
+                    if records := await self._sift(run):
                         yield records
 
     async def follow(self) -> AsyncGenerator[list[AuditRecord]]:
         """What is written after the end of `scan`, which must have finished. It never ends."""
         starts = {(self._topic, partition): end for partition, end in self._ends.items()}
         async with (
-            Reader(self._connection, following=True) as reader,
+            self._reader(following=True) as reader,
             aclosing(reader.follow(starts)) as runs,
         ):
             async for _, run in runs:
-                if records := self._sift(run):
+                if records := await self._sift(run):
                     yield records
 
-    def _sift(self, run: list[Record]) -> list[AuditRecord]:
+    def _reader(self, following: bool) -> Reader:
+        limit = {"max_bytes": _PACED_BYTES} if self._pace else {}
+        return Reader(self._connection, following=following, **limit)
+
+    async def _sift(self, run: list[Record]) -> list[AuditRecord]:
+        if self._pace:
+            await self._pace()
         records: list[AuditRecord] = []
         needle, narrow = self._wanted.needle, self._wanted.narrow
         self.scanned += len(run)
@@ -179,12 +191,14 @@ class History:
         return records
 
 
-async def look_up(connection: Connection, wanted: Filter, limit: int = 1000) -> list[AuditRecord]:
+async def look_up(
+    connection: Connection, wanted: Filter, limit: int = 1000, pace: Pace | None = None
+) -> list[AuditRecord]:
     """A request's story, oldest first. A ticket's includes the flights of its children."""
-    records = await _first(History(connection, wanted), limit)
+    records = await _first(History(connection, wanted, pace), limit)
     for partition, offset in _tickets(records):
-        children = Filter(caller=f"{CHILD}{partition}:*", id=str(offset))
-        records += await _first(History(connection, children), limit - len(records))
+        children = Filter(wanted.since, caller=f"{TICKET}{partition}:*", id=str(offset))
+        records += await _first(History(connection, children, pace), limit - len(records))
     return sorted(records, key=lambda record: record.at)
 
 

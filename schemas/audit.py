@@ -13,8 +13,6 @@ from .plan import Plan
 # More outcomes than this start a new record, which keeps records small.
 _MAX_OUTCOMES = 2000
 SERVED = ("called", "joined", "cached")
-# How the caller of a ticket's children begins. They are Carpool's own requests.
-CHILD = "carpool:"
 
 
 class Attempt(msgspec.Struct, omit_defaults=True, gc=False):
@@ -46,6 +44,7 @@ class Outcome(msgspec.Struct, array_like=True, gc=False):
     key_name: str | None = None
     shape: str = ""
     traceparent: str = ""
+    rendered: str | None = None  # `text` or `array`, if a gateway gave the answer in that form.
 
 
 class AuditRecord(msgspec.Struct, omit_defaults=True, gc=False):
