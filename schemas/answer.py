@@ -73,9 +73,10 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
             reusable_until=self.until or None,
             tokens=(self.tokens_in, self.tokens_out),
             usd=self.usd or None,
+            attempt=self.attempt or None,
         )
         if self.form == "text":
-            reply.content_type, reply.attempt = self.content_type, self.attempt or None
+            reply.content_type = self.content_type
             reply.at, reply.text = sent, self.body[sent:].decode()
         elif self.body:
             reply.body = msgspec.Raw(self.content(shape, endpoint))

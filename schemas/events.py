@@ -95,6 +95,9 @@ class Options(BaseModel):
     redrive: bool = Field(
         default=False, description="Set by `carpool dlq redrive`: a stored failure is tried again."
     )
+    rendered: Literal["text", "array"] | None = Field(
+        default=None, description="Set by the gateway, for replay, when it reshapes the answer."
+    )
     packed: Name | None = Field(
         default=None, description="Set by Carpool on one input of a split embeddings request."
     )
@@ -123,19 +126,25 @@ class Error(BaseModel):
 class Reply(BaseModel):
     """An event on `<prefix>.replies.<tenant>`. Replies may repeat: the first final one counts."""
 
-    v: Literal[1] = 1
-    id: str
-    caller: str
+    v: Literal[1] = Field(default=1, description="The event format's version.")
+    id: str = Field(description="The request's.")
+    caller: str = Field(description="The request's.")
     status: Literal["ok", "error", "expired", "shed", "cancelled", "part", "pending"] = Field(
         description="`part` is not final. `pending` answers a poll of an unfinished job."
     )
-    served: Literal["called", "joined", "cached"] | None = None
-    fingerprint: str | None = None
+    served: Literal["called", "joined", "cached"] | None = Field(
+        default=None, description="Whether it made the call, joined one, or came from the cache."
+    )
+    fingerprint: str | None = Field(default=None, description="Equal for equivalent requests.")
     flight: str | None = Field(default=None, description="The flight that got the answer.")
     route: str | None = Field(default=None, description="The route that answered.")
     unshared: str | None = Field(default=None, description="Why the request could not be shared.")
-    http_status: int | None = None
-    error: Error | None = None
+    http_status: int | None = Field(
+        default=None, description="The provider's, or one that fits the error."
+    )
+    error: Error | None = Field(
+        default=None, description="Present unless the status is `ok`, `part` or `pending`."
+    )
     answered_at: float | None = Field(
         default=None, description="When the provider answered (Unix time)."
     )
@@ -145,10 +154,10 @@ class Reply(BaseModel):
     tokens: tuple[int, int] | None = Field(default=None, description="Input and output tokens.")
     usd: float | None = Field(default=None, description="What the answer cost, by `[prices]`.")
     also: list[str] = Field(default=[], description="More ids that this answers, with `grouped`.")
-    source: Source | None = None
+    source: Source | None = Field(default=None, description="The webhook delivery, if any.")
     content_type: str | None = Field(default=None, description="Of `text`.")
     attempt: str | None = Field(
-        default=None, description="Parts of different attempts never join up."
+        default=None, description="The provider call. Parts of different attempts never join up."
     )
     at: int = Field(
         default=0, description="How many UTF-8 bytes of the attempt come before `text`."

@@ -67,14 +67,16 @@ class TenantRules(Overrides):
     models: list[str] = Field(default=["*"], description="Patterns of the models it may use.")
     routes: list[str] | None = Field(default=None, description="The routes it may use.")
     workload: str | None = Field(default=None, description="For requests that name none.")
-    max_priority: int = Field(default=9, ge=0, le=9)
+    max_priority: int = Field(default=9, ge=0, le=9, description="Higher ones are lowered to this.")
 
     def may_use(self, route: str) -> bool:
         return self.routes is None or route in self.routes
 
 
 class RouteRules(Section):
-    kind: Literal["openai", "azure", "gemini"] = "openai"
+    kind: Literal["openai", "azure", "gemini"] = Field(
+        default="openai", description="The API that the provider speaks."
+    )
     models: list[str] = Field(
         default=["*"],
         description="Patterns of the models it serves. The first matching route is used.",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -22,6 +23,7 @@ from .policy import (
 )
 
 DAY_S = 86_400
+_BROKER = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w-]+(\.[\w-]+)*\.?)(:[0-6]?\d{1,4})?")
 _CREDENTIALS = {"authorization", "api-key", "x-api-key", "x-goog-api-key", "cookie"}
 
 
@@ -34,6 +36,12 @@ def _web_address(url: str) -> str:
     return url
 
 
+def _brokers(addresses: str) -> str:
+    if not all(_BROKER.fullmatch(each.strip()) for each in addresses.split(",")):
+        raise ValueError("must be host:port, or several with commas between")
+    return addresses
+
+
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
@@ -43,6 +51,7 @@ def _as_fallback(value: object) -> object:
 
 
 Address = Annotated[str, AfterValidator(_web_address)]
+Brokers = Annotated[str, AfterValidator(_brokers)]
 # These become parts of topic names, paths and metric labels.
 Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -52,25 +61,33 @@ Count = Annotated[int, Field(ge=1)]
 
 
 class Kafka(Section):
-    bootstrap_servers: str | None = Field(default=None, description="Absent: the embedded broker.")
-    topic_prefix: Label = "carpool"
+    bootstrap_servers: Brokers | None = Field(
+        default=None, description="Absent: the embedded broker."
+    )
+    topic_prefix: Label = Field(
+        default="carpool", description="Begins the topics' and the group's names."
+    )
     partitions: Count = Field(default=16, description="Fixed once the topics exist.")
     replication_factor: Count | None = Field(
         default=None, description="For new topics. Absent: 3, or every broker if there are fewer."
     )
     create_topics: bool = Field(default=True, description="Off: an administrator makes them.")
     retention_days: Positive = Field(default=7, description="For topics that hold content.")
-    audit_retention_days: Positive = 90
+    audit_retention_days: Positive = Field(default=90, description="For `audit`.")
     session_timeout_s: Positive = Field(
         default=6, description="How long a dead worker keeps its partitions."
     )
-    security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] = "PLAINTEXT"
-    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = "PLAIN"
-    sasl_username: str | None = None
-    sasl_password_env: Variable | None = None
-    ssl_ca_file: Path | None = None
-    ssl_cert_file: Path | None = None
-    ssl_key_file: Path | None = None
+    security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] = Field(
+        default="PLAINTEXT", description="How to connect to the brokers."
+    )
+    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = Field(
+        default="PLAIN", description="For the two SASL protocols."
+    )
+    sasl_username: str | None = Field(default=None, description="For SASL.")
+    sasl_password_env: Variable | None = Field(default=None, description="Holds the SASL password.")
+    ssl_ca_file: Path | None = Field(default=None, description="Absent: the system's authorities.")
+    ssl_cert_file: Path | None = Field(default=None, description="For mutual TLS.")
+    ssl_key_file: Path | None = Field(default=None, description="That certificate's key.")
 
 
 class Limits(Section):
@@ -84,19 +101,19 @@ class Limits(Section):
 
 
 class Fallback(Section):
-    route: str
+    route: str = Field(description="The route to try.")
     model: str | None = Field(default=None, description="Absent: the same model.")
 
 
 class Balance(Section):
-    url: Address
+    url: Address = Field(description="Asked with the route's key.")
     field: str = Field(description="Dotted path to the amount left in the reply.")
-    interval_s: Positive = 60
+    interval_s: Positive = Field(default=60, description="Between polls.")
 
 
 class Route(RouteRules, Limits):
     base_url: Address = Field(description="For `gemini` and `azure`, without a version segment.")
-    api_key_env: Variable | None = None
+    api_key_env: Variable | None = Field(default=None, description="Holds the provider's key.")
     api_version: str | None = Field(default=None, description="Azure's `api-version`.")
     limits: dict[str, Limits] = Field(default={}, description="Other limits for named models.")
     day_timezone: str = Field(default="UTC", description="Where the provider's day begins.")
@@ -110,7 +127,7 @@ class Route(RouteRules, Limits):
     on_violation: Literal["retry", "reroute", "dead_letter"] = Field(
         default="retry", description="What follows an answer that breaks its output contract."
     )
-    connect_timeout_s: Positive = 10
+    connect_timeout_s: Positive = Field(default=10, description="The longest wait to connect.")
     read_timeout_s: Positive = Field(default=600, description="The longest silence in a call.")
     total_timeout_s: Positive = Field(default=1800, description="The longest call.")
     outage_wait_s: float = Field(
@@ -178,12 +195,14 @@ class Tenant(TenantRules):
 
 
 class Webhook(Section):
-    scheme: Literal["standard", "github", "gitlab", "stripe", "shopify", "hmac", "token"]
+    scheme: Literal["standard", "github", "gitlab", "stripe", "shopify", "hmac", "token"] = Field(
+        description="How the sender proves itself."
+    )
     secret_env: Variables = Field(description="One variable, or several while rotating.")
-    tenant: str = "default"
-    url: str = "/v1/chat/completions"
+    tenant: str = Field(default="default", description="Whose requests these are.")
+    url: str = Field(default="/v1/chat/completions", description="The API path for `body`.")
     body: dict[str, Any] = Field(description="The model request. Each string is a template.")
-    workload: str | None = None
+    workload: str | None = Field(default=None, description="Absent: the tenant's.")
     header: str | None = Field(
         default=None, description="For `hmac` and `token`: the header that proves the sender."
     )
@@ -208,8 +227,10 @@ class Webhook(Section):
     quiet_ms: int = Field(default=500, ge=0, description="A burst ends after this much quiet.")
     max_wait_ms: int = Field(default=5000, ge=0, description="A burst ends by this time anyway.")
     remember_days: Positive = Field(default=4, description="How long delivery ids are remembered.")
-    callback_url: Address | None = None
-    callback_secret_env: Variable | None = None
+    callback_url: Address | None = Field(default=None, description="Each result is posted here.")
+    callback_secret_env: Variable | None = Field(
+        default=None, description="Holds the base64 secret that signs callbacks."
+    )
     callback_retry_s: Positive = Field(default=DAY_S, description="Then it is dead-lettered.")
 
     @model_validator(mode="after")
@@ -231,8 +252,8 @@ class Worker(Section):
 
 class Gateway(Section):
     admin_key_env: Variable | None = Field(default=None, description="Opens the dashboard.")
-    tls_cert_file: Path | None = None
-    tls_key_file: Path | None = None
+    tls_cert_file: Path | None = Field(default=None, description="Serve HTTPS with this.")
+    tls_key_file: Path | None = Field(default=None, description="That certificate's key.")
     memory_mb: Count = Field(
         default=512, description="For requests in progress and the cache. Past it, 503."
     )
@@ -253,16 +274,24 @@ class Settings(BaseSettings):
     grace_s: Positive = Field(
         default=30, description="How long running calls may go on after SIGTERM or a move."
     )
-    kafka: Kafka = Kafka()
-    sharing: Sharing = Sharing()
-    workloads: dict[Label, Workload] = {}
-    aliases: dict[str, str] = {}
-    routes: dict[Label, Route] = {}
-    prices: dict[str, Price] = {}
-    tenants: dict[Label, Tenant] = {}
-    webhooks: dict[Label, Webhook] = {}
-    worker: Worker = Worker()
-    gateway: Gateway = Gateway()
+    kafka: Kafka = Field(default=Kafka(), description="The cluster, and Carpool's topics on it.")
+    sharing: Sharing = Field(
+        default=Sharing(), description="A tenant or a workload may override these."
+    )
+    workloads: dict[Label, Workload] = Field(
+        default={}, description="Named sharing rules. `extraction`, `rag` and `ci` are built in."
+    )
+    aliases: dict[str, str] = Field(default={}, description="Other names for models.")
+    routes: dict[Label, Route] = Field(default={}, description="Provider accounts.")
+    prices: dict[str, Price] = Field(default={}, description="By model, for budgets and reports.")
+    tenants: dict[Label, Tenant] = Field(
+        default={}, description="With none, there is one, `default`, with no key."
+    )
+    webhooks: dict[Label, Webhook] = Field(
+        default={}, description="Each is served at `POST /webhooks/<name>`."
+    )
+    worker: Worker = Field(default=Worker(), description="Limits for each worker process.")
+    gateway: Gateway = Field(default=Gateway(), description="For each gateway process.")
 
     @classmethod
     def settings_customise_sources(

@@ -36,8 +36,9 @@ class Waiter(Member):
         return self.terms.tenant, self.caller, self.id
 
     def outcome(self, result: str) -> Outcome:
-        key_name = self.terms.options.key_name
-        return Outcome(self.caller, self.id, result, self.offset, key_name, self.shape, self.trace)
+        options = self.terms.options
+        how = options.key_name, self.shape, self.trace, options.rendered
+        return Outcome(self.caller, self.id, result, self.offset, *how)
 
     def write(self, data: RowData) -> int:
         flight, known = self.flight, len(data.options)
