@@ -1,0 +1,84 @@
+"""The Python client and the commands, on small and large inputs, against an instant provider."""
+
+import asyncio
+import json
+import statistics
+import time
+
+from tests.cluster import Cluster, chat
+
+from . import rig
+
+
+async def _rate(work, count, at_once):
+    numbers = iter(range(count))
+
+    async def loop():
+        for number in numbers:
+            await work(number)
+
+    began = time.perf_counter()
+    await asyncio.gather(*(loop() for _ in range(at_once)))
+    return count / (time.perf_counter() - began)
+
+
+async def _client_rows(client, seed, scale):
+    rows = []
+    for name, count, distinct, size, at_once in (
+        ("unique, one at a time", 1000, 1000, 600, 1),
+        ("unique", 20_000, 20_000, 600, 500),
+        ("90% duplicates", 50_000, 5000, 600, 500),
+        ("unique, 200 KB", 1000, 1000, 200_000, 64),
+    ):
+        count, distinct = int(count * scale), int(distinct * scale)
+        bodies = [chat(rig.text(f"{seed} {name}", number, size)) for number in range(distinct)]
+        rate = await _rate(lambda n, own=bodies: client.chat(own[n % len(own)]), count, at_once)
+        rows.append({"client": f"chat: {name}", "at once": at_once, "per s": round(rate)})
+    for size in (1, 16, 2048):
+        count, at_once = max(1, int(20_480 * scale) // size), max(2, 256 // size)
+        texts = [rig.text(f"{seed} {size}", number, 600) for number in range(count * size)]
+
+        def embed(number, texts=texts, size=size):
+            return client.embed("sim-embed", texts[number * size :][:size])
+
+        rate = round(await _rate(embed, count, at_once) * size)
+        rows.append(
+            {"client": f"embed: inputs, {size} a request", "at once": at_once, "per s": rate}
+        )
+    return rows
+
+
+async def _command_rows(cluster, seed, scale):
+    count = int(20_000 * scale)
+    lines = (
+        {"custom_id": str(n), "method": "POST", "url": "/v1/chat/completions"}
+        | {"body": chat(rig.text(f"{seed} batch", n, 600))}
+        for n in range(count)
+    )
+    (cluster.folder / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    ask, rows = ("ask", "Why?", "--model", "sim-chat"), []
+    for name, arguments, rounds in (
+        ("--help", ["--help"], 9),
+        ("ask, through Kafka", ask, 5),
+        ("ask, through a gateway", [*ask, "--url", cluster.url], 5),
+        (f"batch, {count:,} requests", ["batch", "in.jsonl", "--out", "out.jsonl"], 1),
+    ):
+        took = []
+        for _ in range(rounds):
+            began = time.perf_counter()
+            ran = await cluster.cli(*arguments)
+            took.append(time.perf_counter() - began)
+            assert ran.code == 0, ran.err
+        rows.append({"command": name, "seconds": round(statistics.median(took), 2)})
+    return rows
+
+
+async def run(kafka, folder, seed, scale=1):
+    async with (
+        rig.simulated(folder, dimensions=1536) as provider,
+        Cluster(
+            kafka, provider.url, folder, processes=True, kafka_settings={"partitions": 16}
+        ) as own,
+    ):
+        rows = await _client_rows(await own.client(), seed, scale)
+        return rows + await _command_rows(own, seed, scale)
