@@ -6,7 +6,7 @@ from collections import defaultdict
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from ..schemas.control import Cluster, Ledger
+from ..schemas.control import Cluster, Ledger, is_closed
 from ..schemas.settings import Price, Settings
 
 
@@ -16,8 +16,9 @@ class Accounts:
         self._cluster = cluster
         self._worker = worker
         self._own: defaultdict[str, float] = defaultdict(float)
-        self.reserved: defaultdict[str, float] = defaultdict(float)  # For calls that are running.
+        self.held: dict[str, float] = {}  # On accounts with a cap, for calls that are running.
         self.changed = False
+        self.urgent = False  # An account is so near its cap that others should hear from us now.
         self.price = lru_cache(maxsize=1024)(self._price)
 
     def _price(self, model: str) -> Price | None:
@@ -29,10 +30,33 @@ class Accounts:
             self._own[account] += amount
             self.changed = True
 
-    def total(self, account: str) -> float:
-        echoed = self._cluster.ledgers.get(self._worker, {}).get(account, 0)
-        return self._cluster.totals.get(account, 0) - echoed + self._own.get(account, 0)
+    def hold(self, account: str, amount: float) -> None:
+        """A negative amount lets go."""
+        if (held := round(self.held.pop(account, 0) + amount, 12)) > 1e-10:
+            self.held[account] = held
 
-    def ledger(self) -> Ledger:
+    def total(self, account: str) -> float:
+        return self._cluster.totals.get(account, 0) + self._unechoed(account)
+
+    def _unechoed(self, account: str) -> float:
+        echoed = self._cluster.ledgers.get(self._worker, {}).get(account, 0)
+        return self._own.get(account, 0) - echoed
+
+    def share_used(self, account: str, cap: float) -> float:
+        """How much of our part of what is left is spent or held. At 1, no more calls may start.
+
+        Until the others have heard of it, each worker commits only an equal part of what is left.
+        """
+        reports = self._cluster.reports
+        held = {worker: report.held.get(account, 0) for worker, report in reports.items()}
+        left = cap - self._cluster.totals.get(account, 0) - sum(held.values())
+        unheard = self._unechoed(account) + self.held.get(account, 0) - held.get(self._worker, 0)
+        if unheard >= left:
+            return 1
+        return unheard * len(reports.keys() | {self._worker}) / left if unheard > 0 else 0
+
+    def ledger(self, now: float) -> Ledger:
         self.changed = False
+        for account in [name for name in self._own if is_closed(name, now)]:
+            del self._own[account]
         return Ledger(worker=self._worker, totals=dict(self._own))

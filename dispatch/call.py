@@ -22,6 +22,7 @@ Kind = Literal[
     "failed",  # The provider is in trouble, and the call may have run.
     "violated",  # The answer breaks the contract that the request set.
 ]
+Usage = tuple[int, int]  # Tokens in and out.
 
 
 class Step(NamedTuple):
@@ -42,15 +43,16 @@ class Result:
     headers: Mapping[str, str] | None = None
     checked: bool = False  # There was a contract to check.
     vectors: list[Answer] | None = None
+    written: int = 0  # Characters of answer, to guess from if the provider reports no usage.
 
 
 @dataclass(slots=True)
 class Suspects:
     """The inputs of one refused batch, while the bad ones among them are sought."""
 
-    refusals: int = 0
-    cleared: bool = False  # Something was accepted, so the options are not at fault.
-    verdict: Result | None = None  # Set if they are: it holds for every input.
+    refusals: list[Answer] = field(default_factory=list[Answer])
+    tested: bool = False  # Something was accepted, or a harmless input has been sent.
+    verdict: Answer | None = None  # Set if the options are at fault: it holds for every input.
 
 
 @dataclass(slots=True, eq=False)
@@ -64,8 +66,8 @@ class Call:
     soonest: float = inf  # No waiter's deadline is earlier.
     # Set by the dispatcher.
     active: bool = False  # Queued, backing off or running.
-    running: Task[None] | None = None
-    place: Any = None  # Its queue, and its entry there.
+    running: Task[Result] | None = None
+    place: Any = None  # Its queue, its entry there, and the priority that it had.
     route: str = ""  # Of its latest attempt.
     ready_at: float = 0
     streamed: bool = False  # Callers have seen part of it, so it cannot be tried again.

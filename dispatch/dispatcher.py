@@ -6,20 +6,19 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from itertools import count
-from typing import Any, Generic
+from typing import Generic
 
 import msgspec
-import structlog
 
 from ..schemas.answer import Answer, failed
-from ..schemas.audit import Attempt
-from ..schemas.control import Catalogue, Cluster
+from ..schemas.control import Catalogue, Cluster, Report
 from ..schemas.errors import fault
 from ..schemas.settings import Settings
-from . import batches, routing
-from .call import Call, Owner, Result, Step, Suspects
+from . import routing
+from .attempts import Run
+from .call import Owner, Result
 from .http import Http
 from .provider import Provider
 from .queue import C, withdraw
@@ -27,14 +26,12 @@ from .quotas import Gate, Quotas
 from .spending import Bill
 from .watch import Watch
 
-log = structlog.get_logger()
-
 # Past this many embedding calls at once, another starts only with enough inputs to be worth it.
 _MAX_PART_BATCHES = 8
 _WORTH_A_CALL = 256
-# So many refusals with no success suggest that the options are at fault, not an input.
-_SUSPICIOUS_REFUSALS = 4
 _STARTS_PER_TURN = 200
+# Past this part of `max_calls`, the rest is kept for quotas that are running few.
+_CROWDED = 0.9
 
 
 class Dispatcher(Generic[C]):
@@ -46,10 +43,13 @@ class Dispatcher(Generic[C]):
         worker: str,
         publish: Callable[[Catalogue], None],
         on_news: Callable[[], None],
+        http: Http | None = None,
+        clock: Callable[[], float] = time.time,
     ) -> None:
         self._settings, self._owner, self._on_news = settings, owner, on_news
+        self._tenants, self._max_calls = settings.all_tenants, settings.worker.max_calls
         self._loop = asyncio.get_running_loop()
-        self.http = Http()
+        self.http, self.clock = http or Http(), clock
         # So that a gateway can tell when its own worker is calling it.
         via = f"1.1 carpool-{worker}"
         self._providers = {
@@ -58,40 +58,53 @@ class Dispatcher(Generic[C]):
         self._watches = {name: Watch(each, publish) for name, each in self._providers.items()}
         self.quotas = Quotas(settings, cluster, worker, self._drop)
         self._ids = (f"{worker}-a{number}" for number in count(1))
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._timers: dict[Gate[C], asyncio.Handle] = {}
-        self._due: set[Gate[C]] = set()
+        self._runs: dict[asyncio.Task[Result], Run[C]] = {}
         self._held = False
-        self.running = 0
+        self._stuck: set[Gate[C]] = set()  # They wait for the end of a call on any quota.
+
+    @property
+    def running(self) -> int:
+        return len(self._runs)
 
     async def start(self) -> None:
-        """Give the providers a moment to list their models."""
-        for watch in self._watches.values():
-            self._spawn(watch.run())
-        if listings := [watch.refresh() for watch in self._watches.values()]:
-            await asyncio.wait(listings, timeout=2)
+        """Give the providers a moment to list their models and state their balances."""
+        if firsts := [task for watch in self._watches.values() for task in watch.start()]:
+            await asyncio.wait(firsts, timeout=2)
 
     async def close(self) -> None:
         self._held = True
-        for task in self._tasks:
+        tasks = [*self._runs, *(task for each in self._watches.values() for task in each.tasks)]
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
         await self.http.close()
 
     def hold(self, held: bool) -> None:
         """While held, no attempt starts."""
         self._held = held
-        self.wake_all()
+        self._wake_all()
+
+    def describe(self, report: Report) -> None:
+        accounts = self.quotas.accounts
+        report.quotas = self.quotas.reports(not self._held, report.at)
+        report.held, accounts.urgent = dict(accounts.held), False
+
+    def hear(self, report: Report, echo: bool) -> None:
+        """`echo`: this is our own latest report."""
+        self.quotas.hear(report, echo, self.clock())
+        self._wake_all()
+
+    # Queueing
 
     def submit(self, call: C, first: bool = False) -> None:
-        """Queue a call, or move it in its queue if its priority has changed."""
-        if call.active and not withdraw(call):
+        """Queue a call, or look at it again because its priority or deadline has changed."""
+        if call.active and not call.place:
             return
         call.active = True
-        call.ready_at = call.ready_at or time.time()
+        call.ready_at = call.ready_at or self.clock()
         lane = call.plan.lane
         watch = self._watches[lane.route]
-        if not watch.lacks(lane.model):
+        if call.place or not call.wanted or not watch.lacks(lane.model):
             self._enqueue(call, first)
         elif watch.stale:
             watch.refresh().add_done_callback(lambda _: self._resubmit(call))
@@ -110,10 +123,6 @@ class Dispatcher(Generic[C]):
         elif call.running and not call.plan.batch:
             call.running.cancel()
 
-    def wake_all(self) -> None:
-        for gate in self.quotas:
-            self._wake(gate)
-
     def _resubmit(self, call: C) -> None:
         call.active = False
         self.submit(call)
@@ -121,22 +130,29 @@ class Dispatcher(Generic[C]):
     def _enqueue(self, call: C, first: bool = False, last: Answer | None = None) -> None:
         """Queue a call on its best route. `last` is the answer if no route is left."""
         if not call.wanted:
+            withdraw(call)
             return self._drop(call)
-        now = time.time()
-        gates = [self.quotas.gate(step, now) for step in routing.open_steps(self._settings, call)]
-        gates = [gate for gate in gates if not self._spent(gate, now)]
-        if not gates:
+        now = self.clock()
+        if (gate := self._best_gate(call, now)) is None:
+            withdraw(call)
             why = f"The quota or balance of the route {call.plan.lane.route} is spent"
             return self._finish(call, last or failed(fault("quota_exhausted", why)))
-        gate = gates[0]
-        if len(gates) > 1:
-            soonest = min(gates, key=lambda each: each.quota.blocked_until(now))
-            gate = next((each for each in gates if each.quota.usable(now)), soonest)
         gate.queue.add(call, first)
         self._wake(gate)
         if (until := gate.quota.blocked_until(now)) > max(now, call.soonest):
             why = f"The route {gate.quota.step.route} is at its limit until after the deadline"
             self._owner.on_delay(call, until, fault("rate_limited", why, until - now))
+
+    def _open_gates(self, call: C, now: float) -> list[Gate[C]]:
+        steps = routing.open_steps(self._settings, call)
+        return [gate for step in steps if not self._spent(gate := self.quotas.gate(step, now), now)]
+
+    def _best_gate(self, call: C, now: float) -> Gate[C] | None:
+        gates = self._open_gates(call, now)
+        if len(gates) < 2:
+            return gates[0] if gates else None
+        usable = next((each for each in gates if each.quota.usable(call.soonest, now)), None)
+        return usable or min(gates, key=lambda each: max(now, each.quota.blocked_until(now)))
 
     def _spent(self, gate: Gate[C], now: float) -> bool:
         quota = gate.quota
@@ -147,205 +163,142 @@ class Dispatcher(Generic[C]):
             return price is None or price.of(1, 1) > 0
         return False
 
+    def _reconsider(self, gate: Gate[C], now: float) -> None:
+        """The quota has closed for a while: move, fail or warn the calls that wait for it."""
+        routes, quota = self._settings.routes, gate.quota
+        spent, closed = self._spent(gate, now), not quota.usable(math.inf, now)
+        until = quota.blocked_until(now)
+        for call in gate.queue:
+            if spent or call.soonest < until or (closed and routes[call.plan.lane.route].fallback):
+                self._enqueue(call)
+
+    # Starting
+
     def _wake(self, gate: Gate[C]) -> None:
         # Not at once: calls from the same fetch should go out in the same batch.
-        if gate not in self._due:
-            self._due.add(gate)
+        if not gate.due:
+            gate.due = True
             self._loop.call_soon(self._pump, gate)
 
+    def _wake_all(self) -> None:
+        for gate in self.quotas:
+            self._wake(gate)
+
     def _pump(self, gate: Gate[C]) -> None:
-        self._due.discard(gate)
-        if timer := self._timers.pop(gate, None):
-            timer.cancel()
-        quota, queue, now = gate.quota, gate.queue, time.time()
-        until = quota.blocked_until(now)
-        if queue.size and (until > max(now, gate.told_until) or self._spent(gate, now)):
-            gate.told_until = until
-            self._reconsider(gate, until)
+        gate.due = False
+        if gate.timer:
+            gate.timer.cancel()
+            gate.timer = None
+        quota, queue, now = gate.quota, gate.queue, self.clock()
+        if queue.size:
+            until = quota.blocked_until(now)
+            if until > max(now, gate.told_until) or self._spent(gate, now):
+                gate.told_until = until
+                self._reconsider(gate, now)
         for _ in range(_STARTS_PER_TURN):
-            if self._held or not queue.size or self.running >= self._settings.worker.max_calls:
+            if self._held or not queue.size:
                 break
-            if wait_s := quota.wait_s(now):
-                if wait_s != math.inf:
-                    self._timers[gate] = self._loop.call_later(wait_s + 0.001, self._pump, gate)
+            if (ready_at := quota.ready_at(now)) > now:
+                if ready_at != math.inf:
+                    gate.timer = self._loop.call_later(ready_at - now + 0.001, self._pump, gate)
                 break
             if not self._start(gate, now):
                 break
+            if quota.down:  # That was a probe. The rest need not wait for its result.
+                self._reconsider(gate, now)
         else:
             self._wake(gate)
-        if quota.news or (bool(queue.size) != gate.said_waiting and quota.is_shared):
+        if self.quotas.accounts.urgent or (not self._held and quota.has_news(queue.size, now)):
             self._on_news()
-
-    def _reconsider(self, gate: Gate[C], until: float) -> None:
-        """The quota has closed for a while: move, fail or warn the calls that wait for it."""
-        now = time.time()
-        leave = self._spent(gate, now) or not gate.quota.usable(now)
-        routes = self._settings.routes
-        for call in gate.queue:
-            stuck = not routes[call.plan.lane.route].fallback and not self._spent(gate, now)
-            if (leave and not stuck) or call.soonest < until:
-                withdraw(call)
-                self._enqueue(call)
 
     def _start(self, gate: Gate[C], now: float) -> bool:
         """Start the next call or batch. False if it must wait for a running one to end."""
-        quota = gate.quota
-        crowded = gate.batches >= _MAX_PART_BATCHES
-        if crowded and gate.queue.size < min(quota.room.inputs, _WORTH_A_CALL):
+        quota, queue, running = gate.quota, gate.queue, len(self._runs)
+        if gate.batches >= _MAX_PART_BATCHES and queue.size < min(quota.room.inputs, _WORTH_A_CALL):
             return False
-        if not (calls := gate.queue.take(quota.room)):
+        if running >= self._max_calls * _CROWDED and quota.running >= self._max_calls - running:
+            self._stuck.add(gate)
             return False
-        if (suspects := calls[0].suspects) and suspects.verdict:
-            for call in calls:
-                self._finish(call, msgspec.structs.replace(suspects.verdict.answer))
-            return True
-        bill = None
-        tokens = sum(call.plan.tokens for call in calls)
         if self._settings.prices:
-            bill = Bill(self._settings, self.quotas.accounts, quota, calls[0].plan, now)
-            if refusal := bill.refusal():
-                for call in calls:
-                    self._finish(call, failed(refusal))
-                return True
-            if bill.must_wait():
-                for call in calls:
-                    self._loop.call_later(0.1, self._enqueue, call, True)
-                return True
-            bill.hold(tokens)
-        attempt = Attempt(next(self._ids), *quota.step, now, 0, inputs=len(calls))
-        quota.start(attempt.id, tokens, now)
-        gate.batches += bool(calls[0].plan.batch)
-        self.running += 1
-        result: list[Result] = []
-        task = self._spawn(self._attempt(calls, attempt, result))
+            calls = queue.take(quota.room, lambda name: self._bill(gate, name, now).must_wait())
+        else:
+            calls = queue.take(quota.room)
+        if not calls:
+            if queue.size:
+                self._stuck.add(gate)
+            return False
+        bill = self._bill(gate, calls[0].plan.lane.tenant, now) if self._settings.prices else None
+        refusal, suspects = bill and bill.refusal(), calls[0].suspects
+        if verdict := failed(refusal) if refusal else suspects and suspects.verdict:
+            for call in calls:
+                self._finish(call, msgspec.structs.replace(verdict))
+            return True
+        run, route = Run(next(self._ids), gate, calls, bill, now), quota.step.route
+        task = self._loop.create_task(run.make(self._providers[route], self._owner))
+        self._runs[task] = run
         # A callback, unlike `finally`, also runs if the task is cancelled before its first step.
-        task.add_done_callback(lambda _: self._end(gate, calls, attempt, bill, tokens, *result))
+        task.add_done_callback(self._end)
         for call in calls:
-            call.running, call.route = task, attempt.route
+            call.running, call.route = task, route
         return True
 
-    async def _attempt(self, calls: list[C], attempt: Attempt, out: list[Result]) -> None:
-        call, provider = calls[0], self._providers[attempt.route]
+    def _bill(self, gate: Gate[C], tenant: str, now: float) -> Bill:
+        return Bill(self.quotas.accounts, gate.quota, tenant, self._tenants[tenant], now)
 
-        def emit(data: bytes) -> None:
-            call.streamed = True
-            self._owner.on_part(call, attempt.id, data)
+    # Ending
 
-        try:
-            if call.plan.batch:
-                out.append(await self._embed(provider, calls))
-            elif not call.plan.acts or await self._owner.before_acting(call):
-                out.append(await provider.generate(call.plan, attempt.model, call.trace, emit))
-            else:
-                why = "The worker lost its partition before the call"
-                out.append(Result("unsent", failed(fault("unavailable", why))))
-        except Exception:
-            # One strange request must not hang its waiters, nor stop the worker over and over.
-            log.exception("an attempt failed inside Carpool", flight=call.id)
-            out.append(Result("rejected", failed(fault("internal", "The call failed in Carpool"))))
-
-    async def _embed(self, provider: Provider, calls: list[C]) -> Result:
-        suspects = calls[0].suspects
-        result = await provider.embed([call.plan for call in calls], calls[0].trace)
-        if suspects and result.kind == "rejected":
-            suspects.refusals += 1
-            if suspects.refusals == _SUSPICIOUS_REFUSALS and not suspects.cleared:
-                test = await provider.embed([batches.harmless(calls[0].plan)], "")
-                suspects.verdict = result if test.kind == "rejected" else None
-        elif suspects and result.kind == "answered":
-            suspects.cleared = True
-        return result
-
-    def _end(
-        self,
-        gate: Gate[C],
-        calls: list[C],
-        attempt: Attempt,
-        bill: Bill | None,
-        tokens: int,
-        result: Result | None = None,
-    ) -> None:
-        quota, now = gate.quota, time.time()
-        self.running -= 1
-        gate.batches -= bool(calls[0].plan.batch)
-        quota.end(attempt.id, attempt.at, tokens, result, now)
-        usd = bill.settle(_usage(result, tokens)) if bill else 0
-        split = result is not None and self._split(gate, calls, result)
-        attempt.took_s = now - attempt.at
-        attempt.status = result.status if result else 0
-        attempt.result = "split" if split else result.kind if result else "cancelled"
-        for index, call in enumerate(calls):
-            call.running = None
-            own = msgspec.structs.replace(
-                attempt, waited_s=attempt.at - call.ready_at, first=not index
-            )
-            _record(call, own)
-            call.ready_at = now
-            self._owner.on_attempt(call, own)
-            if result is None:
+    def _end(self, task: asyncio.Task[Result]) -> None:
+        run, now = self._runs.pop(task), self.clock()
+        gate, result = run.gate, None if task.cancelled() else task.result()
+        run.end(result, now)
+        for call, attempt, answer in run.outcomes(result):
+            self._owner.on_attempt(call, attempt)
+            if result is None or answer is None:
                 self._drop(call)
-                continue
-            answer = (
-                result.vectors[index] if result.vectors else msgspec.structs.replace(result.answer)
-            )
-            call.usd += (
-                usd * answer.tokens_in / result.answer.tokens_in
-                if result.vectors
-                else usd / len(calls)
-            )
-            if split:
+            elif attempt.result in routing.SEARCHING:
                 self._enqueue(call, first=True)
             else:
-                self._decide(call, gate, result, answer, attempt)
-        if quota.down:
+                answer.route, answer.model = attempt.route, attempt.model
+                answer.attempt = attempt.id
+                self._decide(call, gate, result, answer, now)
+        if gate.quota.down:
             self._report_outage(gate, now)
-        if self.running + 1 >= self._settings.worker.max_calls:
-            self.wake_all()
         self._wake(gate)
+        while self._stuck:
+            self._wake(self._stuck.pop())
 
-    def _split(self, gate: Gate[C], calls: list[C], result: Result) -> bool:
-        """Halve a refused batch, so that a bad input ends up failing alone."""
-        suspects = calls[0].suspects or Suspects()
-        if len(calls) == 1 or suspects.verdict or not batches.may_blame_an_input(result):
-            return False
-        half = (len(calls) + 1) // 2
-        if batches.blames_the_size(result):
-            gate.quota.room.inputs = min(gate.quota.room.inputs, half)
-            return True
-        groups = object(), object()
-        for index, call in enumerate(calls):
-            call.group, call.suspects = groups[index >= half], suspects
-        return True
-
-    def _decide(
-        self, call: C, gate: Gate[C], result: Result, answer: Answer, attempt: Attempt
-    ) -> None:
-        step = Step(attempt.route, attempt.model)
+    def _decide(self, call: C, gate: Gate[C], result: Result, answer: Answer, now: float) -> None:
+        step = gate.quota.step
         if result.checked:
             call.validation = "failed" if result.kind == "violated" else "passed"
-        answer.route, answer.model, answer.attempt = step.route, step.model, attempt.id
         answer.reusable &= step.model == call.plan.lane.model
         if not routing.may_try_again(self._settings, call, step, result):
             return self._finish(call, answer)
-        same_route = routing.open_steps(self._settings, call)[0] == step
-        if result.kind in ("failed", "unsent") and same_route and not gate.quota.down:
-            backoff_s = 0.25 * 2 ** min(len(call.attempts) - 1, 5) * random.uniform(0.75, 1)
-            self._loop.call_later(max(backoff_s, result.wait_s or 0), self._enqueue, call, True)
+        then = self._best_gate(call, now)
+        tried = len(routing.results_on(call, then.quota.step)) if then else 0
+        if then and tried and result.kind in ("failed", "unsent") and not then.quota.down:
+            wait_s = 0.25 * 2 ** min(tried - 1, 5) * random.uniform(0.75, 1)
+            wait_s = max(wait_s, (then is gate and result.wait_s) or 0)
+            self._loop.call_later(wait_s, self._enqueue, call, True)
+            if call.soonest < now + wait_s:
+                why = f"The route {step.route} failed, and is not tried again before the deadline"
+                self._owner.on_delay(call, now + wait_s, fault("provider_unavailable", why, wait_s))
         else:
-            # While a route is down, probing is passed round, so no flight uses up its attempts.
-            self._enqueue(call, first=not gate.quota.down, last=answer)
+            # Probing is passed round, so that one flight does not use up its attempts on it.
+            self._enqueue(call, not then or (tried < 2 and not then.quota.down), answer)
 
     def _report_outage(self, gate: Gate[C], now: float) -> None:
         # Once per probe: a failing burst would otherwise walk the queue once per call.
         if gate.quota.running and now - gate.swept_at < 1:
             return
-        gate.swept_at = now
-        self._reconsider(gate, 0)
-        if gate.quota.down_for_s(now) >= gate.quota.route.outage_wait_s:
-            name = gate.quota.step.route
+        gate.swept_at, quota = now, gate.quota
+        if quota.breaker.open_for_s(now) >= quota.route.outage_wait_s:
+            name = quota.step.route
             why = fault("provider_unavailable", f"The route {name} is down or cannot be reached", 5)
             for call in gate.queue:
-                self._owner.on_outage(call, why)
+                if all(each.quota.down for each in self._open_gates(call, now)):
+                    self._owner.on_outage(call, why)
+        self._reconsider(gate, now)
 
     def _finish(self, call: C, answer: Answer) -> None:
         call.active = False
@@ -356,25 +309,3 @@ class Dispatcher(Generic[C]):
     def _drop(self, call: C) -> None:
         call.active = False
         self._owner.on_dropped(call)
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = self._loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
-
-
-def _record(call: Call, attempt: Attempt) -> None:
-    # An outage of hours is one line in the audit, not thousands.
-    if len(call.attempts) > 20 and call.attempts[-1].result == attempt.result == "unsent":
-        call.attempts.pop(
-            next(n for n, each in enumerate(call.attempts) if each.result == "unsent")
-        )
-    call.attempts.append(attempt)
-
-
-def _usage(result: Result | None, estimate: int) -> tuple[int, int] | None:
-    """What the provider will bill. A call that is cut short or reports no usage is not free."""
-    if result and (result.answer.tokens_in or result.answer.tokens_out):
-        return result.answer.tokens_in, result.answer.tokens_out
-    return (estimate, 0) if result is None or result.kind in ("answered", "violated") else None

@@ -2,13 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import asynccontextmanager
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from functools import lru_cache
+from typing import NoReturn
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
-import httpx
-from httpx_aiohttp import AiohttpTransport
+from aiohttp.http import HttpProcessingError
+from yarl import URL
+
+# Under the five seconds after which common servers close, or a call would meet a closing socket.
+_KEEP_ALIVE_S = 4
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_FAILURES = (aiohttp.ClientError, HttpProcessingError)
+_BEFORE_SENDING = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ConnectionTimeoutError,
+    aiohttp.ClientHttpProxyError,
+)
 
 
 class NotSent(Exception):
@@ -19,51 +30,99 @@ class Lost(Exception):
     """It may have run, but no whole answer came back."""
 
 
-class Response(NamedTuple):
-    status: int
-    headers: Mapping[str, str]
-    chunks: AsyncIterator[bytes]
+class Response:
+    """Enter it to send the request. Raises NotSent or Lost, then or while the body is read."""
+
+    __slots__ = ("_request", "_response", "headers", "status")
+
+    def __init__(self, request: Awaitable[aiohttp.ClientResponse]) -> None:
+        self._request = request
+
+    async def __aenter__(self) -> Response:
+        try:
+            self._response = await self._request
+        except _FAILURES as error:
+            _translate(error)
+        self.status = self._response.status
+        self.headers: Mapping[str, str] = self._response.headers
+        return self
+
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._response.release()
+        if isinstance(error, _FAILURES):
+            _translate(error)
+
+    @property
+    def chunks(self) -> AsyncIterator[bytes]:
+        return self._response.content.iter_any()
 
     async def read(self, max_bytes: int) -> bytes:
+        """Raises OverflowError if there is more."""
+        content = self._response.content
         chunks: list[bytes] = []
-        async for chunk in self.chunks:
-            chunks.append(chunk)
+        while not content.at_eof():
+            chunks.append(chunk := await content.readany())
             if (max_bytes := max_bytes - len(chunk)) < 0:
                 raise OverflowError
         return b"".join(chunks)
 
 
 class Http:
-    """Never retries, keeps no cookies and follows no redirects."""
+    """Never retries a POST, keeps no cookies and follows no redirects."""
 
     def __init__(self) -> None:
-        # httpx's own pool slows to a crawl with a thousand calls open.
-        self._transport = AiohttpTransport(limits=httpx.Limits(keepalive_expiry=4))
+        self._session: aiohttp.ClientSession | None = None
+        # aiohttp's own `trust_env` goes to a thread twice for every call, and reads ~/.netrc.
+        self._target = lru_cache(maxsize=1024)(_target)
 
     async def close(self) -> None:
-        await self._transport.aclose()
+        if self._session:
+            await self._session.close()
 
-    @asynccontextmanager
-    async def open(
+    def open(
         self,
         url: str,
         headers: Mapping[str, str],
         body: bytes | None,
         connect_s: float,
         read_s: float,
-    ) -> AsyncGenerator[Response]:
-        timeouts = {"timeout": {"connect": connect_s, "read": read_s}}
-        method = "GET" if body is None else "POST"
-        request = httpx.Request(method, url, headers=headers, content=body, extensions=timeouts)
-        try:
-            response = await self._transport.handle_async_request(request)
-            try:
-                yield Response(response.status_code, response.headers, response.aiter_bytes())
-            finally:
-                await response.aclose()
-        except (httpx.HTTPError, aiohttp.ClientError) as error:
-            cause = error.__cause__ or error
-            unsent = isinstance(
-                cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError
-            )
-            raise (NotSent if unsent else Lost)(type(cause).__name__) from error
+    ) -> Response:
+        if self._session is None:
+            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
+            jar = aiohttp.DummyCookieJar()
+            self._session = aiohttp.ClientSession(connector=connector, cookie_jar=jar)
+        address, proxy = self._target(url)
+        request = (self._session.get if body is None else self._session.post)(
+            address,
+            headers=headers,
+            data=body,
+            allow_redirects=False,
+            proxy=proxy,
+            timeout=_timeouts(connect_s, read_s),
+        )
+        return Response(request)
+
+
+def proxy_for(url: URL) -> URL | None:
+    """As `HTTPS_PROXY` and the like say. This machine itself is always reached directly."""
+    proxies = getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or url.host in _LOOPBACK or proxy_bypass(f"{url.host}:{url.port}"):
+        return None
+    return URL(proxy if "://" in proxy else f"http://{proxy}")
+
+
+def _target(url: str) -> tuple[URL, URL | None]:
+    address = URL(url)
+    return address, proxy_for(address)
+
+
+@lru_cache(maxsize=256)
+def _timeouts(connect_s: float, read_s: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(connect=connect_s, sock_read=read_s)
+
+
+def _translate(error: BaseException) -> NoReturn:
+    # Only the name: the text may hold an address or a proxy's password.
+    kind = NotSent if isinstance(error, _BEFORE_SENDING) else Lost
+    raise kind(type(error).__name__) from error

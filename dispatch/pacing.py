@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections import deque
-from collections.abc import Mapping
-from zlib import crc32
 
-# A refusal comes back quickly. A call that has run this long is taken to have been admitted.
-ADMITTED_AFTER_S = 0.25
 FIRST_WINDOW = 16
+# Long enough for the report of one worker's call to reach the others.
+_TURN_S = 0.1
 
 
 class Bucket:
     """A token bucket that may go into debt, so that a large cost is never refused."""
 
-    def __init__(self, rate: float, burst: float, now: float) -> None:
+    def __init__(self, rate: float, burst: float) -> None:
         self.rate, self.burst = rate, burst
-        self._level, self._at = burst, now
+        self.ready_at = -math.inf  # When its debt is paid.
 
     def level(self, now: float) -> float:
-        self._level = min(self.burst, self._level + max(0, now - self._at) * self.rate)
-        self._at = now
-        return self._level
-
-    def wait_s(self, now: float) -> float:
-        return max(0, -self.level(now) / self.rate)
+        return min(self.burst, (now - self.ready_at) * self.rate)
 
     def take(self, amount: float, now: float) -> None:
-        self._level = min(self.burst, self.level(now) - amount)
+        self.ready_at = now - (self.level(now) - amount) / self.rate
+
+    def resize(self, rate: float, burst: float, now: float) -> None:
+        if (level := self.level(now)) < self.burst:
+            self.ready_at = now - level / rate
+        self.rate, self.burst = rate, burst
 
 
 class SharedRate:
@@ -41,28 +38,53 @@ class SharedRate:
     # The margin pays for bursts and for reports on their way, so that no minute is over.
     _USE = 0.97
 
-    def __init__(self, per_minute: float, now: float, burst: float | None = None) -> None:
-        self.per_minute = per_minute
-        self._burst = per_minute / 120 if burst is None else burst
-        self._all = Bucket(per_minute * self._USE / 60, max(0, self._burst - 1), now)
-        self._own = Bucket(self._all.rate, self._all.burst, now)
+    def __init__(self, per_minute: float, burst: float, now: float) -> None:
+        self._all, self._own = Bucket(1, 0), Bucket(1, 0)
+        self._workers = self._waiting = 1
+        self._ahead = 0
+        self._cost = 1.0  # Of our last call.
+        self.unreported = 0.0
+        self.resize(per_minute, burst, now)
 
-    def divide(self, workers: int, waiting: int, now: float) -> None:
-        self._own.level(now)
-        self._own.rate = self._all.rate / waiting
-        self._own.burst = max(0, self._burst / workers - 1)
+    def resize(self, per_minute: float, burst: float, now: float) -> None:
+        self.per_minute, self._burst = per_minute, burst
+        rate, spare = per_minute * self._USE / 60, max(0, burst - 1)
+        self._all.resize(rate, spare, now)
+        # With nothing to spare, a timer that fires late would cost part of a slot.
+        own_spare = max(min(spare, 0.5), burst / self._workers - 1)
+        self._own.resize(rate / self._waiting, own_spare, now)
 
-    def wait_s(self, now: float) -> float:
-        return max(self._all.wait_s(now), self._own.wait_s(now))
+    def divide(self, workers: int, waiting: int, ahead: int, now: float) -> None:
+        """`waiting` counts this worker. `ahead` of the others have waited longer than it has."""
+        self._ahead = ahead
+        if (workers, waiting) != (self._workers, self._waiting):
+            self._workers, self._waiting = workers, waiting
+            self.resize(self.per_minute, self._burst, now)
+
+    def ready_at(self) -> float:
+        ready_at = self._all.ready_at
+        if self._ahead and self._cost * self._waiting > self._burst:
+            # There is no room for a call from each at once, so they go in turn.
+            ready_at += self._ahead * min(_TURN_S, self._cost / self._all.rate)
+        return max(ready_at, self._own.ready_at)
 
     def take(self, amount: float, now: float, own: bool = True) -> None:
         self._all.take(amount, now)
         if own:
             self._own.take(amount, now)
+            self.unreported += abs(amount)
+            self._cost = amount if amount > 0 else self._cost
+
+    def is_urgent(self, now: float) -> bool:
+        """Whether the others might go over the limit unless they hear of our use now."""
+        much = 2 * self.unreported * self._workers >= self._burst
+        tight = self.unreported > 0 and 2 * self._all.level(now) < self._burst
+        return self._workers > 1 and (much or tight)
 
     def at_most(self, remaining: float, now: float) -> None:
         """The provider has said how much is left."""
-        self._all.take(max(0, self._all.level(now) - (remaining - 1)), now)
+        if (excess := self._all.level(now) - (remaining - self._cost)) > 0:
+            self._all.take(excess, now)
 
 
 class Window:
@@ -71,21 +93,22 @@ class Window:
     Without it, a burst would learn of a limit only after all of it had been sent.
     """
 
+    _PATIENCE_S = 0.25
+
     def __init__(self) -> None:
         self.size = FIRST_WINDOW
+        # A refusal comes back quickly, so a call that has run this long was admitted.
+        self.patience_s = self._PATIENCE_S
         self._unproven: dict[str, float] = {}
 
-    def wait_s(self, now: float) -> float:
-        if len(self._unproven) < self.size:
-            return 0
-        for attempt, started in list(self._unproven.items()):
-            if now < started + ADMITTED_AFTER_S:
-                break
+    def ready_at(self, now: float) -> float:
+        while len(self._unproven) >= self.size:
+            attempt, started = next(iter(self._unproven.items()))
+            if now < started + self.patience_s:
+                return started + self.patience_s
             del self._unproven[attempt]
             self.size += 1
-        if len(self._unproven) < self.size:
-            return 0
-        return next(iter(self._unproven.values())) + ADMITTED_AFTER_S - now
+        return now
 
     def start(self, attempt: str, now: float) -> None:
         self._unproven[attempt] = now
@@ -95,104 +118,41 @@ class Window:
         if self._unproven.pop(attempt, None) is not None and admitted and full:
             self.size += 1
 
+    def refused_after(self, took_s: float) -> None:
+        self.patience_s = min(2, max(self._PATIENCE_S, 1.5 * took_s))
+
     def shut(self) -> None:
         self.size = 1
         self._unproven.clear()
 
 
-class LearntRate:
-    """This worker's part of a limit that the provider shows only by refusing.
+class Breaker:
+    """Opens after a run of failures, then lets one probe through now and then."""
 
-    The provider's allowance is empty at each refusal, so what it admitted between two of them is
-    its rate. We go a little under that, then ever faster until it refuses again.
-    """
-
-    _MEMORY_S = 60
-    _FEWEST = 5  # Fewer calls than this say nothing of a rate.
+    _FAILURES = 5
+    _LONGEST_GAP_S = 2
+    _FORGET_S = 60
 
     def __init__(self) -> None:
-        self._admitted: deque[list[int]] = deque(maxlen=self._MEMORY_S)  # Second, count.
-        self._since_refusal = 0
-        self._refused_at = self._resumed_at = -math.inf
-        self._rate = 0.0
-        self._ramp_s = 10.0
-        self._next_at = 0.0
+        self.open = False
+        self.probe_at = 0.0
+        self._failures = 0
+        self._since = self._last = 0.0
 
-    def rate(self, now: float) -> float:
-        """Calls a second, or 0 if no limit is known."""
-        ramp = max(0, now - self._resumed_at) / self._ramp_s
-        return self._rate * math.exp(ramp**2) if ramp < 4 else 0
-
-    def wait_s(self, now: float) -> float:
-        return max(0, self._next_at - now)
+    def open_for_s(self, now: float) -> float:
+        return now - self._since if self.open else -1
 
     def start(self, now: float) -> None:
-        if rate := self.rate(now):
-            # A timer that fires late must not cost a slot.
-            self._next_at = max(self._next_at, now - 0.5 / rate) + 1 / rate
-        self._since_refusal += 1
-        if not self._admitted or self._admitted[-1][0] != int(now):
-            self._admitted.append([int(now), 0])
-        self._admitted[-1][1] += 1
+        if self.open:
+            self.probe_at = now + self._LONGEST_GAP_S
 
-    def refused(self) -> None:
-        self._since_refusal -= 1
-        if self._admitted:
-            self._admitted[-1][1] -= 1
+    def failed(self, started: float, wait_s: float, now: float) -> None:
+        if not self._failures or started - self._last > self._FORGET_S:
+            self._since = now
+        self._failures, self._last = self._failures + 1, now
+        if self._failures >= self._FAILURES:
+            gap_s = min(self._LONGEST_GAP_S, max(0.25, (now - self._since) / 2))
+            self.open, self.probe_at = True, now + max(gap_s, wait_s)
 
-    def learn(self, refused_at: float, until: float) -> None:
-        """Call when a pause ends, by which time all the refusals that caused it are in."""
-        pause_s = until - refused_at
-        if self._rate and self.rate(refused_at) and self._since_refusal >= self._FEWEST:
-            measured = self._since_refusal / max(refused_at - self._refused_at, pause_s, 1e-3)
-            self._rate = max(measured, self._rate / 2) * 0.95
-        else:
-            total, best = 0, 0.0
-            for second, calls in reversed(self._admitted):
-                age_s = max(0, refused_at - second - 1)
-                if age_s < self._MEMORY_S and (total := total + calls) >= self._FEWEST:
-                    best = max(best, total / max(age_s + pause_s, 1))
-            self._rate = best
-        self._refused_at, self._resumed_at, self._since_refusal = refused_at, until, 0
-        self._ramp_s = max(10, 2 * pause_s)
-        self._next_at = 0
-
-
-class Claim:
-    """This worker's hold on part of a count that the cluster must never exceed.
-
-    A worker publishes a claim, and uses it only once it has read it back from the log and the
-    others' claims leave room. Everyone reads the log in the same order, so no two take one slot.
-    """
-
-    def __init__(self) -> None:
-        self.published = self._echoed = self.granted = 0
-
-    def publish(self, claim: int) -> int:
-        self.published = claim
-        self._echoed = min(self._echoed, claim)
-        self.granted = min(self.granted, claim)
-        return claim
-
-    def settle(self, unclaimed: int, echo: bool) -> None:
-        if echo:
-            self._echoed = self.published
-        self.granted = min(self._echoed, max(self.granted, unclaimed))
-
-    def spend(self) -> None:
-        self.published -= 1
-        self._echoed -= 1
-        self.granted -= 1
-
-
-def fair_share(capacity: int, demands: Mapping[str, int], worker: str, now: float) -> int:
-    """Max-min fairness. The odd slot goes to another worker each second."""
-    order = sorted(
-        demands, key=lambda w: (min(demands[w], capacity), crc32(f"{w}{now:.0f}".encode()))
-    )
-    for rank, name in enumerate(order):
-        share = min(demands[name], math.ceil(max(0, capacity) / (len(order) - rank)))
-        if name == worker:
-            return share
-        capacity -= share
-    return 0
+    def answered(self) -> None:
+        self.open, self.probe_at, self._failures = False, 0, 0

@@ -34,6 +34,8 @@ class Provider:
         self.route = route
         self.dialect = DIALECTS[route.dialect]
         self._http = http
+        self._widths = batches.Widths()
+        self._forwarded = {name.lower() for name in route.forward_headers}
         self._key = route.api_key_env and secret(route.api_key_env, f"routes.{name}.api_key_env")
         self._headers = {"content-type": "application/json", "user-agent": "carpool", "via": via}
         if self._key:
@@ -75,7 +77,7 @@ class Provider:
                 data = obj(msgspec.json.decode(body))
                 if data.get("error"):
                     return self._refused(response, body)
-                vectors = batches.answers(endpoint, plans, data)
+                vectors = batches.answers(endpoint, plans, data, self._widths)
             except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
                 why = "The provider's vectors do not match the inputs in number, order or width"
                 return Result("violated", failed(fault("bad_answer", why)))
@@ -95,7 +97,10 @@ class Provider:
     ) -> Result:
         route = self.route
         url = self.dialect.address(route, plan.target.path, model, plan.stream)
-        headers = plan.headers | self._headers | ({"traceparent": trace} if trace else {})
+        headers = self._headers | {"traceparent": trace} if trace else self._headers
+        if plan.terms.options.headers:
+            # They were checked against the request's own route, which this may stand in for.
+            headers = {k: v for k, v in plan.headers.items() if k in self._forwarded} | headers
         try:
             async with (
                 asyncio.timeout(route.total_timeout_s),
@@ -201,6 +206,9 @@ class Provider:
 def _judged(plan: Plan, reading: Reading, answer: Answer) -> Result:
     result = Result("answered", answer)
     answer.reusable = not reading.cut
+    if not reading.tokens_out:
+        arguments = (text for _, text in reading.calls.values())
+        result.written = sum(map(len, (*reading.texts.values(), *arguments)))
     if plan.has_contract and not reading.cut:
         assert isinstance(plan.target.endpoint, Generation)
         result.checked = True
@@ -217,7 +225,8 @@ def _answer(body: bytes, status: int, content_type: str) -> Answer:
             return Answer(1, "json", status, _one_line(body))
     except _UNREADABLE:
         pass
-    content_type = "text/plain" if "json" in content_type else content_type
+    if "json" in content_type or not (content_type.isascii() and content_type.isprintable()):
+        content_type = "text/plain"
     return Answer(1, "text", status, body.decode(errors="replace").encode(), content_type)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Generic, TypeVar
@@ -18,17 +18,22 @@ class FairQueue(Generic[C]):
         self._on_unwanted = on_unwanted
         # By priority, tenant, and what calls must have in common to go out together.
         self._lines: dict[int, dict[str, dict[object, deque[list[C]]]]] = {}
-        self._last_turn: dict[str, int] = {}
+        self._last_turn: defaultdict[str, int] = defaultdict(int)
         self._turns = count(1)
         self.size = 0
         self._stale = 0
 
     def add(self, call: C, first: bool = False) -> None:
+        """A call that is here already keeps its place, unless its priority has changed."""
+        if call.place:
+            if call.place[0] is self and call.place[2] == call.priority:
+                return
+            withdraw(call)
         tenants = self._lines.setdefault(call.priority, {})
         lines = tenants.setdefault(call.plan.lane.tenant, {})
         line = lines.setdefault(call.group or call.plan.batch, deque())
         # The entry is a cell, so that a call can leave without a search.
-        call.place = self, (cell := [call])
+        call.place = self, (cell := [call]), call.priority
         (line.appendleft if first else line.append)(cell)
         self.size += 1
 
@@ -53,12 +58,16 @@ class FairQueue(Generic[C]):
         ]
         return (cell[0] for cell in [cell for line in lines for cell in line] if cell)
 
-    def take(self, room: Room) -> list[C]:
-        """The next call, with as many as can go out with it. Empty if none is wanted."""
+    def take(self, room: Room, must_wait: Callable[[str], bool] | None = None) -> list[C]:
+        """The next call, with as many as can go out with it. Empty if none may go.
+
+        Tenants that `must_wait` are passed over.
+        """
         taken: list[C] = []
-        while self.size and not taken:
-            tenants = self._lines[priority := max(self._lines)]
-            lines = tenants[tenant := min(tenants, key=lambda name: self._last_turn.get(name, 0))]
+        while self.size and not taken and (turn := self._next_turn(must_wait)):
+            priority, tenant = turn
+            tenants = self._lines[priority]
+            lines = tenants[tenant]
             line = lines.pop(name := next(iter(lines)))
             unwanted = self._fill(taken, line, room)
             if line:
@@ -72,6 +81,13 @@ class FairQueue(Generic[C]):
             for call in unwanted:
                 self._on_unwanted(call)
         return taken
+
+    def _next_turn(self, must_wait: Callable[[str], bool] | None) -> tuple[int, str] | None:
+        for priority in sorted(self._lines, reverse=True):
+            for tenant in sorted(self._lines[priority], key=self._last_turn.__getitem__):
+                if not (must_wait and must_wait(tenant)):
+                    return priority, tenant
+        return None
 
     def _fill(self, taken: list[C], line: deque[list[C]], room: Room) -> list[C]:
         unwanted: list[C] = []
@@ -96,6 +112,6 @@ def withdraw(call: Call) -> bool:
     """Take a call out of the queue that it is in, if any."""
     if call.place is None:
         return False
-    queue, cell = call.place
+    queue, cell, _ = call.place
     queue.leave(cell)
     return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from asyncio import TimerHandle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic
@@ -23,8 +24,9 @@ class Gate(Generic[C]):
 
     quota: Quota
     queue: FairQueue[C]
+    due: bool = False  # It will be looked at on this turn of the loop.
+    timer: TimerHandle | None = None
     told_until: float = 0  # The waiting calls know of a delay up to this time.
-    said_waiting: bool = False  # In our last report.
     swept_at: float = 0
     batches: int = 0  # Embedding calls that are running.
 
@@ -37,7 +39,7 @@ class Quotas(Generic[C]):
         self._routes = settings.routes
         self._cluster, self._worker, self._on_unwanted = cluster, worker, on_unwanted
         self._gates: dict[Step, Gate[C]] = {}
-        self._before: dict[str, dict[Step, QuotaReport]] = {}
+        self._charged: dict[str, dict[Step, QuotaReport]] = {}  # By worker.
 
     def __iter__(self) -> Iterator[Gate[C]]:
         return iter(list(self._gates.values()))
@@ -46,36 +48,45 @@ class Quotas(Generic[C]):
         if (gate := self._gates.get(step)) is None:
             quota = Quota(step, self._routes[step.route], self.accounts, self._worker, now)
             gate = self._gates[step] = Gate(quota, FairQueue(self._on_unwanted))
-            self._update(quota, False, now)
+            self._update([gate], False, now)
         return gate
 
-    def reports(self, now: float) -> list[QuotaReport]:
+    def reports(self, starting: bool, now: float) -> list[QuotaReport]:
         for step, gate in list(self._gates.items()):
             quota = gate.quota
             idle_s = now - max(quota.used_at, quota.paused_until)
             if idle_s > _FORGET_S and not gate.queue.size and not quota.running:
                 del self._gates[step]
-            gate.said_waiting = bool(gate.queue.size)
-        return [gate.quota.report(gate.queue.size, now) for gate in self._gates.values()]
+        return [gate.quota.report(gate.queue.size, starting, now) for gate in self._gates.values()]
 
     def hear(self, report: Report, echo: bool, now: float) -> None:
         """Take in a report that has just been folded into the cluster's state."""
         if report.worker != self._worker:
             # What a worker used before we first heard of it is long past.
             after = _by_step(report)
-            before = self._before.get(report.worker, after)
-            self._before[report.worker] = after
+            before = self._charged.get(report.worker, after)
+            self._charged[report.worker] = after
             for step, used in after.items():
-                if step.route in self._routes and used != before.get(step):
+                if step.route in self._routes and _counts(used) != _counts(before.get(step)):
                     self.gate(step, now).quota.charge(before.get(step), used, now)
-        for gate in self._gates.values():
-            self._update(gate.quota, echo, now)
+        self._update(list(self._gates.values()), echo, now)
 
-    def _update(self, quota: Quota, echo: bool, now: float) -> None:
-        live = [each for each in self._cluster.workers(now) if each.worker != self._worker]
-        others = {each.worker: used for each in live if (used := _by_step(each).get(quota.step))}
-        quota.hear(others, len(live) + 1, echo, now)
+    def _update(self, gates: list[Gate[C]], echo: bool, now: float) -> None:
+        live = {
+            each.worker: _by_step(each)
+            for each in self._cluster.workers(now)
+            if each.worker != self._worker
+        }
+        self._charged = {name: self._charged.get(name, used) for name, used in live.items()}
+        for gate in gates:
+            step = gate.quota.step
+            others = {name: used[step] for name, used in live.items() if step in used}
+            gate.quota.hear(others, len(live) + 1, echo, now)
 
 
 def _by_step(report: Report) -> dict[Step, QuotaReport]:
     return {Step(each.route, each.model): each for each in report.quotas}
+
+
+def _counts(used: QuotaReport | None) -> tuple[int, int, int]:
+    return (used.calls, used.tokens, used.refusals) if used else (0, 0, 0)

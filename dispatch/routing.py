@@ -8,6 +8,8 @@ from .call import Call, Result, Step
 
 # A model that breaks a contract twice will likely go on doing so, and each try is paid for.
 _MAX_VIOLATIONS = 2
+# How attempts end while a refused batch's bad input is sought.
+SEARCHING = ("split", "probe")
 
 
 def chain(settings: Settings, plan: Plan) -> list[Step]:
@@ -36,18 +38,26 @@ def open_steps(settings: Settings, call: Call) -> list[Step]:
     ranked: list[tuple[int, int, Step]] = []
     for position, step in enumerate(steps):
         route = settings.routes[step.route]
-        results = [each.result for each in call.attempts if (each.route, each.model) == step]
-        # Calls that never left are free, and so is the search for a batch's bad input.
-        counted = sum(result not in ("unsent", "split") for result in results)
+        results = results_on(call, step)
+        counted = len(results) - results.count("unsent")  # Calls that never left are free.
         violations = _MAX_VIOLATIONS if route.on_violation == "retry" else 1
         spent = counted >= route.max_attempts or results.count("violated") >= violations
-        if not spent and "exhausted" not in results:
+        if not spent and "exhausted" not in results and "rejected" not in results:
             ranked.append((results.count("failed") + results.count("unsent"), position, step))
     return [step for *_, step in sorted(ranked)]
 
 
+def results_on(call: Call, step: Step) -> list[str]:
+    made = (each for each in call.attempts if (each.route, each.model) == step)
+    return [each.result for each in made if each.result not in SEARCHING]
+
+
 def may_try_again(settings: Settings, call: Call, step: Step, result: Result) -> bool:
-    if result.kind in ("answered", "rejected") or call.streamed:
+    if result.kind == "answered" or call.streamed:
+        return False
+    # Another route has another key, but would refuse a bad request just the same.
+    error = result.answer.error
+    if result.kind == "rejected" and not (error and error.code == "provider_auth"):
         return False
     if call.plan.acts and result.kind not in ("unsent", "throttled"):
         return False

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from email.utils import parsedate_to_datetime
+from email.utils import mktime_tz, parsedate_tz
 
 import msgspec
 
@@ -16,7 +16,10 @@ from .call import Kind
 
 # Azure has been seen asking for a day. Longer than this, a hint means that the quota is gone.
 _LONGEST_WAIT_S = 3600
-_NO_MONEY = {"insufficient_quota", "billing_not_active", "organization_usage_limit_exceeded"}
+_NO_MONEY = {
+    *("insufficient_quota", "billing_not_active", "organization_usage_limit_exceeded"),
+    "enforced_spend_limit_reached",
+}
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _SPAN = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)")
 _TRY_AGAIN = re.compile(rf"(?:try again|retry) in ((?:{_SPAN.pattern})+)", re.IGNORECASE)
@@ -53,9 +56,9 @@ def classify(
     if status == 402:
         if source.get("reason") == "weight_exceeds_budget":
             return "rejected", None
-        temporary = source.get("limit_source") == "openrouter_in_flight_budget"
-        return ("throttled", wait_s) if temporary else ("exhausted", None)
-    if status == 429:
+        if source.get("limit_source") != "openrouter_in_flight_budget":
+            return "exhausted", None
+    if status in (402, 429):
         sizes = _SIZES.search(message)
         if sizes and int(sizes[2]) > int(sizes[1]):
             return "rejected", None
@@ -72,11 +75,13 @@ def classify(
 def is_our_key(status: int, error: Json) -> bool:
     """Whether the provider turned down the route's credential. Such bodies may quote it."""
     reasons = [detail.get("reason") for detail in objs(error.get("details"))]
-    return status in (401, 403) or "API_KEY_INVALID" in reasons
+    moderated = "flagged_input" in obj(error.get("metadata"))  # OpenRouter's 403.
+    return (status in (401, 403) and not moderated) or "API_KEY_INVALID" in reasons
 
 
 def _no_money(error: Json) -> bool:
-    return bool(_NO_MONEY & {text_of(error.get("type")), text_of(error.get("code"))})
+    names = error.get("type"), error.get("code"), obj(error.get("details")).get("error_code")
+    return not _NO_MONEY.isdisjoint(map(text_of, names))
 
 
 def _daily(error: Json) -> bool:
@@ -96,7 +101,8 @@ def retry_hint(headers: Mapping[str, str], error: Json, now: float) -> float | N
         if (seconds := number(after)) is not None:
             return seconds
         with suppress(ValueError, OverflowError):
-            return max(0, parsedate_to_datetime(after).timestamp() - now)
+            if date := parsedate_tz(after):
+                return max(0, mktime_tz(date) - now)
     delays = [text_of(detail.get("retryDelay")) for detail in objs(error.get("details"))]
     if said := _TRY_AGAIN.search(text_of(error.get("message"))[:2000]):
         delays.append(said[1])

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import time
+import math
 from collections.abc import Callable
-from functools import reduce
+from typing import cast
 
 import structlog
 
 from ..schemas.control import Catalogue
-from ..schemas.dialects.base import obj
+from ..schemas.dialects.base import obj, objs
 from ..schemas.fingerprint import Json
+from ..schemas.settings import Balance
 from .provider import Provider
 from .signals import number
 
@@ -29,16 +30,24 @@ class Watch:
         self._route = provider.route
         self._models: dict[str, Json] = {}
         self._names: set[str] = set()
-        self._listed_at = 0.0
+        self._listed_at = -math.inf
         self._listing: asyncio.Task[None] | None = None
+        self._polling: list[asyncio.Task[None]] = []
+        self._loop = asyncio.get_running_loop()
         self.spent = False
 
-    async def run(self) -> None:
-        try:
-            await asyncio.gather(self._keep_listing(), self._keep_balance())
-        finally:
-            if self._listing:
-                self._listing.cancel()
+    @property
+    def tasks(self) -> list[asyncio.Task[None]]:
+        return [*self._polling, *filter(None, [self._listing])]
+
+    def start(self) -> list[asyncio.Task[None]]:
+        """Returns the first readings."""
+        firsts = [self.refresh()]
+        self._polling = [asyncio.create_task(self._keep_listing())]
+        if balance := self._route.balance:
+            firsts.append(asyncio.create_task(self._read_balance(balance)))
+            self._polling += firsts[-1], asyncio.create_task(self._keep_balance(balance))
+        return firsts
 
     def lacks(self, model: str) -> bool:
         """An unknown catalogue lacks nothing."""
@@ -49,7 +58,7 @@ class Watch:
 
     @property
     def stale(self) -> bool:
-        return time.monotonic() - self._listed_at > _RECHECK_S
+        return self._loop.time() - self._listed_at > _RECHECK_S
 
     def refresh(self) -> asyncio.Task[None]:
         if self._listing is None or self._listing.done():
@@ -62,9 +71,8 @@ class Watch:
             await self.refresh()
 
     async def _list(self) -> None:
-        if (
-            self._route.kind == "azure"
-        ):  # Its catalogue names models, while callers name deployments.
+        # Azure's catalogue names models, while callers name deployments.
+        if self._route.kind == "azure":
             return
         provider, page = self._provider, ""
         models: dict[str, Json] = {}
@@ -80,7 +88,7 @@ class Watch:
             self._names = set()
             return
         finally:
-            self._listed_at = time.monotonic()
+            self._listed_at = self._loop.time()
         # A server with one model loaded, such as llama.cpp or TEI, answers to any name.
         complete = len(models) > 1 and not page
         self._names = {name.partition(":")[0].lower() for name in models} if complete else set()
@@ -88,17 +96,27 @@ class Watch:
             self._models = models
             self._publish(Catalogue(route=provider.name, models=models))
 
-    async def _keep_balance(self) -> None:
-        while balance := self._route.balance:
-            try:
-                data: object = await self._provider.get(balance.url)
-            except OSError:
-                data = None
-            found = str(
-                reduce(lambda node, name: obj(node).get(name), balance.field.split("."), data)
-            )
-            amount = number(found.removeprefix("-"))
-            if amount is None:
-                log.warning("the provider's balance is unknown", route=self._provider.name)
-            self.spent = amount is not None and (amount == 0 or found.startswith("-"))
+    async def _keep_balance(self, balance: Balance) -> None:
+        while True:
             await asyncio.sleep(balance.interval_s)
+            await self._read_balance(balance)
+
+    async def _read_balance(self, balance: Balance) -> None:
+        try:
+            amount = amount_in(await self._provider.get(balance.url), balance.field)
+        except OSError:
+            amount = None
+        if amount is None:
+            log.warning("the provider's balance is unknown", route=self._provider.name)
+        self.spent = amount is not None and amount <= 0
+
+
+def amount_in(data: object, field: str) -> float | None:
+    """The number, or the text of one, at a dotted path such as `accounts.0.balance`."""
+    for name in field.split("."):
+        if isinstance(data, list):
+            data = {str(index): item for index, item in enumerate(objs(cast(object, data)))}
+        data = obj(data).get(name)
+    text = str(data)
+    amount = number(text.removeprefix("-"))
+    return amount and (-amount if text.startswith("-") else amount)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from datetime import UTC, datetime
 from typing import Any, Literal
+from zoneinfo import ZoneInfo
 
 import msgspec
 
@@ -27,6 +28,8 @@ class QuotaReport(msgspec.Struct, omit_defaults=True):
     tokens: int = 0
     running: int = 0
     waiting: int = 0
+    refusals: int = 0  # Of `calls`.
+    started_at: float = 0  # Its latest call.
     claim: int = 0  # The most calls that it will run at once until its next report.
     day_claim: int = 0  # The most calls that it will start until then.
     paused_until: float = 0
@@ -43,6 +46,7 @@ class Report(_Message):
     at: float
     partitions: list[int] = []
     quotas: list[QuotaReport] = []
+    held: dict[str, float] = {}  # By account: what its running calls may cost.
     backlog: dict[str, int] = {}  # By lane: requests that wait in Kafka for memory.
     flights: int = 0
     waiters: int = 0
@@ -80,7 +84,14 @@ class Replaced(_Message):
     fingerprint: str
 
 
-Message = Report | Ledger | Published | Catalogue | Purge | Replaced
+class Redriven(_Message):
+    """These dead letters, named by their offsets, have been sent again."""
+
+    at: float
+    letters: list[int]
+
+
+Message = Report | Ledger | Published | Catalogue | Purge | Replaced | Redriven
 read_message = msgspec.json.Decoder(Message).decode
 
 
@@ -93,6 +104,8 @@ def key_of(message: Message) -> bytes:
             name = [message.route]
         case Purge():
             name = [message.tenant, message.model]
+        case Redriven():
+            name = [message.at, message.letters[0]]
         case Published() | Replaced():
             name = []
     return msgspec.json.encode([type(message).__name__, *name])
@@ -101,6 +114,17 @@ def key_of(message: Message) -> bytes:
 def budget_account(tenant: str, period: str, now: float) -> str:
     pattern = {"day": "%Y-%m-%d", "month": "%Y-%m", "total": "total"}[period]
     return f"budget {tenant} {datetime.fromtimestamp(now, UTC):{pattern}}"
+
+
+def day_account(kind: str, route: str, model: str, timezone: str, now: float) -> str:
+    """`kind` is `calls` or `usd`."""
+    return f"{kind} {route} {model} {datetime.fromtimestamp(now, ZoneInfo(timezone)).date()}"
+
+
+def is_closed(account: str, now: float) -> bool:
+    """Whether the account's day or month has ended in every time zone."""
+    period = account.rpartition(" ")[2]
+    return period < f"{datetime.fromtimestamp(now - 2 * 86_400, UTC):%Y-%m-%d}"[: len(period)]
 
 
 class Cluster:
@@ -113,6 +137,7 @@ class Cluster:
         self.totals: defaultdict[str, float] = defaultdict(float)
         self.catalogues: dict[str, dict[str, dict[str, Any]]] = {}
         self.purges: dict[bytes, Purge] = {}
+        self.redrives: list[Redriven] = []
         self.heard_at = 0.0  # From any worker.
         self._heard: dict[str, float] = {}
 
@@ -132,6 +157,8 @@ class Cluster:
                 self.catalogues[message.route] = message.models
             case Purge():
                 self.purges[key_of(message)] = message
+            case Redriven():
+                self.redrives.append(message)
             case Replaced():
                 pass
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
+from typing import Any
 
 from ..dispatch.dispatcher import Dispatcher
 from ..schemas.control import HEARTBEAT_S, Message, Report
-from .flight import Flight
 
 # News travels at once, but no more often than this.
 _GAP_S = 0.01
@@ -29,7 +28,7 @@ class Heartbeat:
         self._news, self._echo = asyncio.Event(), asyncio.Event()
         self.hurry = self._news.set
 
-    async def run(self, dispatcher: Dispatcher[Flight]) -> None:
+    async def run(self, dispatcher: Dispatcher[Any]) -> None:
         while True:
             self._news.clear()
             self._echo.clear()
@@ -41,22 +40,20 @@ class Heartbeat:
                 async with asyncio.timeout(HEARTBEAT_S):
                     await self._news.wait()
 
-    def beat(self, dispatcher: Dispatcher[Flight]) -> None:
-        now = time.time()
+    def beat(self, dispatcher: Dispatcher[Any]) -> None:
         self.save_accounts(dispatcher)
         self._sequence = next(self._sequences)
-        report = Report(worker=self._worker, sequence=self._sequence, at=now)
-        report.quotas = dispatcher.quotas.reports(now)
+        report = Report(worker=self._worker, sequence=self._sequence, at=dispatcher.clock())
+        dispatcher.describe(report)
         self._describe(report)
         self._publish(report)
 
-    def save_accounts(self, dispatcher: Dispatcher[Flight]) -> None:
+    def save_accounts(self, dispatcher: Dispatcher[Any]) -> None:
         if dispatcher.quotas.accounts.changed:
-            self._publish(dispatcher.quotas.accounts.ledger())
+            self._publish(dispatcher.quotas.accounts.ledger(dispatcher.clock()))
 
-    def hear(self, report: Report, dispatcher: Dispatcher[Flight]) -> None:
+    def hear(self, report: Report, dispatcher: Dispatcher[Any]) -> None:
         echo = (report.worker, report.sequence) == (self._worker, self._sequence)
-        dispatcher.quotas.hear(report, echo, time.time())
-        dispatcher.wake_all()
+        dispatcher.hear(report, echo)
         if echo:
             self._echo.set()

@@ -1,0 +1,161 @@
+"""One attempt for one call or a batch: making it, and accounting for it when it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Generic
+
+import msgspec
+import structlog
+
+from ..schemas.answer import Answer, failed
+from ..schemas.audit import Attempt
+from ..schemas.errors import fault
+from . import batches
+from .call import Call, Owner, Result, Suspects, Usage
+from .provider import Provider
+from .queue import C
+from .quotas import Gate
+from .spending import ASSUMED_OUTPUT_TOKENS, Bill
+
+log = structlog.get_logger()
+
+# So many refusals with no success suggest that the options are at fault, not an input.
+_SUSPICIOUS_REFUSALS = 4
+_BYTES_PER_TOKEN = 4
+# An outage of hours is a few lines in the audit, not thousands.
+_MAX_RECORDED = 20
+
+
+class Run(Generic[C]):
+    """From its creation until `end`, it counts against its quota and holds its bill."""
+
+    def __init__(
+        self, id: str, gate: Gate[C], calls: list[C], bill: Bill | None, now: float
+    ) -> None:
+        self.gate, self.calls, self._bill = gate, calls, bill
+        self.plans = [call.plan for call in calls]
+        self._suspects = suspects = calls[0].suspects
+        self._probing = False
+        if suspects and len(suspects.refusals) >= _SUSPICIOUS_REFUSALS and not suspects.tested:
+            # These inputs give up their turn to one that any model takes.
+            self.plans = [batches.harmless(self.plans[0])]
+            self._probing = suspects.tested = True
+        self.attempt = Attempt(id, *gate.quota.step, now, 0, inputs=len(self.plans))
+        self._estimate = sum([plan.tokens for plan in self.plans])
+        self._charged = gate.quota.scale.of(self._estimate)
+        self._events = 0  # Of a stream.
+        self._usd = 0.0
+        gate.quota.start(id, self._charged, now)
+        gate.batches += bool(self.plans[0].batch)
+        if bill:
+            prompt = self._prompt_tokens()
+            answer = max(self._estimate - prompt, ASSUMED_OUTPUT_TOKENS)
+            bill.hold((prompt, 0 if self.plans[0].batch else answer))
+
+    async def make(self, provider: Provider, owner: Owner[C]) -> Result:
+        call, attempt = self.calls[0], self.attempt
+
+        def emit(data: bytes) -> None:
+            call.streamed = True
+            self._events += data.count(b"data:")
+            owner.on_part(call, attempt.id, data)
+
+        try:
+            if call.plan.batch:
+                return await provider.embed(self.plans, call.trace)
+            if not call.plan.acts or await owner.before_acting(call):
+                return await provider.generate(call.plan, attempt.model, call.trace, emit)
+            why = "The worker lost its partition before the call"
+            return Result("unsent", failed(fault("unavailable", why)))
+        except Exception:
+            # One strange request must not hang its waiters, nor stop the worker over and over.
+            log.exception("an attempt failed inside Carpool", flight=call.id)
+            return Result("rejected", failed(fault("internal", "The call failed in Carpool")))
+
+    def end(self, result: Result | None, now: float) -> None:
+        """`result` is None if the attempt was cancelled."""
+        quota, attempt = self.gate.quota, self.attempt
+        self.gate.batches -= bool(self.plans[0].batch)
+        usage = self._usage(result)
+        used = sum(usage) if usage else 0
+        if result and result.kind == "answered":
+            quota.scale.learn(self._estimate, used)
+        quota.end(attempt, result, used - self._charged, now)
+        if self._bill:
+            self._usd = self._bill.settle(usage)
+        attempt.took_s = now - attempt.at
+        if result:
+            attempt.status, attempt.result = result.status, self._search(result) or result.kind
+        else:
+            attempt.result = "cancelled"
+
+    def _prompt_tokens(self) -> int:
+        """The estimate, without the cap on the answer."""
+        plan = self.plans[0]
+        size = len(plan.body) // _BYTES_PER_TOKEN
+        return self._estimate if plan.batch else min(self._estimate, size)
+
+    def _usage(self, result: Result | None) -> Usage | None:
+        """What the provider will bill. A call that is cut short or reports no usage is not free."""
+        if result and (result.answer.tokens_in or result.answer.tokens_out):
+            return result.answer.tokens_in, result.answer.tokens_out
+        if result is None or self._events or result.kind in ("answered", "violated"):
+            written = result.written // _BYTES_PER_TOKEN if result else 0
+            return self._prompt_tokens(), written or self._events
+        return None
+
+    def _search(self, result: Result) -> str:
+        """Halve a refused batch, so that a bad input ends up failing alone.
+
+        Returns `split` or `probe` if its calls are to go out again at no cost to their attempts.
+        """
+        calls, suspects = self.calls, self._suspects
+        if suspects and self._probing:
+            suspects.verdict = suspects.refusals[-1] if result.kind == "rejected" else None
+            return "probe"
+        if suspects and result.kind == "answered":
+            suspects.tested = True
+        elif suspects and result.kind == "rejected" and not suspects.tested:
+            suspects.refusals.append(result.answer)
+        if len(calls) == 1 or (suspects and suspects.verdict):
+            return ""
+        # Some servers crash on one input. One 500 may be chance, and many are an outage.
+        again = result.status == 500 and any(each.status == 500 for each in calls[0].attempts)
+        if not (batches.may_blame_an_input(result) or (again and not self.gate.quota.down)):
+            return ""
+        if not self.gate.quota.room.shrink(self.plans, result):
+            groups, suspects = (object(), object()), suspects or Suspects()
+            for index, call in enumerate(calls):
+                call.group, call.suspects = groups[2 * index >= len(calls)], suspects
+        return "split"
+
+    def outcomes(self, result: Result | None) -> Iterator[tuple[C, Attempt, Answer | None]]:
+        """Each call with its own record and answer."""
+        attempt, alone = self.attempt, len(self.calls) == 1
+        for index, call in enumerate(self.calls):
+            own = attempt if alone else msgspec.structs.replace(attempt)
+            own.waited_s, own.first = attempt.at - call.ready_at, not index
+            own.usd = self._usd / len(self.calls)
+            answer = None
+            if result and result.vectors and not self._probing:
+                answer = result.vectors[index]
+                own.tokens_in = answer.tokens_in
+                own.usd = self._usd * answer.tokens_in / max(1, result.answer.tokens_in)
+            elif result:
+                answer = result.answer if alone else msgspec.structs.replace(result.answer)
+                if not index:
+                    own.tokens_in, own.tokens_out = answer.tokens_in, answer.tokens_out
+            _record(call, own)
+            yield call, own, answer
+
+
+def _record(call: Call, attempt: Attempt) -> None:
+    attempts = call.attempts
+    if len(attempts) > _MAX_RECORDED and attempt.result == "unsent":
+        unsent = (each for each in attempts if each.result == "unsent")
+        if oldest := next((each for each in unsent if each.route == attempt.route), None):
+            attempts.remove(oldest)
+    attempts.append(attempt)
+    call.running, call.ready_at = None, attempt.at + attempt.took_s
+    call.usd += attempt.usd
