@@ -29,7 +29,7 @@ _PORTKEY = {
 class Front(NamedTuple):
     urls: list  # One for each replica.
     pids: list
-    headers: dict = {}
+    headers: dict
 
 
 def install():
@@ -61,11 +61,11 @@ async def _replicas(stack, folder, name, count, command, **options):
         await stack.enter_async_context(server(log, port, *command(port), **options))
         for port in ports
     ]
-    return Front([f"http://127.0.0.1:{port}" for port in ports], [each.pid for each in started])
+    return Front([f"http://127.0.0.1:{port}" for port in ports], [each.pid for each in started], {})
 
 
 async def _direct(stack, kafka, upstream, folder, replicas, rpm):
-    return Front([upstream], [])
+    return Front([upstream], [], {})
 
 
 async def _carpool(stack, kafka, upstream, folder, replicas, rpm):
@@ -79,7 +79,7 @@ async def _carpool(stack, kafka, upstream, folder, replicas, rpm):
     )
     await stack.enter_async_context(cluster)
     pids = [part.process.pid for part in cluster.gateways + cluster.workers]
-    return Front([part.url for part in cluster.gateways], pids)
+    return Front([part.url for part in cluster.gateways], pids, {})
 
 
 async def _litellm(stack, kafka, upstream, folder, replicas, rpm):

@@ -15,7 +15,7 @@ import psutil
 
 from tests.cluster import chat, eventually
 
-_WORDS = ["route", "queue", "batch", "ticket", "answer", "model", "vector", "stream", "window", "lane", "offset", "partition"]
+_WORDS = ("route", "queue", "batch", "ticket", "answer", "vector", "stream", "window", "partition")
 
 
 def free_port():
