@@ -1,27 +1,42 @@
-"""The gateway's Prometheus metrics: requests that it answered or refused without a worker."""
+"""The gateway's Prometheus metrics. It counts only the requests that never reach a worker."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
-from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from ..schemas.audit import AuditRecord
+from ..schemas.metrics import NO_ROUTE, Reading, Requests, families
+
+if TYPE_CHECKING:
+    from .app import Gateway
 
 
 class Metrics(Collector):
     def __init__(self) -> None:
-        self._requests = Counter[tuple[str, str]]()
+        self.gateway: Gateway | None = None
+        self._requests = Requests()
 
     def observe(self, record: AuditRecord) -> None:
-        for outcome in record.requests:
-            self._requests[record.route, outcome.result] += 1
+        self._requests.add(record.route or NO_ROUTE, record)
 
-    def collect(self) -> Iterator[Metric]:
-        what = "Requests that a gateway ended itself."
-        family = CounterMetricFamily("carpool_gateway_requests", what, labels=["route", "result"])
-        for labels, count in self._requests.items():
-            family.add_metric(labels, count)
-        yield family
+    def collect(self) -> Iterable[Metric]:
+        gateway = self.gateway
+        # Until a worker has published its settings, there are no routes to report on.
+        started = gateway and gateway.caller.control.cluster.policy
+        return families(self._readings(gateway) if gateway and started else ())
+
+    def _readings(self, gateway: Gateway) -> Iterator[Reading]:
+        caller, budget = gateway.caller, gateway.budget
+        caller.flush_audit()
+        policy = caller.planner.policy
+        reports = caller.control.cluster.workers(time.time())
+        held = {number for report in reports for number in report.partitions}
+        yield from self._requests.readings(policy.routes)
+        yield "carpool_unserved_partitions", (), max(0, policy.partitions - len(held))
+        yield "carpool_memory_pressure", ("gateway",), budget.used / budget.max_bytes
+        yield "carpool_ready", ("gateway",), gateway.ready()

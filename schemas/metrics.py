@@ -1,0 +1,184 @@
+"""Every Prometheus metric, and the counters that workers and gateways have in common.
+
+Label values come only from the settings and from fixed lists, never from a request.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import Metric
+from prometheus_client.utils import floatToGoString
+
+from .audit import SERVED, AuditRecord
+from .errors import CODES
+from .tally import Tally
+
+# The route of a request that ended before it had one. No real route can have this name.
+NO_ROUTE = "(none)"
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 3600)
+_BOUNDS = (*map(floatToGoString, _SECONDS), "+Inf")
+
+
+class Definition(NamedTuple):
+    kind: Literal["counter", "gauge", "histogram"]
+    labels: tuple[str, ...]
+    part: Literal["worker", "gateway", "both"]
+    help: str
+
+
+_ROUTE = ("route",)
+# fmt: off
+METRICS = {
+    "carpool_requests_total": Definition("counter", ("route", "result"), "both",
+        "Requests, by how they ended: called, joined, cached, error, expired, shed, cancelled, "
+        "or for a webhook duplicate or superseded."),
+    "carpool_request_errors_total": Definition("counter", ("route", "code"), "both",
+        "Requests that ended with the result error, by the error's code."),
+    "carpool_joined_callers_total": Definition("counter", _ROUTE, "worker",
+        "Waiters that joined a flight after its first, whether or not they stayed."),
+    "carpool_avoided_calls_total": Definition("counter", _ROUTE, "both",
+        "Provider calls that joining and the cache made unnecessary."),
+    "carpool_avoided_tokens_total": Definition("counter", _ROUTE, "both",
+        "Tokens that those calls would have used."),
+    "carpool_avoided_usd_total": Definition("counter", _ROUTE, "both",
+        "What those calls would have cost, by [prices]."),
+    "carpool_unshared_duplicates_total": Definition("counter", ("route", "reason"), "worker",
+        "Flights that repeated a recent one on the same worker because they could not be shared."),
+    "carpool_ended_flights_total": Definition("counter", ("route", "action"), "worker",
+        "Flights, by how they ended: answered, cached (answered and kept), failed or abandoned."),
+    "carpool_attempts_total": Definition("counter", ("route", "result"), "worker",
+        "Attempts, by how they ended: answered, throttled, exhausted, rejected, violated, failed, "
+        "split, cancelled or unsent."),
+    "carpool_provider_calls_total": Definition("counter", _ROUTE, "worker",
+        "Attempts that reached the provider. A batch of embeddings is one."),
+    "carpool_provider_429_total": Definition("counter", _ROUTE, "worker",
+        "Provider calls that were answered with 429."),
+    "carpool_provider_tokens_total": Definition("counter", ("route", "direction"), "worker",
+        "Tokens that the provider reported, as input or output."),
+    "carpool_provider_usd_total": Definition("counter", _ROUTE, "worker",
+        "What provider calls cost, by [prices]."),
+    "carpool_validation_failures_total": Definition("counter", _ROUTE, "worker",
+        "Answers that broke their output contract."),
+    "carpool_flight_seconds": Definition("histogram", _ROUTE, "worker",
+        "From a flight's first request to its answer or failure."),
+    "carpool_queue_seconds": Definition("histogram", _ROUTE, "worker",
+        "How long a flight waited for its quota, or in backoff, before each attempt."),
+    "carpool_provider_call_seconds": Definition("histogram", _ROUTE, "worker",
+        "How long the provider took over each call."),
+    "carpool_flights": Definition("gauge", _ROUTE, "worker",
+        "Flights that have not ended."),
+    "carpool_waiters": Definition("gauge", _ROUTE, "worker",
+        "Requests that wait in those flights."),
+    "carpool_running_calls": Definition("gauge", _ROUTE, "worker",
+        "Provider calls in progress."),
+    "carpool_queue_depth": Definition("gauge", _ROUTE, "worker",
+        "Flights that wait for their quota."),
+    "carpool_parked_requests": Definition("gauge", _ROUTE, "worker",
+        "Requests that were left in Kafka until their lane has memory."),
+    "carpool_route_paused_seconds": Definition("gauge", _ROUTE, "worker",
+        "What remains of the longest pause, or spent daily quota, among the route's models."),
+    "carpool_route_down": Definition("gauge", _ROUTE, "worker",
+        "1 while the route's calls keep failing and it is only probed."),
+    "carpool_consumer_lag": Definition("gauge", (), "worker",
+        "Records on the worker's partitions that it has not read, and so have no route yet."),
+    "carpool_partitions": Definition("gauge", (), "worker",
+        "Partitions that the worker holds."),
+    "carpool_unserved_partitions": Definition("gauge", (), "gateway",
+        "Partitions that no live worker holds, as the gateway sees it."),
+    "carpool_memory_pressure": Definition("gauge", ("part",), "both",
+        "How full the memory for unfinished requests is. At 1, a worker parks the requests of its "
+        "fullest lane and a gateway refuses new ones."),
+    "carpool_ready": Definition("gauge", ("part",), "both",
+        "1 while the worker or gateway would pass /readyz."),
+}
+# fmt: on
+
+
+class Histogram:
+    __slots__ = ("counts", "sum")
+
+    def __init__(self) -> None:
+        self.counts, self.sum = [0] * len(_BOUNDS), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(_SECONDS, seconds)] += 1
+        self.sum += seconds
+
+
+Reading = tuple[str, tuple[str, ...], float | Histogram]  # A name, its labels' values, a value.
+
+
+def families(readings: Iterable[Reading]) -> Iterable[Metric]:
+    found: dict[str, Metric] = {}
+    for name, values, value in readings:
+        definition = METRICS[name]
+        if (family := found.get(name)) is None:
+            family = Metric(name.removesuffix("_total"), definition.help, definition.kind)
+            found[name] = family
+        labels = dict(zip(definition.labels, values, strict=True))
+        if isinstance(value, Histogram):
+            for bound, count in zip(_BOUNDS, accumulate(value.counts), strict=True):
+                family.add_sample(f"{name}_bucket", labels | {"le": bound}, count)
+            family.add_sample(f"{name}_count", labels, sum(value.counts))
+            family.add_sample(f"{name}_sum", labels, value.sum)
+        else:
+            family.add_sample(name, labels, value)
+    return found.values()
+
+
+def each(name: str, route: str, counts: Mapping[str, int], usual: Iterable[str]) -> list[Reading]:
+    """The usual labels start at zero, since Prometheus sees no increase in a new series."""
+    return [(name, (route, label), n) for label, n in {**dict.fromkeys(usual, 0), **counts}.items()]
+
+
+class Requests:
+    """Counted in plain numbers, once per audit record: a library counter takes a lock each time."""
+
+    def __init__(self) -> None:
+        self.tallies = defaultdict[str, Tally](Tally)
+        self._errors = defaultdict[str, Counter[str]](Counter)
+
+    def add(self, route: str, record: AuditRecord) -> None:
+        tally = self.tallies[route]
+        before = tally.requests["error"] if record.error else 0
+        tally.add_requests(record)
+        if record.error and (errors := tally.requests["error"] - before):
+            code = record.error.code
+            self._errors[route][code if code in CODES else "internal"] += errors
+
+    def readings(self, routes: Iterable[str]) -> Iterator[Reading]:
+        for route in sorted({NO_ROUTE, *routes, *self.tallies}):
+            tally, results = self.tallies[route], (*SERVED, "error", "expired", "shed", "cancelled")
+            yield from each("carpool_requests_total", route, tally.requests, results)
+            codes = ("budget_exhausted", "quota_exhausted", "provider_auth")  # Alerts watch these.
+            yield from each("carpool_request_errors_total", route, self._errors[route], codes)
+            yield "carpool_avoided_calls_total", (route,), tally.avoided_calls
+            yield "carpool_avoided_tokens_total", (route,), tally.avoided_tokens
+            yield "carpool_avoided_usd_total", (route,), tally.avoided_usd
+
+
+class Registry(CollectorRegistry):
+    """One process's metrics. What a worker and a gateway both count is added together."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        ProcessCollector(registry=self)
+
+    def collect(self) -> Iterable[Metric]:
+        merged: dict[str, Metric] = {}
+        for family in super().collect():
+            if (known := merged.setdefault(family.name, family)) is not family:
+                places = {tuple(each.labels.values()): n for n, each in enumerate(known.samples)}
+                for sample in family.samples:
+                    if (n := places.get(tuple(sample.labels.values()))) is None:
+                        known.samples.append(sample)
+                    else:
+                        total = known.samples[n].value + sample.value
+                        known.samples[n] = sample._replace(value=total)
+        return merged.values()
