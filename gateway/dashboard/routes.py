@@ -1,0 +1,58 @@
+"""Each route's quotas and pauses, from the workers' heartbeats."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ...schemas.control import Cluster, QuotaReport, day_account
+from ...schemas.settings import Limits, Settings
+from .window import Use
+
+# Callers choose model names, so there may be any number of them.
+_MODELS_SHOWN = 10
+
+
+def route_rows(
+    names: Iterable[str],
+    settings: Settings,
+    cluster: Cluster,
+    uses: Mapping[tuple[str, str], Use],
+    now: float,
+) -> list[dict[str, Any]]:
+    """A row for each of the busiest models on a route, and one for each idle route."""
+    reports = {name: defaultdict[str, list[QuotaReport]](list) for name in names}
+    for worker in cluster.workers(now):
+        for quota in worker.quotas:
+            if quota.route in reports:
+                reports[quota.route][quota.model].append(quota)
+
+    def row(name: str, model: str, quotas: list[QuotaReport]) -> dict[str, Any]:
+        # A gateway need not have the routes in its own settings.
+        route, use = settings.routes.get(name), uses.get((name, model), Use())
+        limits = (route.limits_for(model) if route else Limits()).model_dump()
+        limits["rpm"] = max((each.rpm for each in quotas), default=0) or limits["rpm"]
+        zone = route.day_timezone if route else "UTC"
+        return {
+            "route": name,
+            "model": model,
+            "limits": limits,
+            "calls": use.calls,
+            "tokens": use.tokens,
+            "calls_today": cluster.totals.get(day_account("calls", name, model, zone, now), 0),
+            "usd_today": cluster.totals.get(day_account("usd", name, model, zone, now), 0),
+            "running": sum(each.running for each in quotas),
+            "waiting": sum(each.waiting for each in quotas),
+            "paused_s": max([0, *(each.paused_until - now for each in quotas)]),
+            "exhausted": any(each.exhausted for each in quotas),
+            "down": any(each.down for each in quotas),
+        }
+
+    rows: list[dict[str, Any]] = []
+    for name, models in reports.items():
+        busiest = sorted(models, key=lambda model: -sum(q.calls + q.waiting for q in models[model]))
+        rows += [
+            row(name, model, models[model]) for model in sorted(busiest[:_MODELS_SHOWN]) or [""]
+        ]
+    return rows
