@@ -3,6 +3,24 @@
 #   docker compose -f docker-compose.kafka.yml up --detach --wait
 #
 # Its address is 127.0.0.1:9092 from this machine, and kafka:19092 from other Compose services.
+# The profiles worker, gateway, prometheus and grafana add the rest: see docs/install.md.
+name: carpool
+
+x-carpool: &carpool
+  build: .
+  init: true
+  restart: on-failure
+  # Longer than grace_s, so that running calls can finish.
+  stop_grace_period: 45s
+  env_file:
+    - path: .env
+      required: false
+  volumes:
+    - ./deploy/carpool.toml:/etc/carpool/carpool.toml:ro
+  depends_on:
+    kafka:
+      condition: service_healthy
+
 services:
   kafka:
     image: apache/kafka:4.4.0
@@ -37,5 +55,49 @@ services:
       timeout: 20s
       retries: 6
 
+  # No port is published, so that it can be scaled. Its index is disposable.
+  worker:
+    <<: *carpool
+    profiles: [worker]
+    command: [worker]
+    environment:
+      CARPOOL_KAFKA__BOOTSTRAP_SERVERS: kafka:19092
+      CARPOOL_PORT: 8401
+    expose:
+      - "8401"
+
+  gateway:
+    <<: *carpool
+    profiles: [gateway]
+    command: [gateway]
+    environment:
+      CARPOOL_KAFKA__BOOTSTRAP_SERVERS: kafka:19092
+      CARPOOL_PORT: 8400
+    ports:
+      - "127.0.0.1:8400:8400"
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    profiles: [prometheus, grafana]
+    ports:
+      - "127.0.0.1:9090:9090"
+    volumes:
+      - ./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./deploy/alerts.yml:/etc/prometheus/alerts.yml:ro
+      - prometheus-data:/prometheus
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    profiles: [grafana]
+    ports:
+      - "127.0.0.1:3000:3000"
+    volumes:
+      - ./deploy/grafana:/etc/grafana/provisioning:ro
+      - grafana-data:/var/lib/grafana
+    depends_on:
+      - prometheus
+
 volumes:
   kafka-data:
+  prometheus-data:
+  grafana-data:
