@@ -9,6 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from ..schemas import embeddings, fingerprint, wire
+from ..schemas.dialects.base import obj, text_of
 from ..schemas.environment import SetupError
 from ..schemas.errors import Refusal
 from ..schemas.fingerprint import Json
@@ -90,7 +91,7 @@ class Explainer:
             given = fingerprint.parse(sample.raw)
             event = given if "body" in given else {"body": given}
             event = {name: value for name, value in event.items() if name not in _OWN_FIELDS}
-            event["url"] = event.get("url") or self._url or _url_of(event["body"])
+            event["url"] = event.get("url") or self._url or _url_of(obj(event["body"]))
             event["tenant"] = event.get("tenant") or choose_tenant(self._settings, self._tenant)
             return _Read(sample.name, event, self._plan(event))
         except Refusal as refusal:
@@ -138,13 +139,12 @@ class Explainer:
         return {self._planner.plan(plan.terms.raw, body).fingerprint for body in bodies}
 
 
-def _url_of(body: object) -> str:
+def _url_of(body: Json) -> str:
     """Only where the body leaves no doubt."""
-    match body:
-        case {"messages": _}:
-            return "/v1/chat/completions"
-        case {"input": _, "model": str(model)} if "embed" in model:
-            return "/v1/embeddings"
+    if "messages" in body:
+        return "/v1/chat/completions"
+    if "input" in body and "embed" in text_of(body.get("model")):
+        return "/v1/embeddings"
     raise Refusal(
         "invalid_request",
         "The body does not show which API it is for. Add --url, such as /v1/embeddings, "

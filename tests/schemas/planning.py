@@ -1,0 +1,40 @@
+"""Planning a request as a worker does, with no Kafka."""
+
+import json
+
+from carpool.schemas import wire
+from carpool.schemas.plan import Planner
+from carpool.schemas.settings import Settings
+from tests.cluster import CHAT
+
+EMBED = "/v1/embeddings"
+RESPONSES = "/v1/responses"
+IMAGES = "/v1/images/generations"
+GENERATE = "/v1beta/models/gemini-x:generateContent"
+EMBED_CONTENT = "/v1beta/models/gemini-e:embedContent"
+
+
+def planner(route=(), **settings):
+    routes = {
+        "main": {"base_url": "https://provider.example/v1", **dict(route)},
+        "google": {"kind": "gemini", "base_url": "https://google.example"},
+    }
+    tenants = {"default": {}, "other": {}}
+    return Planner(Settings(**{"routes": routes, "tenants": tenants} | settings).policy())
+
+
+USUAL = planner()
+
+
+def plan(body, url=CHAT, by=USUAL, **options):
+    raw = body if isinstance(body, str) else json.dumps(body)
+    return by.plan(wire.write_options({"url": url} | options), raw.encode())
+
+
+def gemini(text, **fields):
+    return {"contents": [{"parts": [{"text": text}]}]} | fields
+
+
+def with_schema(*names):
+    schema = {"type": "object", "properties": {name: {"type": "string"} for name in names}}
+    return {"type": "json_schema", "json_schema": {"name": "out", "schema": schema}}
