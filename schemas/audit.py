@@ -44,7 +44,8 @@ class Outcome(msgspec.Struct, array_like=True, gc=False):
     key_name: str | None = None
     shape: str = ""
     traceparent: str = ""
-    rendered: str | None = None  # `text` or `array`, if a gateway gave the answer in that form.
+    # How a gateway reshaped the answer (`text` or `array`), or the dialect of its own refusal.
+    rendered: str | None = None
 
 
 class AuditRecord(msgspec.Struct, omit_defaults=True, gc=False):

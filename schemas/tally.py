@@ -93,6 +93,6 @@ class Duplicates:
         near = [hash((record.fingerprint, slot + step)) for step in (0, -1, 1)]
         found = not (self._new.isdisjoint(near) and self._old.isdisjoint(near))
         if len(self._new) >= self._REMEMBERED:
-            self._new, self._old = set(), self._new
+            self._new, self._old = set[int](), self._new
         self._new.add(near[0])
         return found
