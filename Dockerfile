@@ -1,4 +1,4 @@
-FROM python:3.13-slim AS build
+FROM python:3.14-slim AS build
 WORKDIR /source
 COPY . .
 # Kafka's jars are fetched now, so that `up` and `demo` work in a container with no network.
@@ -8,7 +8,7 @@ RUN python -m venv /opt/carpool \
     && /opt/carpool/bin/python -c "from carpool.streams.broker import jars; jars.fetch(lambda: None)" \
     && chmod -R a+rX /opt/carpool/cache
 
-FROM python:3.13-slim
+FROM python:3.14-slim
 RUN useradd --uid 10001 --create-home carpool \
     && install --directory --owner carpool /var/lib/carpool
 COPY --from=build /opt/carpool /opt/carpool

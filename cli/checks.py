@@ -27,7 +27,7 @@ from ..schemas.events import MAX_BODY_BYTES
 from ..schemas.settings import Kafka, Route, Settings
 from ..streams import topic_setup
 from ..streams.broker import jars, running_address
-from .config import DEFAULT_FILE, NO_PROVIDER, check_not_itself, load_settings
+from .config import DEFAULT_FILE, NO_PROVIDER, UPSTREAM_KEY, check_not_itself, load_settings
 
 _TIMEOUT_S = 10
 
@@ -43,10 +43,15 @@ class Doubt(Exception):
 
 
 async def examine(
-    config: Path | None, upstream: str | None, host: str, port: int, data_dir: Path
+    config: Path | None,
+    upstream: str | None,
+    workload: str | None,
+    host: str,
+    port: int,
+    data_dir: Path,
 ) -> list[Finding]:
     try:
-        settings = load_settings(config, upstream)
+        settings = load_settings(config, upstream, workload)
     except SetupError as error:
         return [Finding("settings", "fail", str(error))]
     http = Http()
@@ -139,7 +144,9 @@ async def _route(name: str, route: Route, http: Http) -> str:
         raise SetupError(why) from None
     # The body is never shown: providers quote the key in it.
     if status == 401 or (status == 400 and route.is_google):
-        fix = f"Check {variable}." if key else "Put it in a variable, and name that in api_key_env."
+        fix = (
+            f"Check {variable}." if key else f"Set api_key_env, or with --upstream {UPSTREAM_KEY}."
+        )
         raise SetupError(f"{route.base_url} wants a valid key (HTTP {status}). {fix}")
     if status == 403:
         raise Doubt(f"{route.base_url} does not let this key list models. Check its permissions.")

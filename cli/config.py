@@ -24,12 +24,14 @@ NO_PROVIDER = (
     "No provider is set. Pass --upstream URL, set OPENAI_API_KEY or GEMINI_API_KEY, or add a route "
     "to carpool.toml. `carpool demo` needs none."
 )
+UPSTREAM_KEY = "CARPOOL_UPSTREAM_KEY"
+_OPENAI = "api.openai.com"
 _GOOGLE = "generativelanguage.googleapis.com"
 _OPENAI_KEYS = ("OPENAI_API_KEY",)
 _GEMINI_KEYS = ("GEMINI_API_KEY", "GOOGLE_API_KEY")
 _LOOPBACKS = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 OPENAI_ROUTE: dict[str, Any] = {
-    "openai": {"base_url": "https://api.openai.com/v1", "api_key_env": _OPENAI_KEYS[0]}
+    "openai": {"base_url": f"https://{_OPENAI}/v1", "api_key_env": _OPENAI_KEYS[0]}
 }
 
 
@@ -156,7 +158,9 @@ def upstream_route(url: str) -> dict[str, Any]:
     if not parts or parts.scheme not in ("http", "https") or not parts.hostname:
         raise SetupError("--upstream must be an address such as http://127.0.0.1:11434/v1")
     google, bare = parts.hostname == _GOOGLE, not parts.path.strip("/")
-    key = _first_set(_GEMINI_KEYS if google else _OPENAI_KEYS)
+    # One company's key must not go to another just because its variable is set.
+    usual = _OPENAI_KEYS if parts.hostname in (_OPENAI, *_LOOPBACKS) else ()
+    key = _first_set((UPSTREAM_KEY, *(_GEMINI_KEYS if google else usual)))
     if google and not parts.path.rstrip("/").endswith("/openai"):
         return {"main": {"kind": "gemini", "base_url": f"https://{_GOOGLE}", "api_key_env": key}}
     return {"main": {"base_url": f"{url.rstrip('/')}/v1" if bare else url, "api_key_env": key}}

@@ -26,16 +26,23 @@ def demo(
         ),
     ] = None,
     upstream: Annotated[
-        str | None, typer.Option(help="A real provider's base URL. Its calls may cost money.")
+        str | None,
+        typer.Option(
+            help="A real provider's base URL. Its key: CARPOOL_UPSTREAM_KEY. Calls may cost money."
+        ),
     ] = None,
-    model: Annotated[str | None, typer.Option(help="The upstream's model for chat.")] = None,
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", help="The upstream's model for chat.")
+    ] = None,
     embedding_model: Annotated[
         str | None, typer.Option(help="The upstream's model for embeddings.")
     ] = None,
     live: Annotated[
         bool, typer.Option("--live", help="Then keep simulated traffic going, for the dashboard.")
     ] = False,
-    port: Annotated[int, typer.Option(ge=0, le=65535, help="0 takes a free one.")] = 0,
+    port: Annotated[
+        int, typer.Option(ge=0, le=65535, help="The dashboard's. 0: any free one.")
+    ] = 0,
     json: Json = False,
 ) -> None:
     """Compare bursts without and with Carpool. Needs no key.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from .options import GATEWAY_PORT, LOOPBACK, Config, DataDir, Host, Json, Port, Upstream
+from .options import GATEWAY_PORT, LOOPBACK, Config, DataDir, Host, Json, Port, Upstream, Workload
 from .terminal import printable
 
 commands = typer.Typer()
@@ -16,6 +16,7 @@ _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 def doctor(
     config: Config = None,
     upstream: Upstream = None,
+    workload: Workload = None,
     host: Host = LOOPBACK,
     port: Port = GATEWAY_PORT,
     data_dir: DataDir = None,
@@ -32,7 +33,8 @@ def doctor(
     from .checks import examine
     from .config import data_folder
 
-    findings = process.run(examine(config, upstream, host, port, data_folder(data_dir)), "error")
+    examination = examine(config, upstream, workload, host, port, data_folder(data_dir))
+    findings = process.run(examination, "error")
     healthy = all(finding.status != "fail" for finding in findings)
     if json:
         typer.echo(msgspec.json.encode({"ok": healthy, "checks": findings}))

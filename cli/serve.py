@@ -62,7 +62,9 @@ def gateway(
 
 @commands.command()
 def broker(
-    port: Annotated[int, typer.Option(ge=0, le=65535, help="0 takes a free one.")] = KAFKA_PORT,
+    port: Annotated[
+        int, typer.Option(ge=0, le=65535, help="Kafka's. 0 takes a free one.")
+    ] = KAFKA_PORT,
     data_dir: DataDir = None,
 ) -> None:
     """Run the embedded Apache Kafka broker: one node, on loopback."""
@@ -101,7 +103,7 @@ def _serve(
     from contextlib import suppress
 
     from . import process
-    from .config import check_not_itself, data_folder, load_settings
+    from .config import UPSTREAM_KEY, check_not_itself, data_folder, load_settings
     from .parts import serving
 
     async def main() -> None:
@@ -118,8 +120,9 @@ def _serve(
                 if gateway:
                     lines += [f"  Base URL   {parts.url}/v1", f"  Dashboard  {parts.url}/"]
                 lines.append(f"  Kafka      {parts.connection.address}")
+                no_key = f"no key; {UPSTREAM_KEY} would give it one" if upstream else "no key"
                 for name, route in settings.routes.items() if worker else ():
-                    key = f"key from {route.api_key_env}" if route.api_key_env else "no key"
+                    key = f"key from {route.api_key_env}" if route.api_key_env else no_key
                     lines.append(f"  Route      {name}: {route.base_url} ({key})")
                 typer.echo("\n".join(lines))
                 await parts.until(lambda: False, poll_s=0.5)

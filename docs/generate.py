@@ -37,8 +37,9 @@ A variable is a setting's path with two underscores between its steps, such as
 end in `_env` name the variable that does.
 
 With no route set, `OPENAI_API_KEY` makes one to OpenAI, and `GEMINI_API_KEY` or `GOOGLE_API_KEY`
-one to Gemini. `--upstream URL` replaces all routes with one. It is sent the Gemini key if it is
-Google's address, and `OPENAI_API_KEY` otherwise, as OpenAI's SDK would do.
+one to Gemini. `--upstream URL` replaces all routes with one. Its key is `CARPOOL_UPSTREAM_KEY`.
+Without that, Google's address gets the Gemini key, OpenAI's or one on loopback gets
+`OPENAI_API_KEY`, and any other gets none.
 
 | Other variable | Meaning |
 |---|---|

@@ -30,6 +30,23 @@ def test_flags_win_over_variables_and_variables_over_the_file(home, monkeypatch)
     assert [route.base_url for route in settings.routes.values()] == ["http://127.0.0.1:9001/v1"]
 
 
+@pytest.mark.parametrize(
+    ("upstream", "variable"),
+    [
+        ("https://api.openai.com/v1", "OPENAI_API_KEY"),
+        ("http://localhost:4000", "OPENAI_API_KEY"),
+        ("https://generativelanguage.googleapis.com/v1beta/openai/", "GEMINI_API_KEY"),
+        ("https://provider.example/v1", None),
+    ],
+)
+def test_a_providers_key_never_goes_to_another(monkeypatch, upstream, variable):
+    monkeypatch.setenv("OPENAI_API_KEY", "key")
+    monkeypatch.setenv("GEMINI_API_KEY", "key")
+    assert load_settings(None, upstream).routes["main"].api_key_env == variable
+    monkeypatch.setenv("CARPOOL_UPSTREAM_KEY", "key")
+    assert load_settings(None, upstream).routes["main"].api_key_env == "CARPOOL_UPSTREAM_KEY"
+
+
 def test_a_key_alone_makes_a_route(monkeypatch):
     monkeypatch.setenv("GOOGLE_API_KEY", "key")
     (route,) = load_settings(None).routes.values()

@@ -49,6 +49,7 @@ async def test_ctrl_c_while_kafka_starts_leaves_no_process(provider):
     [
         ("", "", {}, "No provider is set"),
         ("", ROUTE + 'api_key_env = "MY_KEY"', {}, "MY_KEY, which is not set"),
+        ("", ROUTE + 'api_key_env = "MY_KEY"', {"MY_KEY": "sk-\n1"}, "line break"),
         ("--upstream localhost:{port}", "", {}, "--upstream must be an address"),
         ("--upstream http://localhost:{port} --port {port}", "", {}, "points at Carpool itself"),
         ("--port {taken}", ROUTE, {}, "Choose another --port"),
