@@ -12,14 +12,19 @@ from ..options import GATEWAY_PORT, LOOPBACK, Config, DataDir, Host, Json, Port,
 
 commands = typer.Typer()
 
-Since = Annotated[str, Option(metavar="TIME", help="An age such as 15m or 7d, or an ISO time.")]
-Until = Annotated[str, Option(metavar="TIME", help="Like --since.")]
-Tenant = Annotated[str, Option(help="Only this tenant's requests.")]
-Caller = Annotated[str, Option(help="A caller's id. A * at the end stands for any text.")]
-Id = Annotated[str, Option("--id", help="A request's id, which over HTTP is x-request-id.")]
-Fingerprint = Annotated[str, Option(help="A fingerprint, or its start.")]
-Outcome = Annotated[str, Option(help="Such as cached, or error,expired,shed.")]
-Offsets = Annotated[str, Option(metavar="P:FIRST-LAST", help="On a partition of `requests`.")]
+Since = Annotated[
+    str | None, Option(metavar="TIME", help="An age such as 15m or 7d, or an ISO time.")
+]
+Until = Annotated[str | None, Option(metavar="TIME", help="Like --since.")]
+Tenant = Annotated[str | None, Option(help="Only this tenant's requests.")]
+Caller = Annotated[str | None, Option(help="A caller's id. A * at the end stands for any text.")]
+Id = Annotated[str | None, Option("--id", help="A request's id, which over HTTP is x-request-id.")]
+Fingerprint = Annotated[str | None, Option(help="A fingerprint, or its start.")]
+Outcome = Annotated[str | None, Option(help="Such as cached, or error,expired,shed.")]
+Offsets = Annotated[
+    str | None,
+    Option(metavar="P:FIRST-LAST", help="Only these offsets of one partition of `requests`."),
+]
 
 
 def _file(flag: str, help: str) -> object:
@@ -28,15 +33,15 @@ def _file(flag: str, help: str) -> object:
 
 @commands.command()
 def audit(
-    since: Since = "",
-    until: Until = "",
-    tenant: Tenant = "",
-    caller: Caller = "",
-    request_id: Id = "",
-    fingerprint: Fingerprint = "",
-    outcome: Outcome = "",
-    offsets: Offsets = "",
-    limit: Annotated[int, Option(min=1, help="How many of the latest the table lists.")] = 20,
+    since: Since = None,
+    until: Until = None,
+    tenant: Tenant = None,
+    caller: Caller = None,
+    request_id: Id = None,
+    fingerprint: Fingerprint = None,
+    outcome: Outcome = None,
+    offsets: Offsets = None,
+    limit: Annotated[int, Option(ge=1, help="How many of the latest the table lists.")] = 20,
     summary: Annotated[bool, Option("--summary", help="Only the totals and savings.")] = False,
     follow: Annotated[bool, Option("--follow", "-f", help="Go on as requests end.")] = False,
     as_json: Json = False,
@@ -62,14 +67,14 @@ def audit(
 
 @commands.command()
 def replay(
-    since: Since = "",
-    until: Until = "",
-    tenant: Tenant = "",
-    caller: Caller = "",
-    request_id: Id = "",
-    fingerprint: Fingerprint = "",
-    outcome: Outcome = "",
-    offsets: Offsets = "",
+    since: Since = None,
+    until: Until = None,
+    tenant: Tenant = None,
+    caller: Caller = None,
+    request_id: Id = None,
+    fingerprint: Fingerprint = None,
+    outcome: Outcome = None,
+    offsets: Offsets = None,
     raw: Annotated[bool, Option("--raw", help="Print only the answers' bytes.")] = False,
     send: Annotated[bool, Option("--send", help="Ask again, and show what changed.")] = False,
     yes: Annotated[bool, Option("--yes", "-y", help="Send without asking first.")] = False,
@@ -84,7 +89,10 @@ def replay(
     config: Config = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Show what callers were answered, ask again, or record it for CI."""
+    """Show what callers were answered, ask again, or record it for CI.
+
+    --yes and --upstream go with --send. --host and --port go with --serve.
+    """
     from contextlib import closing
 
     from ...schemas.environment import SetupError

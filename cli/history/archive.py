@@ -131,6 +131,11 @@ class Archive:
     def add_prompt(self, fingerprint: str, prompt: Prompt) -> None:
         self.db.execute("INSERT OR IGNORE INTO prompts VALUES (?, ?, ?)", (fingerprint, *prompt))
 
+    def incomplete(self) -> set[str]:
+        """The requests of which a filter has let through only some inputs."""
+        query = "SELECT whole FROM entries WHERE inputs > 1 GROUP BY whole HAVING count(*) < inputs"
+        return {whole for (whole,) in self.db.execute(query)}
+
     def has_flight(self, flight: str) -> bool:
         query = "SELECT 1 FROM entries WHERE flight = ? AND has_body"
         return bool(self.db.execute(query, (flight,)).fetchone())

@@ -11,6 +11,7 @@ from ...client.history import Filter
 from ...schemas.audit import SERVED
 from ...schemas.environment import SetupError
 
+_FLAGS = ("since", "until", "tenant", "caller", "id", "fingerprint", "outcome", "offsets")
 _RESULTS = (
     *SERVED,
     *("error", "expired", "shed", "cancelled"),
@@ -22,16 +23,13 @@ _UNIX = re.compile(r"\d{9,10}(?:\.\d+)?")
 _OFFSETS = re.compile(r"(\d{1,6}):(\d{1,18})?(-)?(\d{1,18})?")
 
 
-def read_filter(
-    since: str,
-    until: str,
-    tenant: str,
-    caller: str,
-    request_id: str,
-    fingerprint: str,
-    outcome: str,
-    offsets: str,
-) -> Filter:
+def read_filter(*given: str | None) -> Filter:
+    """Takes the values of `_FLAGS`, in their order."""
+    if "" in given:  # An unset shell variable must not widen an export or a resend to everything.
+        raise SetupError(f"--{_FLAGS[given.index('')]} is empty")
+    since, until, tenant, caller, request_id, fingerprint, outcome, offsets = (
+        value or "" for value in given
+    )
     results = frozenset(outcome.lower().replace(",", " ").split())
     if unknown := results.difference(_RESULTS):
         raise SetupError(f"--outcome: {min(unknown)!r} is not one of {', '.join(_RESULTS)}")

@@ -26,7 +26,6 @@ _RECENT_S = 3600
 _PROMPTS_AT_ONCE = 2000
 _PROMPT_BYTES = 32 * 2**20
 
-_INCOMPLETE = "SELECT whole FROM entries WHERE inputs > 1 GROUP BY whole HAVING count(*) < inputs"
 _UNANSWERED = (
     "SELECT min(at) FROM entries WHERE has_body AND flight NOT IN (SELECT flight FROM answers)"
 )
@@ -62,8 +61,7 @@ async def gather_entries(archive: Archive, connection: Connection, wanted: Filte
         archive.gaps.append(f"{counted(history.unreadable, 'audit record')} could not be read")
     if history.trimmed:
         archive.gaps.append("The start of the range is older than what the audit still holds")
-    # The filter may have let through only some of a request's inputs.
-    if incomplete := {whole for (whole,) in archive.db.execute(_INCOMPLETE)}:
+    if incomplete := archive.incomplete():
         rest = History(connection, Filter(tenant=wanted.tenant, caller=wanted.caller))
         async with aclosing(rest.scan()) as runs:
             async for records in runs:
@@ -130,7 +128,7 @@ async def _gather_prompts(archive: Archive, connection: Connection, reader: Read
                     fingerprint = wanted.pop(offset)
                     with suppress(Refusal):  # Kafka no longer has it.
                         _, _, options, body, _, _ = wire.read_event(
-                            (record and record.value) or b""
+                            (record.value if record else None) or b""
                         )
                         archive.add_prompt(fingerprint, Prompt(options, body))
 

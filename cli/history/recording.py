@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Literal
@@ -22,7 +22,7 @@ from ...schemas.environment import SetupError
 from ...schemas.errors import Refusal
 from ...schemas.plan import Planner, planner_for
 from ...schemas.wire import encode
-from .archive import Archive, Entry, Prompt
+from .archive import Archive, Entry, Prompt, place_of
 from .gather import gather_entries
 from .terminal import counted, note
 from .told import gap_in, report_gaps
@@ -113,15 +113,23 @@ def _lines(archive: Archive, gaps: Counter[str], end: _End) -> Iterator[_Line]:
 
 def _line_of(answer: Answer) -> _Answer:
     assert answer.form in ("json", "text", "vector")
-    content = ("", answer.body) if answer.form == "vector" else (answer.body.decode(), b"")
-    return _Answer(
-        *(answer.flight, answer.form, answer.digest, *content),
-        *(answer.content_type, answer.reported_model, answer.tokens_in, answer.tokens_out),
-    )
+    line = _Answer(answer.flight, answer.form, answer.digest, content_type=answer.content_type)
+    if answer.form == "vector":
+        line.vector, line.reported_model = answer.body, answer.reported_model
+    else:
+        line.text = answer.body.decode()
+    line.tokens_in, line.tokens_out = answer.tokens_in, answer.tokens_out
+    return line
 
 
 def load(archive: Archive, path: Path, wanted: Filter) -> None:
     """Raises SetupError unless the file is a whole recording whose answers match their hashes."""
+    _read(archive, path, lambda entry: wanted.narrow(entry.record))
+    if incomplete := archive.incomplete():
+        _read(archive, path, lambda entry: place_of(entry)[0] in incomplete)
+
+
+def _read(archive: Archive, path: Path, wanted: Callable[[Entry], bool]) -> None:
     number, requests, end = 0, 0, None
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -148,10 +156,9 @@ def load(archive: Archive, path: Path, wanted: Filter) -> None:
 def _read_header(path: Path, text: str) -> bytes:
     try:
         header = msgspec.json.decode(text, type=_Header)
-    except msgspec.DecodeError:
-        raise SetupError(
-            f"{path} is not a recording. `carpool replay --export` makes one."
-        ) from None
+    except msgspec.DecodeError as error:
+        why = f"Its first line is not the header that `carpool replay --export` writes: {error}"
+        raise SetupError(f"{path} is not a recording. {why}") from None
     if header.v != VERSION:
         raise SetupError(f"{path} has format version {header.v}; this release reads {VERSION}")
     try:
@@ -161,7 +168,7 @@ def _read_header(path: Path, text: str) -> bytes:
     return bytes(header.policy)
 
 
-def _add(archive: Archive, line: _Line, wanted: Filter) -> None:
+def _add(archive: Archive, line: _Line, wanted: Callable[[Entry], bool]) -> None:
     if isinstance(line, _Prompt):
         archive.add_prompt(line.fingerprint, Prompt(line.options.encode(), line.body.encode()))
     elif isinstance(line, _Answer):
@@ -176,8 +183,7 @@ def _add(archive: Archive, line: _Line, wanted: Filter) -> None:
             raise ValueError("a line holds one request")
         if line.audit.requests[0].shape and line.audit.url:
             resolve(line.audit.url)
-        if wanted.narrow(line.audit):
-            archive.add_entries([Entry(line.audit, line.partial.encode())])
+        archive.add_entries(filter(wanted, [Entry(line.audit, line.partial.encode())]))
 
 
 async def check(recorded: Archive, connection: Connection) -> bool:

@@ -126,6 +126,7 @@ async def test_the_data_folder_is_enough(home, provider):
         (("--since", "yesterday"), "--since: 'yesterday' is not a time"),
         (("--until", "01/02/2026"), "--until: '01/02/2026' is not a time"),
         (("--since", "1h", "--until", "2h"), "must be before"),
+        (("--send", "--yes", "--tenant", ""), "--tenant is empty"),
         (("--outcome", "fine"), "'fine' is not one of called"),
         (("--fingerprint", "xyz"), "hexadecimal"),
         (("--offsets", "9-3"), "PARTITION:FIRST-LAST"),
@@ -145,8 +146,8 @@ def test_a_mistake_gets_one_line_that_names_it(home, flags, message):
 
 
 def test_times_and_offsets_are_read_as_people_write_them():
-    def read(since="", offsets=""):
-        return read_filter(since, "", "", "", "", "", "", offsets)
+    def read(since=None, offsets=None):
+        return read_filter(since, *[None] * 6, offsets)
 
     for moment in ("2026-08-01T09:30:00Z", "2026-08-01 11:30+02:00", "1785576600"):
         assert read(moment).since == 1785576600
