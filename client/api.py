@@ -63,19 +63,26 @@ class AsyncClient:
         """`kafka` takes the names in the `[kafka]` settings, such as `topic_prefix`."""
         servers = bootstrap_servers or os.environ.get("CARPOOL_KAFKA__BOOTSTRAP_SERVERS")
         self._tenant = tenant
-        self._caller = Caller(
-            Connection(Kafka(bootstrap_servers=servers, **kafka)), [tenant], caller
-        )
+        self._connection = Connection(Kafka(bootstrap_servers=servers, **kafka))
+        self._name = caller
+        self._open: Caller | None = None
+
+    @property
+    def _caller(self) -> Caller:
+        if self._open is None:
+            raise RuntimeError("The client is not open. Use it in `async with`.")
+        return self._open
 
     async def __aenter__(self) -> Self:
         try:
-            await self._caller.__aenter__()
+            self._open = await Caller(self._connection, [self._tenant], self._name).__aenter__()
         except SetupError as error:
             raise error_for(fault("unavailable", str(error))) from error
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._caller.__aexit__()
+        caller, self._open = self._caller, None
+        await caller.__aexit__()
 
     async def request(self, url: str, body: Body, **options: Unpack[RequestOptions]) -> Reply:
         """Send any request. The provider's answer is the reply's `body`."""
@@ -105,7 +112,10 @@ class AsyncClient:
         if not isinstance(replies, list):
             replies = [replies]
             self._checked(replies[0])
-        return [unpack(embeddings.vector_of(reply).packed) for reply in replies]
+        vectors = [embeddings.vector_of(reply) for reply in replies]
+        if not embeddings.alike(plan, vectors):
+            raise error_for(embeddings.MIXED)
+        return [unpack(vector.packed) for vector in vectors]
 
     async def stream(
         self, url: str, body: Body, **options: Unpack[RequestOptions]

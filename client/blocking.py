@@ -19,11 +19,13 @@ class Client:
 
     def __init__(self, bootstrap_servers: str | None = None, **options: Any) -> None:
         self._client = AsyncClient(bootstrap_servers, **options)
+        self._open = False
 
     def __enter__(self) -> Self:
         self._loop = asyncio.new_event_loop()
         self._thread = Thread(target=self._loop.run_forever, name="carpool", daemon=True)
         self._thread.start()
+        self._open = True
         try:
             self._run(self._client.__aenter__()).result()
         except BaseException:
@@ -38,6 +40,7 @@ class Client:
             self._stop()
 
     def _stop(self) -> None:
+        self._open = False
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -46,6 +49,8 @@ class Client:
         async def run() -> T:
             return await work
 
+        if not self._open:
+            raise RuntimeError("The client is not open. Use it in `with`.")
         return asyncio.run_coroutine_threadsafe(run(), self._loop)
 
     def start(self, url: str, body: Body, **options: Unpack[RequestOptions]) -> Future[Reply]:
@@ -75,7 +80,7 @@ class Client:
             while (event := self._run(anext(events, None)).result()) is not None:
                 yield event
         finally:
-            if not self._loop.is_closed():
+            if self._open:
                 self._run(events.aclose()).result()
 
     def submit(self, url: str, body: Body, **options: Unpack[RequestOptions]) -> str:

@@ -16,6 +16,8 @@ from typing import Self
 import msgspec
 
 from ..schemas import embeddings, wire
+from ..schemas.audit import Outcome
+from ..schemas.control import ALIVE_S
 from ..schemas.environment import SetupError
 from ..schemas.errors import Refusal, fault
 from ..schemas.plan import Plan, Planner, planner_for
@@ -24,7 +26,7 @@ from ..schemas.topics import partition_of
 from ..schemas.wire import WireReply
 from .connection import Connection
 from .control import Control
-from .exchange import Exchange, Sent
+from .exchange import BROKEN, Arrival, Exchange, Sent
 from .outbox import Outbox
 from .reader import Reader
 from .repeats import Repeats
@@ -33,6 +35,10 @@ from .tasks import end, vital
 # The worker's own `expired` should come first, since that is the one in the audit.
 _LATE_S = 0.2
 _KAFKA_DOWN_S = 4
+# Longer than it takes to replace a dead worker.
+NO_WORKER_S = 6 * ALIVE_S
+# A reader that has fallen behind catches up in steps, not by one copy of all that it missed.
+_RUN_CHUNKS = 16
 _EXPIRED = fault("expired", "The deadline passed with no word from a worker")
 _UNAVAILABLE = fault("unavailable", "Kafka is not accepting requests", retry_after_s=2)
 _CLOSED = fault("unavailable", "Carpool is shutting down", retry_after_s=1)
@@ -67,6 +73,8 @@ class Caller:
                 await part.start()
             if not self.control.cluster.policy:
                 raise SetupError("No worker has run on these topics yet. Start one first.")
+            if unknown := set(self._tenants) - set(self.planner.policy.tenants):
+                raise SetupError(f"The workers have no tenant {min(unknown)!r}")
             # Pinned before any request is sent, or an early reply would be missed.
             starts: dict[tuple[str, int], int] = {}
             for topic in map(self.connection.topics.replies, self._tenants):
@@ -119,7 +127,7 @@ class Caller:
         exchange = Exchange(len(plans))
         for index, (input_id, each) in enumerate(zip(ids, plans, strict=True)):
             if self.repeats and (reply := self.repeats.find(each, self.name, input_id, trace)):
-                exchange.add(index, reply)
+                exchange.add(index, Arrival(reply))
             else:
                 self._send(exchange, index, input_id, each, trace)
         await self._complete(exchange, ids, plan.terms.timeout_s)
@@ -128,7 +136,7 @@ class Caller:
     async def stream(
         self, plan: Plan, request_id: str, trace: str = ""
     ) -> AsyncGenerator[tuple[WireReply, bytes]]:
-        """Whole events as they come, each run with the first reply. A failure comes last."""
+        """A stream's bytes as they come, each run with the first reply. A failure comes last."""
         if self.repeats and (reply := self.repeats.find(plan, self.name, request_id, trace)):
             yield reply, reply.content
             return
@@ -138,8 +146,9 @@ class Caller:
         try:
             while exchange.chunks or not exchange.over:
                 if exchange.chunks and exchange.first:
-                    chunks, exchange.chunks = exchange.chunks, []
-                    yield exchange.first, b"".join(chunks)
+                    run = b"".join(exchange.chunks[:_RUN_CHUNKS])
+                    del exchange.chunks[:_RUN_CHUNKS]
+                    yield exchange.first, run
                 else:
                     exchange.wake = loop.create_future()
                     await exchange.wake
@@ -157,7 +166,7 @@ class Caller:
         if not self.kafka_is_down:
             for plan, request_id in requests:
                 source = plan.terms.options.source
-                self._write(
+                self.write(
                     plan, f"webhook:{source.webhook}" if source else self.name, request_id, trace
                 )
             with suppress(TimeoutError):
@@ -180,12 +189,17 @@ class Caller:
         self, exchange: Exchange, index: int, request_id: str, plan: Plan, trace: str
     ) -> None:
         if self.kafka_is_down:
+            if self.repeats:
+                key_name = plan.terms.options.key_name
+                outcome = Outcome(self.name, request_id, "error", -1, key_name, plan.shape, trace)
+                self.repeats.refused(plan.terms.tenant, outcome, _UNAVAILABLE, plan)
             return exchange.fail(_UNAVAILABLE)
-        partition = self._write(plan, self.name, request_id, trace)
+        partition = self.write(plan, self.name, request_id, trace)
         self._sent[request_id] = Sent(exchange, index, partition, plan)
         exchange.round = self.outbox.next_round
 
-    def _write(self, plan: Plan, caller: str, request_id: str, trace: str) -> int:
+    def write(self, plan: Plan, caller: str, request_id: str, trace: str) -> int:
+        """Send a request as `caller`, and give its partition. Nobody here waits for the reply."""
         key, partition = plan.key(caller, request_id), plan.partition
         if key is not plan.fingerprint:
             partition = partition_of(key, self.planner.policy.partitions)
@@ -220,17 +234,16 @@ class Caller:
             for record in run:
                 if record.key == own:
                     with suppress(msgspec.DecodeError, UnicodeDecodeError):
-                        reply = wire.read_reply(record.value or b"")
-                        self._deliver(reply.id, reply)
-                        for request_id in reply.also:
-                            self._deliver(request_id, reply)
+                        self._deliver(wire.read_reply(record.value or b""))
 
-    def _deliver(self, request_id: str, reply: WireReply) -> None:
-        # Replies come at least once. After the first final one, the id is no longer known.
-        if (sent := self._sent.get(request_id)) and (whole := sent.exchange.add(sent.index, reply)):
-            del self._sent[request_id]
-            if self.repeats and sent.plan:
-                self.repeats.keep(sent.plan, whole)
+    def _deliver(self, reply: WireReply) -> None:
+        arrival, answered = Arrival(reply), None
+        for request_id in (reply.id, *reply.also):
+            # Replies come at least once. After the first final one, the id is no longer known.
+            if (sent := self._sent.get(request_id)) and sent.exchange.add(sent.index, arrival):
+                answered = self._sent.pop(request_id).plan
+        if self.repeats and answered and arrival.whole:
+            self.repeats.keep(answered, arrival.whole)
 
     async def _watch(self) -> None:
         while True:
@@ -240,6 +253,11 @@ class Caller:
                 for sent in self._sent.values():
                     if sent.exchange.round > self.outbox.acknowledged_round:
                         sent.exchange.fail(_UNAVAILABLE)
+            if time.time() > self.control.cluster.heard_at + NO_WORKER_S:
+                # Other requests can wait for a worker, but none could go on with these.
+                for sent in self._sent.values():
+                    if sent.exchange.first:
+                        sent.exchange.fail(BROKEN)
 
     def flush_audit(self) -> None:
         # With Kafka down, a flood of refusals must not fill the outbox.

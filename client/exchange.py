@@ -12,6 +12,21 @@ from ..schemas.wire import Parts, WireReply
 BROKEN = fault("stream_broken", "The answer broke off, because its worker or provider was lost")
 
 
+class Arrival:
+    """One reply, which may be for many requests. They share its bytes, however many there are."""
+
+    __slots__ = ("content", "reply", "whole")
+
+    def __init__(self, reply: WireReply) -> None:
+        self.reply = reply
+        self.content: bytes | None = None
+        self.whole = None if reply.at or reply.status == "part" else reply
+
+    def add_to(self, parts: Parts) -> bytes | None:
+        self.content = self.content or self.reply.content
+        return parts.add(self.reply, self.content)
+
+
 class Exchange:
     __slots__ = ("chunks", "failure", "first", "missing", "parts", "replies", "round", "wake")
 
@@ -29,40 +44,42 @@ class Exchange:
     def over(self) -> bool:
         return not self.missing or self.failure is not None
 
-    def add(self, index: int, reply: WireReply) -> WireReply | None:
-        """Take a reply. If it is final, give it back whole."""
-        if reply.error and not reply.at:
-            self._fail_with(reply)
-            return reply
-        if reply.status == "part" or reply.at or self.chunks is not None:
-            parts = self.parts.setdefault(index, Parts())
-            if self.chunks is not None:
-                if not parts.follows(reply):
-                    return self.fail(BROKEN)
-                if new := parts.add(reply):
-                    self.first = self.first or reply
-                    self.chunks.append(new)
-                    self._notify()
-            elif reply.status == "part":
-                parts.add(reply)
-            if reply.status == "part":
-                return None
-            if (whole := parts.whole(reply)) is None:
-                return self.fail(BROKEN)
-            reply = whole
+    def add(self, index: int, arrival: Arrival) -> bool:
+        """Take a reply. Whether it was the request's last."""
+        reply = arrival.whole
+        if reply is None or (self.chunks is not None and not reply.error):
+            reply = self._add_part(index, arrival)
+        if reply is None:
+            return False
         self.replies[index] = reply
-        self.missing -= 1
         if reply.error:
             self._fail_with(reply)
-        elif not self.missing:
+        self.missing -= 1
+        if not self.missing:
             self._notify()
-        return reply
+        return True
+
+    def _add_part(self, index: int, arrival: Arrival) -> WireReply | None:
+        reply, parts = arrival.reply, self.parts.setdefault(index, Parts())
+        if self.chunks is not None and not parts.follows(reply):
+            return self.fail(BROKEN)
+        new = arrival.add_to(parts)
+        if new and self.chunks is not None and not self.failure:
+            self.first = self.first or reply
+            self.chunks.append(new)
+            self._notify()
+        if reply.status == "part":
+            return None
+        if new is None:
+            return self.fail(BROKEN)
+        arrival.whole = arrival.whole or parts.whole(reply)
+        return arrival.whole
 
     def fail(self, why: Fault) -> None:
         self._fail_with(wire.failure(why))
 
     def _fail_with(self, reply: WireReply) -> None:
-        if self.failure is None and (self.missing or reply in self.replies):
+        if not self.over:
             self.failure = reply
             self._notify()
 

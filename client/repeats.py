@@ -30,7 +30,9 @@ class Repeats:
         answer, now = entry.answer, time.time()
         if not answer.fresh(now, plan.ttl_s):
             return None
-        outcome = Outcome(caller, request_id, "cached", -1, options.key_name, plan.shape, trace)
+        outcome = Outcome(
+            caller, request_id, "cached", -1, options.key_name, plan.shape, trace, options.rendered
+        )
         self._trail.hit(answer, outcome, now, options.url)
         return answer.reply("cached", plan.shape, plan.target.endpoint)
 

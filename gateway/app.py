@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Self
 
+import structlog
 from aiohttp import web
 
 from ..client.caller import Caller, new_id
@@ -15,7 +16,7 @@ from ..client.repeats import Repeats
 from ..schemas import wire
 from ..schemas.audit import AuditRecord, Outcome
 from ..schemas.dialects import DIALECTS, resolve
-from ..schemas.errors import Refusal
+from ..schemas.errors import Fault, Refusal, fault
 from ..schemas.settings import Settings
 from . import catalogue
 from .access import Access, Identity
@@ -25,24 +26,31 @@ from .dashboard import Dashboard
 from .responses import json_response, respond
 from .webhooks import Webhooks
 
+log = structlog.get_logger()
+
 _MODELS = re.compile(r"/(v1|v1beta)/models(?:/(.+))?")
 _AZURE = re.compile(r"/openai(?:/v1|/deployments/([^/]+))?(/.+)")
 _WEBHOOKS = "/webhooks/"
 _BALANCE = "/api/client/balance"
 _ALSO_SERVED = f"/v1/models, /model, {JOBS}{{id}}, {_WEBHOOKS}{{name}}, {_BALANCE}"
+_INTERNAL = fault("internal", "The gateway failed. Its log has the reason.")
 
 
 class Gateway:
     def __init__(
-        self, settings: Settings, connection: Connection, observe: Callable[[AuditRecord], None]
+        self,
+        settings: Settings,
+        connection: Connection,
+        observe: Callable[[AuditRecord], None],
+        new_caller: Callable[[Connection, Iterable[str], str, Repeats], Caller] = Caller,
     ) -> None:
         self._settings = settings
         self.access = Access(settings)
         memory = settings.gateway.memory_mb << 20
-        self._budget = Budget(memory * 7 // 8, settings.gateway.body_timeout_s)
+        self.budget = Budget(memory * 7 // 8, settings.gateway.body_timeout_s)
         self._repeats = Repeats(memory // 8, observe)
         name = f"gateway-{secrets.token_hex(6)}"
-        self.caller = Caller(connection, settings.all_tenants, name, self._repeats)
+        self.caller = new_caller(connection, settings.all_tenants, name, self._repeats)
         self._calls = Calls(settings, self.caller)
         self._webhooks = Webhooks(settings, self.caller)
         self._dashboard = Dashboard(settings, self.caller, self.access)
@@ -59,17 +67,25 @@ class Gateway:
         return self.caller.has_workers() and not self.caller.kafka_is_down
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        incoming = Incoming(request, new_id(), Hold(self._budget))
+        incoming = Incoming(request, new_id(), Hold(self.budget))
         try:
             return await self._route(incoming)
         except Refusal as refusal:
-            if identity := incoming.identity:
-                result = refusal.fault.status
-                outcome = Outcome(self.caller.name, incoming.id, result, -1, identity.key_name)
-                self._repeats.refused(identity.tenant, outcome, refusal.fault, incoming.plan)
-            return respond(wire.failure(refusal.fault), incoming.dialect, incoming.id)
+            return self._refuse(incoming, refusal.fault)
+        except Exception:
+            log.exception("a request failed in the gateway", request=incoming.id)
+            if request.writer.output_size:
+                raise  # Part of a response is out, so all that is left is to cut the connection.
+            return self._refuse(incoming, _INTERNAL)
         finally:
             incoming.hold.release()
+
+    def _refuse(self, incoming: Incoming, why: Fault) -> web.Response:
+        if identity := incoming.identity:
+            how = identity.key_name, "", incoming.trace, incoming.dialect.name
+            outcome = Outcome(self.caller.name, incoming.id, why.status, -1, *how)
+            self._repeats.refused(identity.tenant, outcome, why, incoming.plan)
+        return respond(wire.failure(why), incoming.dialect, incoming.id)
 
     async def _route(self, incoming: Incoming) -> web.StreamResponse:
         request = incoming.request
@@ -124,14 +140,11 @@ class Gateway:
 
 def _is_gemini(request: web.BaseRequest) -> bool:
     path = request.path
-    if ":" in path and request.method == "POST":
+    if ":" in path and "/models/" in path and request.method == "POST":
         return True
     # Both dialects list their models at /v1/models, but each sends its key in its own way.
-    return (
-        path.startswith("/v1beta")
-        or "x-goog-api-key" in request.headers
-        or "key=" in request.query_string
-    )
+    keyed = "x-goog-api-key" in request.headers or (request.query_string and "key" in request.query)
+    return path.startswith("/v1beta") or bool(keyed)
 
 
 def _allow(request: web.BaseRequest, *methods: str) -> None:

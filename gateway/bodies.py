@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import zlib
 
 from aiohttp import ClientPayloadError
 from aiohttp.http import HttpProcessingError
@@ -44,30 +45,40 @@ class Hold:
         self._budget.used -= self._size
 
     async def read(self, request: BaseRequest, max_bytes: int = MAX_BODY_BYTES) -> bytes:
-        content = request.content
         _check_size(request.content_length or 0, max_bytes)
         self.take(_REQUEST_BYTES)
-        chunks: list[bytes] = []
-        size = 0
         try:
-            if content.is_eof() and "content-encoding" not in request.headers:
-                body = content.read_nowait()
-                _check_size(len(body), max_bytes)
-                self.take(_COPIES * len(body))
-                return body
-            if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
-                request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-            async with asyncio.timeout(self._budget.timeout_s):
-                # The size is counted after decompression, a chunk at a time.
-                async for chunk in content.iter_any():
-                    _check_size(size := size + len(chunk), max_bytes)
-                    self.take(_COPIES * len(chunk))
-                    chunks.append(chunk)
+            if request.content.is_eof():
+                body = self._counted(request.content.read_nowait(), 0, max_bytes)
+            else:
+                body = await self._receive(request, max_bytes)
+            if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+                return self._counted(_inflate(body, encoding, max_bytes + 1), 0, max_bytes)
         except TimeoutError:
             raise Refusal("request_timeout", "The body took too long to arrive") from None
-        except (RequestPayloadError, ClientPayloadError, HttpProcessingError):
+        except (RequestPayloadError, ClientPayloadError, HttpProcessingError, zlib.error):
             raise Refusal("invalid_request", "The body is cut off or wrongly encoded") from None
-        return b"".join(chunks)
+        return body
+
+    async def _receive(self, request: BaseRequest, max_bytes: int) -> bytes:
+        if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        body = bytearray()
+        async with asyncio.timeout(self._budget.timeout_s):
+            async for chunk in request.content.iter_any():
+                body += self._counted(chunk, len(body), max_bytes)
+        return bytes(body)
+
+    def _counted(self, chunk: bytes, before: int, max_bytes: int) -> bytes:
+        _check_size(before + len(chunk), max_bytes)
+        self.take(_COPIES * len(chunk))
+        return chunk
+
+
+def _inflate(body: bytes, encoding: str, max_bytes: int) -> bytes:
+    if encoding.lower() not in ("gzip", "deflate"):
+        raise Refusal("invalid_request", "Content-Encoding must be gzip or deflate")
+    return zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, max_bytes)
 
 
 def _check_size(size: int, max_bytes: int) -> None:

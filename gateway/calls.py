@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import codecs
+import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,14 +13,12 @@ from typing import Any
 from urllib.parse import quote
 
 from aiohttp import web
-from pydantic import ValidationError
 
-from ..client.caller import Caller, new_id
+from ..client.caller import NO_WORKER_S, Caller, new_id
 from ..schemas import fingerprint, prompts, wire
-from ..schemas.control import ALIVE_S
 from ..schemas.dialects import DIALECTS
 from ..schemas.dialects.base import Dialect
-from ..schemas.errors import Refusal, describe
+from ..schemas.errors import Refusal
 from ..schemas.plan import Plan, Planner
 from ..schemas.settings import Settings
 from ..schemas.wire import WireReply
@@ -28,8 +28,7 @@ from .bodies import Hold
 from .responses import json_response, reply_headers, respond, respond_streaming
 
 JOBS = "/v1/jobs/"
-# Longer than it takes to replace a dead worker.
-_NO_WORKER_S = 6 * ALIVE_S
+_ASKS_FOR_STREAM = re.compile(rb'"stream"\s*:\s*true')
 _VECTOR_BYTES = 24_000
 
 
@@ -65,35 +64,33 @@ class Calls:
             fingerprint.canonical(fingerprint.parse(body))  # Refuses what cannot be rewritten.
             body = fingerprint.outgoing(body, model)
         found = headers.relevant(request, _relevant_names(planner))
-        if b'"stream"' in body or "stream" in url:
+        streaming_url = ":stream" in url
+        as_array = streaming_url and request.query.get("alt") != "sse"
+        if streaming_url or _ASKS_FOR_STREAM.search(body):
             # For a stream, an SDK's timeout is the longest silence, not a deadline.
             found = tuple(each for each in found if each[0] not in headers.SDK_TIMEOUTS)
-        if (options := _usual_options(planner, identity, url, found)) is None:
-            plan = _plan(planner, headers.options_of(identity, found, planner.policy), url, body)
+        if not as_array and (usual := _usual_options(planner, identity, url, found)):
+            plan = planner.plan(usual, body)
         else:
-            plan = planner.plan(options, body)
+            options = headers.options_of(identity, found, planner.policy)
+            options |= {"url": url, "rendered": "array" if as_array else None}
+            plan = _plan(planner, options, body)
         self._admit(incoming, plan)
         if plan.terms.options.job:
             return await self._begin_job(incoming, plan)
         if not plan.stream:
             reply = await caller.call(plan, incoming.id, incoming.trace)
             return respond(reply, incoming.dialect, incoming.id)
-        as_array = plan.target.stream and request.query.get("alt") != "sse"
         runs = caller.stream(plan, incoming.id, incoming.trace)
         return await respond_streaming(request, runs, incoming.dialect, incoming.id, as_array)
 
     async def question(self, incoming: Incoming, identity: Identity) -> web.Response:
         request, planner = incoming.request, self._caller.planner
-        try:
-            question = prompts.Question.model_validate_json(await incoming.hold.read(request))
-        except ValidationError as error:
-            raise Refusal("invalid_request", describe(error)) from None
+        body = await incoming.hold.read(request)
+        question = prompts.read_question(body.removeprefix(codecs.BOM_UTF8))
         found = headers.relevant(request, _relevant_names(planner))
         options = headers.options_of(identity, found, planner.policy)
-        options |= {"job": None, "headers": None}
-        if options.get("timeout_s") is None:
-            options["timeout_s"] = prompts.TIMEOUT_S
-        plan = prompts.plan_question(planner, question, options)
+        plan = prompts.plan_question(planner, question, options | {"job": None, "headers": None})
         self._admit(incoming, plan)
         reply = await self._caller.call(plan, incoming.id, incoming.trace)
         if reply.error:
@@ -110,7 +107,7 @@ class Calls:
             self._check_workers(now)
         if plan.terms.options.job:
             return  # It can wait in Kafka for as long as it takes.
-        if now > self._worker_seen_at + _NO_WORKER_S:
+        if now > self._worker_seen_at + NO_WORKER_S:
             raise Refusal("unavailable", "No Carpool worker is running", retry_after_s=5)
         if self._swamped and plan.lane.name in self._swamped:
             raise Refusal("shed", "Too many requests are waiting for this model", retry_after_s=5)
@@ -174,11 +171,11 @@ def _usual_options(
     return wire.write_options(options | {"url": url})
 
 
-def _plan(planner: Planner, options: dict[str, Any], url: str, body: bytes) -> Plan:
+def _plan(planner: Planner, options: dict[str, Any], body: bytes) -> Plan:
     if options.get("job"):
         options["job"] = options.get("idempotency_key") or new_id()
     offered: dict[str, str] = options.pop("headers", {})
-    plan = planner.plan(wire.write_options(options | {"url": url}), body)
+    plan = planner.plan(wire.write_options(options), body)
     # Which headers are forwarded depends on the route, and that on the body.
     allowed = {name.lower() for name in planner.policy.routes[plan.lane.route].forward_headers}
     if forwarded := {name: value for name, value in offered.items() if name in allowed}:

@@ -11,10 +11,12 @@ from aiohttp import web
 
 from ..schemas import sse, wire
 from ..schemas.answer import STREAM
-from ..schemas.dialects.base import Dialect
+from ..schemas.dialects.base import Dialect, error_in
 from ..schemas.wire import WireReply
 
 _JSON = "application/json"
+# A socket's buffer copies what it cannot send yet, and one answer may be going to many callers.
+_SLICE_BYTES = 2**18
 # Carpool has already retried everything else, and an SDK's retries would multiply ours.
 _WORTH_RETRYING = ("shed", "unavailable", "request_timeout")
 
@@ -46,13 +48,22 @@ def reply_headers(reply: WireReply, request_id: str) -> dict[str, str]:
 
 
 def respond(reply: WireReply, dialect: Dialect, request_id: str) -> web.Response:
-    headers, body = reply_headers(reply, request_id), reply.content
+    headers, status = reply_headers(reply, request_id), reply.http_status or 200
+    if len(reply.body) > _SLICE_BYTES:
+        headers["content-length"] = str(len(reply.body))
+        return web.Response(status=status, body=_slices(memoryview(reply.body)), headers=headers)
+    body = reply.content
     if reply.error and not body:
         body = wire.encode(dialect.error(reply.error))
     elif reply.content_type:
         # A provider's error page must not run as a page of the gateway's.
         headers |= {"content-type": reply.content_type, "content-security-policy": "sandbox"}
-    return web.Response(status=reply.http_status or 200, body=body, headers=headers)
+    return web.Response(status=status, body=body, headers=headers)
+
+
+async def _slices(body: memoryview) -> AsyncGenerator[memoryview]:
+    for at in range(0, len(body), _SLICE_BYTES):
+        yield body[at : at + _SLICE_BYTES]
 
 
 async def respond_streaming(
@@ -62,8 +73,7 @@ async def respond_streaming(
     request_id: str,
     as_array: bool,
 ) -> web.StreamResponse:
-    """`as_array` is Gemini's stream without `alt=sse`: one JSON array that grows."""
-    response, separator = web.StreamResponse(), b"["
+    response, array = web.StreamResponse(), sse.Array() if as_array else None
     async with aclosing(runs):
         async for reply, chunk in runs:
             if not response.prepared:
@@ -73,10 +83,9 @@ async def respond_streaming(
                 response.headers["content-type"] = _JSON if as_array else STREAM
                 response.headers.update({"cache-control": "no-cache", "x-accel-buffering": "no"})
             if reply.error:
-                chunk = _error_event(reply, dialect)
-            if as_array:
-                items = b",\r\n".join(filter(None, map(sse.data_of, sse.Splitter().feed(chunk))))
-                chunk, separator = (separator + items, b",\r\n") if items else (b"", separator)
+                chunk = error_event(reply, dialect)
+            if array:
+                chunk = array.feed(chunk)
             try:
                 await response.prepare(request)
                 await response.write(chunk)
@@ -87,13 +96,13 @@ async def respond_streaming(
                 request.transport.close()
                 return response
     with suppress(ConnectionError):
-        await response.write_eof(b"]" if as_array else b"")
+        await response.write_eof(array.END if array else b"")
     return response
 
 
-def _error_event(reply: WireReply, dialect: Dialect) -> bytes:
+def error_event(reply: WireReply, dialect: Dialect) -> bytes:
     assert reply.error is not None
     # SDKs raise only on an event with `error` at its top, which a provider's own may lack.
-    theirs = reply.content
-    raises = theirs.startswith((b'{"error":{', b'{"error": {'))
-    return b"data: %b\n\n" % (theirs if raises else wire.encode(dialect.error(reply.error)))
+    theirs = error_in(reply.content)
+    error = {"error": theirs} if "message" in theirs else dialect.error(reply.error)
+    return b"data: %b\n\n" % wire.encode(error)

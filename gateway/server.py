@@ -8,9 +8,10 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ..schemas.environment import SetupError
+from ..schemas.metrics import Registry
 from ..schemas.settings import Gateway
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
@@ -21,7 +22,7 @@ _PROBES = frozenset(("/healthz", "/readyz", "/metrics"))
 class Server:
     """It listens first, so that a taken port is found at once. Parts are added as they start."""
 
-    registry: CollectorRegistry = field(default_factory=CollectorRegistry)
+    registry: Registry = field(default_factory=Registry)
     checks: list[Callable[[], bool]] = field(default_factory=list[Callable[[], bool]])
     handler: Handler | None = None
     started: bool = False
@@ -36,9 +37,14 @@ class Server:
     async def listening(
         self, host: str, port: int, tls: ssl.SSLContext | None, grace_s: float
     ) -> AsyncGenerator[None]:
-        # Cancelling the handler of a caller that hangs up is what withdraws its request.
         server = web.Server(
-            self._handle, access_log=None, handler_cancellation=True, keepalive_timeout=75
+            self._handle,
+            access_log=None,
+            keepalive_timeout=75,
+            # Cancelling the handler of a caller that hangs up is what withdraws its request.
+            handler_cancellation=True,
+            # Or aiohttp would go on inflating a refused body, with every other caller waiting.
+            auto_decompress=False,
         )
         runner = self._runner = web.ServerRunner(server, shutdown_timeout=grace_s)
         await runner.setup()

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from . import wire
+from . import fingerprint, wire
 from .dialects.base import Generation, Reading
+from .errors import Refusal, describe
 from .events import Name
 from .plan import Plan, Planner
 
@@ -25,14 +26,31 @@ class Question(BaseModel):
     temp: float | None = Field(default=None, ge=0, allow_inf_nan=False)
 
 
+def read_question(body: bytes) -> Question:
+    try:
+        return Question.model_validate(fingerprint.parse(body))
+    except ValidationError as error:
+        raise Refusal(
+            "invalid_request", f"{describe(error)}. Send model, prompt and temp"
+        ) from None
+
+
 def plan_question(planner: Planner, question: Question, options: Mapping[str, Any]) -> Plan:
+    if options.get("timeout_s") is None:
+        options = {**options, "timeout_s": TIMEOUT_S}
     terms = planner.terms(wire.write_options(options))
     dialect = planner.dialect_for(terms.tenant, question.model)
     url, body = dialect.prompt(question.model, question.prompt, question.temp)
-    return planner.plan(wire.write_options({**options, "url": url}), wire.encode(body))
+    return planner.plan(
+        wire.write_options({**options, "url": url, "rendered": "text"}), wire.encode(body)
+    )
 
 
 def answer_text(plan: Plan, body: bytes) -> str:
     assert isinstance(plan.target.endpoint, Generation)
     plan.target.endpoint.read(reading := Reading(), msgspec.json.decode(body), streamed=False)
-    return reading.texts.get(0, "")
+    text = reading.texts.get(0, "")
+    # A script would take an empty answer for "nothing to report".
+    if not text and (reading.cut or not reading.ended):
+        raise Refusal("bad_answer", "The model gave no text: it refused, or was cut off")
+    return text

@@ -22,6 +22,22 @@ class Splitter:
         return events
 
 
+class Array:
+    """Events as the items of one JSON array that grows: Gemini's stream without `alt=sse`."""
+
+    END = b"]"
+
+    def __init__(self) -> None:
+        self._splitter, self._separator = Splitter(), b"["
+
+    def feed(self, chunk: bytes) -> bytes:
+        pieces: list[bytes] = []
+        for data in filter(None, map(data_of, self._splitter.feed(chunk))):
+            pieces += self._separator, data
+            self._separator = b",\r\n"
+        return b"".join(pieces)
+
+
 def data_of(event: bytes) -> bytes:
     """An event's payload. Gemini sends an error as bare JSON, so that counts as one too."""
     if event.lstrip().startswith((b"{", b"[")):

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, cast
 
+import msgspec
+
 from ..errors import Fault, Refusal
 from ..fingerprint import Json, trim_edges
 from ..settings import Route
@@ -38,6 +40,16 @@ def is_zero(value: object) -> bool:
 def trim(holder: Json, key: str) -> None:
     if isinstance(text := holder.get(key), str):
         holder[key] = trim_edges(text)
+
+
+def error_in(body: bytes) -> Json:
+    """The error object, wherever this server puts it."""
+    try:
+        data = next(iter(objs(msgspec.json.decode(body))), obj(None))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return {}
+    error = data.get("error") or obj(data.get("response")).get("error")
+    return {"message": error} if isinstance(error, str) else obj(error) or data
 
 
 def descend(node: object) -> Iterator[Json]:
@@ -83,6 +95,8 @@ class Reading:
     tokens_out: int = 0
     texts: dict[int, str] = field(default_factory=dict[int, str])  # By choice.
     calls: dict[object, list[str]] = field(default_factory=dict[object, list[str]])  # Name, JSON.
+    # The number and id of the call that a fragment continues, by its choice and index.
+    last_calls: dict[object, tuple[int, str]] = field(default_factory=dict[object, tuple[int, str]])
     open_choices: set[int] = field(default_factory=set[int])
 
 

@@ -85,11 +85,11 @@ def _from_openapi(node: object) -> Json:
 
 
 def _stored(body: Json) -> str:
-    if _get(body, "cachedContent"):
+    if body.get("cachedContent") or body.get("cached_content"):
         return "cachedContent"
     if any(_get(tool, "fileSearch") is not None for tool in objs(body.get("tools"))):
         return "fileSearch"
-    uses_file = any(_get(node, "fileData") for node in descend(body))
+    uses_file = any(node.get("fileData") or node.get("file_data") for node in descend(body))
     return "fileData" if uses_file else ""
 
 

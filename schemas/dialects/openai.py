@@ -34,7 +34,12 @@ from .base import (
 # Tools that cannot act at the provider. Any other type might, so it is assumed to.
 _CALLER_TOOLS = ("function", "custom", "namespace", "computer", "local_shell", "apply_patch")
 _READING_TOOLS = ("web_search", "file_search", "clock")
-_STORED = ("file_id", "file_ids", "vector_store_ids", "container_id")
+_STORED = (
+    *("file_id", "file_ids", "vector_store_ids", "container_id", "skill_id"),
+    *("comparison_response_id", "cached_content", "cachedContent"),
+)
+# `extra_body` is where Gemini's OpenAI-compatible endpoint takes its own fields.
+_MAY_REFER = ("messages", "input", "prompt_cache_options", "extra_body")
 
 
 def _definitions(body: Json) -> list[Json]:
@@ -108,15 +113,18 @@ class _Text(Generation):
             if body.get(name):
                 return name
         hosted = [tool for tool in objs(body.get("tools")) if tool.get("type") != "function"]
-        for node in descend([body.get("messages"), body.get("input"), hosted]):
+        for node in descend([hosted, *map(body.get, _MAY_REFER)]):
             if found := next((name for name in _STORED if node.get(name)), None):
                 return found
             if isinstance(node.get("container"), str) or obj(node.get("audio")).get("id"):
                 return "a stored container or audio id"
         for item in objs(body.get("input")):
             # An item with an id but no content of its own is looked up at the provider.
-            whole = any(item.get(name) for name in ("content", "call_id", "encrypted_content"))
-            if item.get("id") and not whole:
+            looked_up = item.get("type") in ("item_reference", "reasoning")
+            own = (
+                ("encrypted_content",) if looked_up else ("content", "call_id", "encrypted_content")
+            )
+            if item.get("id") and not any(map(item.get, own)):
                 return "item_reference"
         return ""
 
@@ -165,11 +173,14 @@ class Chat(_Text):
         legacy = [{"index": 0, "function": call} for call in objs(message.get("function_call"))]
         for call in objs(message.get("tool_calls")) + legacy:
             if function := obj(call.get("function")):
-                name = text_of(function.get("name"))
-                # Without an index, a name starts a new call and a fragment continues the last.
-                unnumbered = len(reading.calls) - (0 if name else 1)
-                key = choice, count_of(call.get("index", unnumbered))
-                known = reading.calls.setdefault(key, [name, ""])
+                name, index = text_of(function.get("name")), call.get("index")
+                slot, call_id = (choice, count_of(index)), text_of(call.get("id"))
+                number, known_id = reading.last_calls.get(slot, (None, ""))
+                # Google leaves out the index or repeats it, so a name may also start a new call.
+                if number is None or (name and (index is None or call_id not in ("", known_id))):
+                    number = len(reading.calls)
+                    reading.last_calls[slot] = number, call_id
+                known = reading.calls.setdefault((choice, number), [name, ""])
                 known[1] += text_of(function.get("arguments"))
 
 
