@@ -1,0 +1,1 @@
+from tests.gateway.conftest import cluster, prompt, running, sim  # noqa: F401
