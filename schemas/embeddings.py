@@ -7,12 +7,19 @@ import re
 import msgspec
 
 from . import fingerprint
-from .dialects.base import Embedding, Vector
+from .dialects.base import Embedding, Vector, descend
+from .errors import Fault
 from .plan import Plan
-from .wire import NO_BODY, WireReply, encode
+from .wire import NO_BODY, WireReply, encode, failure
 
 _read_vector = msgspec.json.Decoder(Vector).decode
 _INPUT_ID = re.compile(r"(.*)#(\d+)/(\d+)", re.DOTALL)
+_DIMENSIONS = ("outputDimensionality", "output_dimensionality")
+MIXED = Fault(
+    "bad_answer",
+    "The vectors differ in width. If the model has changed under its name, run `carpool purge`",
+    retryable=False,
+)
 
 
 def split(plan: Plan) -> list[bytes]:
@@ -57,15 +64,35 @@ def summarise(plan: Plan, replies: list[WireReply]) -> WireReply:
         served=next(way for way in ("called", "joined", "cached") if way in ways),
         fingerprint=plan.fingerprint,
         tokens=(sum(reply.tokens[0] for reply in replies if reply.tokens), 0),
+        usd=sum(reply.usd or 0 for reply in replies) or None,
         reusable_until=None,
         body=NO_BODY,
     )
 
 
+def alike(plan: Plan, vectors: list[Vector]) -> bool:
+    """Whether inputs that asked alike have one width. They may come from different calls."""
+    if len({len(vector.packed) for vector in vectors}) == 1:
+        return True
+    endpoint = plan.target.endpoint
+    assert isinstance(endpoint, Embedding)
+    asked = [asked_width(each.value) for each in endpoint.inputs(fingerprint.parse(plan.body))]
+    sizes = (len(vector.packed) for vector in vectors)
+    return len(set(zip(asked, sizes, strict=True))) == len(set(asked))
+
+
+def asked_width(value: object) -> str | None:
+    """Gemini sets the width input by input."""
+    nodes = descend(value)
+    return next((str(node[name]) for node in nodes for name in _DIMENSIONS if name in node), None)
+
+
 def gather(plan: Plan, replies: list[WireReply]) -> WireReply:
     endpoint = plan.target.endpoint
     assert isinstance(endpoint, Embedding)
-    whole = summarise(plan, replies)
     vectors = [vector_of(reply) for reply in replies]
+    if not alike(plan, vectors):
+        return failure(MIXED, plan.fingerprint)
+    whole = summarise(plan, replies)
     whole.body = msgspec.Raw(render_vectors(endpoint, plan.shape, vectors))
     return whole

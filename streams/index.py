@@ -16,6 +16,7 @@ from ..schemas.cache import MIN_STAY_S
 from ..schemas.control import Purge
 
 _FORMAT = 1
+_EVICTED_BYTES = 2**18
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
@@ -35,8 +36,11 @@ INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (key) DO UPDATE SET
     at = excluded.at, expires = excluded.expires, pinned = excluded.pinned, value = excluded.value
 """
 _EVICT = """
-DELETE FROM answers WHERE rowid IN
-    (SELECT rowid FROM answers WHERE key >= ? AND NOT pinned ORDER BY key LIMIT ?)
+DELETE FROM answers WHERE rowid IN (
+    SELECT rowid FROM answers WHERE NOT pinned AND rowid >= coalesce(
+        (SELECT rowid FROM answers WHERE key >= ? ORDER BY key LIMIT 1), 0
+    ) ORDER BY rowid LIMIT ?
+)
 """
 _EXPIRE = """
 DELETE FROM answers WHERE rowid IN (SELECT rowid FROM answers WHERE expires < ? LIMIT 5000)
@@ -111,13 +115,18 @@ class SqliteIndex:
         ]
         with self._db:
             self._db.executemany(_PUT, rows)
-            # Keys are hashes, so this evicts at random. Evicting the oldest would make a scan
-            # that is slightly too large miss every time.
-            misses = 0
-            while self.size() > self._max_bytes and misses < 3:
-                start = os.urandom(4) if misses < 2 else b""
-                misses += not self._db.execute(_EVICT, (start, 1 + len(rows) // 50)).rowcount
+            self._make_room(sum(len(row[-1]) for row in rows) // len(rows))
         self._pending.clear()
+
+    def _make_room(self, row_bytes: int) -> None:
+        """Evict at random: with the oldest first, a scan a little too large would always miss.
+
+        Keys are hashes, so one picks a place. Its neighbours go too, which frees whole pages.
+        """
+        run, misses = 1 + min(_EVICTED_BYTES, self._max_bytes // 50) // row_bytes, 0
+        while self.size() > self._max_bytes and misses < 3:
+            start = os.urandom(4) if misses < 2 else None
+            misses += not self._db.execute(_EVICT, (start, run)).rowcount
 
     def size(self) -> int:
         pragmas = ("page_count", "freelist_count", "page_size")
