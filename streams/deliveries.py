@@ -130,8 +130,6 @@ class Deliveries:
             return  # Read twice.
         rivals = [(each.source.version, each.order) for each in others]
         if mark := self._world.answers.find(key, kept=True):
-            if mark.answer.first == record.offset and mark.answer.reusable:
-                return  # Finished before a crash.
             rivals.append((msgspec.json.decode(mark.answer.body), mark.answer.through))
         if any(delivery.precedes(*rival) for rival in rivals):
             return self._pass_over(delivery, _SUPERSEDED, now)
@@ -162,7 +160,10 @@ class Deliveries:
         assert delivery is not None
         entity.asking, entity.next = delivery, None
         # Kafka has this before it has the result, so no crash lets an older result follow that.
-        self._mark_latest(delivery, False, now)
+        version = wire.encode(delivery.source.version)
+        self._mark(
+            delivery, Answer(1, "mark", body=version, key=entity.key, through=delivery.order), now
+        )
         return delivery
 
     def _ask(self, delivery: Delivery, now: float) -> None:
@@ -216,11 +217,12 @@ class Deliveries:
         entity = self.entities[plan.terms.ticket]
         if entity.telling and entity.telling is not entity.trying:
             self._release(entity.telling)  # It was waiting to retry, and is now out of date.
-        entity.asking, entity.telling = None, delivery
+        entity.asking = None
         if delivery.hook.callback_url:
+            entity.telling = delivery
             self._call_back(delivery, now)
         else:
-            self._finish(entity, delivery, now)
+            self._release(delivery)
         self._advance(entity, now)
 
     # Calling back
@@ -255,14 +257,9 @@ class Deliveries:
             if failure:
                 why = fault("unavailable", f"The callback was not accepted: {failure}")
                 self._dead_letter(delivery, "callback", why, now)
-            self._finish(entity, delivery, now)
+            entity.telling = None
+            self._release(delivery)
             self._advance(entity, now)
-
-    def _finish(self, entity: Entity, delivery: Delivery, now: float) -> None:
-        if not entity.asking:
-            self._mark_latest(delivery, True, now)
-        self._release(delivery)
-        entity.telling = None
 
     # Bookkeeping
 
@@ -270,12 +267,6 @@ class Deliveries:
         mark.tenant, mark.pinned = delivery.plan.terms.tenant, True
         mark.at, mark.until = now, now + delivery.hook.remember_days * DAY_S
         self._post.store(mark, kept=True)
-
-    def _mark_latest(self, delivery: Delivery, finished: bool, now: float) -> None:
-        request, version = delivery.request, wire.encode(delivery.source.version)
-        mark = Answer(1, "mark", body=version, key=request.terms.ticket, reusable=finished)
-        mark.first, mark.through = request.offset, delivery.order
-        self._mark(delivery, mark, now)
 
     def _hold(self, delivery: Delivery, record: Record, size: int) -> None:
         delivery.held.append(held := Held.of(record))
@@ -287,7 +278,8 @@ class Deliveries:
         delivery.done = True
         self._world.memory.charge(delivery.lane, -delivery.size)
         for held in delivery.held:
-            self._partition.journal.finish(held)
+            # Found again without its result, it would be asked for again.
+            self._partition.journal.finish(held, urgent=delivery.result is not None)
 
     def _pass_over(self, delivery: Delivery, why: Fault, now: float) -> None:
         plan, outcome = delivery.plan, delivery.request.outcome(why.code)

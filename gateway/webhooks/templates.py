@@ -123,6 +123,7 @@ class Template:
         self._setting = setting
         try:
             tree = self._parse(source, sandbox)
+            tree.set_environment(sandbox)
             self.reads = meta.find_undeclared_variables(tree)
             _check(tree, self.reads, sandbox)
             tree = _Fields().visit(tree).set_lineno(1).set_environment(sandbox)
