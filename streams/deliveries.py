@@ -249,7 +249,9 @@ class Deliveries:
         if entity.telling and entity.telling is not delivery:
             self._release(delivery)
             self._call_back(entity.telling, now)
-        elif failure == PUT_OFF or (failure and age_s < delivery.hook.callback_retry_s):
+        elif failure == PUT_OFF:
+            self._timers.add(now + _SHORTEST_BACKOFF_S, self._call_back, delivery)
+        elif failure and age_s < delivery.hook.callback_retry_s:
             # The wait follows from the result's age, so it carries on through a restart.
             wait_s = min(max(_SHORTEST_BACKOFF_S, age_s / 2), _LONGEST_BACKOFF_S)
             self._timers.add(now + wait_s, self._call_back, delivery)

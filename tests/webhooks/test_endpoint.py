@@ -224,7 +224,7 @@ async def test_any_api_can_be_asked(world):
     assert [row["index"] for row in callback.reply["body"]["data"]] == [0, 1]
 
 
-async def test_a_providers_refusal_is_called_back_and_dead_lettered(world):
+async def test_a_providers_refusal_is_called_back_dead_lettered_and_redriven(world):
     cluster, provider, receiver = world
 
     async def refuse(call, request):
@@ -235,6 +235,11 @@ async def test_a_providers_refusal_is_called_back_and_dead_lettered(world):
     (callback,) = await receiver.has(1, "failing")
     assert (callback.reply["status"], callback.reply["http_status"]) == ("error", 400)
     assert [each["kind"] for each in await letters(cluster, "failing")] == ["webhook"]
+
+    provider.hook = None
+    ran = await cluster.cli("dlq", "redrive", "--all", "--code", callback.reply["error"]["code"])
+    assert ran.code == 0, ran.err
+    assert (await receiver.has(2, "failing"))[1].said == answer_for("refused")
 
 
 async def test_a_redirect_is_not_followed_and_the_callback_ends_as_a_dead_letter(world):

@@ -175,3 +175,30 @@ async def test_without_kafka_a_delivery_gets_503_and_its_retry_one_call(
             assert len({each.id for each in await receiver.has(1)}) == provider.stats.calls == 1
     finally:
         await asyncio.to_thread(broker.stop)
+
+
+@pytest.mark.long
+async def test_a_frozen_worker_that_wakes_sends_no_callback_after_its_successors(carpool, receiver):
+    own = hook(entity="{{ payload.id }}", quiet_ms=0, callback_url=receiver.url)
+    cluster = await carpool(webhooks={"w": own}, kafka_settings=QUICK_FAILOVER, processes=True)
+
+    async def send(text):
+        await deliver(cluster, "w", text, [{"id": id, "text": text} for id in range(20)])
+
+    def tried(text):
+        return [each for each in receiver.tries if each.said == answer_for(text)]
+
+    receiver.status = 500
+    await send("old")
+    await eventually(lambda: len(tried("old")) >= 40)
+    frozen = cluster.workers[0]
+    frozen.signal(signal.SIGSTOP)
+    await send("new")
+    await cluster.add_worker()
+    await eventually(lambda: len({each.id for each in tried("new")}) == 20)
+    receiver.status, before = 200, len(tried("old"))
+    frozen.signal(signal.SIGCONT)
+
+    await cluster.balanced(2)
+    await eventually(lambda: len({each.id for each in receiver.taken()}) >= 20)
+    assert len(tried("old")) == before
