@@ -70,7 +70,8 @@ def ask(
         answer = _through_gateway(url, body, workload, timeout_s)
     else:
         answer = _through_kafka(body, workload, timeout_s, tenant, config, upstream, data_dir)
-    print(_inert(answer) if sys.stdout.isatty() else answer)
+    # As bytes, since a runner's locale may be ASCII.
+    typer.echo((_inert(answer) if sys.stdout.isatty() else answer).encode())
 
 
 def _through_gateway(url: str, body: bytes, workload: str | None, timeout_s: float) -> str:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from binascii import a2b_base64
 from typing import Any, cast
 from urllib.parse import quote
+
+import msgspec
 
 from ..errors import Fault
 from ..fingerprint import Json
@@ -279,7 +280,7 @@ class Embeddings(Embedding):
         numbered = any("index" in row for row in rows)
         by_index = {row.get("index", 0 if numbered else n): row for n, row in enumerate(rows)}
         found = [by_index[index]["embedding"] for index in range(len(rows))]
-        packed = [a2b_base64(v, strict_mode=True) if isinstance(v, str) else pack(v) for v in found]
+        packed = [msgspec.convert(v, bytes) if isinstance(v, str) else pack(v) for v in found]
         usage = obj(data.get("usage"))
         tokens = count_of(usage.get("prompt_tokens") or usage.get("total_tokens"))
         return packed, tokens, text_of(data.get("model"))

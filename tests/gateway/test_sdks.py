@@ -294,6 +294,7 @@ def with_langchain(sdk):
         base_url=str(sdk.base_url),
         api_key=sdk.api_key,
         default_headers=headers,
+        http_async_client=sdk._client,  # One that gets closed.
     )
     return model.with_structured_output(Invoice).ainvoke
 

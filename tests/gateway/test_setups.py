@@ -4,16 +4,16 @@ import asyncio
 import ssl
 import subprocess
 
-import httpx
 import openai
 import pytest
 
 from carpool.cli.parts import serving
 from carpool.cli.simulator import answer_for
 from carpool.client import caller
+from carpool.gateway import calls
 from carpool.schemas.environment import SetupError
 from carpool.schemas.settings import Settings
-from tests.cluster import CHAT, chat, said
+from tests.cluster import CHAT, chat, eventually, said
 from tests.gateway.conftest import ACME, KEYS
 from tests.gateway.helpers import finished, hold, hold_after, openai_sdk, text_of
 
@@ -126,7 +126,7 @@ async def test_a_stopping_gateway_lets_streams_finish_or_cuts_them_loudly(carpoo
     await cluster.add_gateway()
     cut, _ = await begin_streams(cluster, provider)
     await cluster.gateways.pop().stop()
-    with pytest.raises((openai.APIError, httpx.RemoteProtocolError)):
+    with pytest.raises(openai.APIError):
         await anext(cut)
 
     cluster.configure(grace_s=30)
@@ -138,3 +138,36 @@ async def test_a_stopping_gateway_lets_streams_finish_or_cuts_them_loudly(carpoo
     release.set()
     assert text_of([chunk async for chunk in stream]) == answer_for("b")
     await stopping
+
+
+async def test_streams_outlive_a_rolling_restart_of_their_worker(carpool, provider):
+    cluster = await carpool(grace_s=60)
+    streams = await begin_streams(cluster, provider)
+    stopping = asyncio.create_task(cluster.workers.pop().stop())
+    await cluster.add_worker()
+    await cluster.balanced(1)
+    provider.release.set()
+    rests = [text_of([chunk async for chunk in stream]) for stream in streams]
+    await stopping
+
+    assert rests == ["".join(call.pieces()[2:]) for call in provider.calls]
+
+
+async def test_a_backlog_and_a_lack_of_workers_are_503s(carpool, provider, monkeypatch):
+    cluster = await carpool(worker={"memory_mb": 1}, gateway={"max_backlog": 5}, grace_s=0.1)
+    hold(provider)
+    bodies = [chat(f"{n} " + "x" * 100_000) for n in range(20)]
+    await cluster.produce(*({"id": "r", "caller": "c", "url": CHAT, "body": b} for b in bodies))
+
+    async def refused_as(code):
+        got = await cluster.post(CHAT, chat("a"), {"x-carpool-timeout-s": "0.1"})
+        return got.json["error"]["code"] == code and got
+
+    shed = await eventually(lambda: refused_as("shed"))
+    await cluster.workers.pop().stop()
+    monkeypatch.setattr(calls, "NO_WORKER_S", 0.1)
+    unserved = await eventually(lambda: refused_as("unavailable"))
+
+    assert [(each.status, "retry-after" in each.headers) for each in (shed, unserved)] == [
+        (503, True)
+    ] * 2
