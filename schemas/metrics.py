@@ -13,7 +13,6 @@ from typing import Literal, NamedTuple
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import Metric
-from prometheus_client.utils import floatToGoString
 
 from .audit import SERVED, AuditRecord
 from .errors import CODES
@@ -22,7 +21,7 @@ from .tally import Tally
 # The route of a request that ended before it had one. No real route can have this name.
 NO_ROUTE = "(none)"
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 3600)
-_BOUNDS = (*map(floatToGoString, _SECONDS), "+Inf")
+_BOUNDS = (*(str(float(bound)) for bound in _SECONDS), "+Inf")
 
 
 class Definition(NamedTuple):
@@ -36,8 +35,8 @@ _ROUTE = ("route",)
 # fmt: off
 METRICS = {
     "carpool_requests_total": Definition("counter", ("route", "result"), "both",
-        "Requests, by how they ended: called, joined, cached, error, expired, shed, cancelled, "
-        "or for a webhook duplicate or superseded."),
+        "Requests, by how they ended: called, joined, cached, error, expired, shed or cancelled; "
+        "for a webhook also duplicate or superseded; for a job's poll, pending or polled."),
     "carpool_request_errors_total": Definition("counter", ("route", "code"), "both",
         "Requests that ended with the result error, by the error's code."),
     "carpool_joined_callers_total": Definition("counter", _ROUTE, "worker",
@@ -54,7 +53,7 @@ METRICS = {
         "Flights, by how they ended: answered, cached (answered and kept), failed or abandoned."),
     "carpool_attempts_total": Definition("counter", ("route", "result"), "worker",
         "Attempts, by how they ended: answered, throttled, exhausted, rejected, violated, failed, "
-        "split, cancelled or unsent."),
+        "split, probe, cancelled or unsent."),
     "carpool_provider_calls_total": Definition("counter", _ROUTE, "worker",
         "Attempts that reached the provider. A batch of embeddings is one."),
     "carpool_provider_429_total": Definition("counter", _ROUTE, "worker",

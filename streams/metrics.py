@@ -77,7 +77,9 @@ class Metrics(Collector):
             tally, labels = self._requests.tallies[name], (name,)
             yield "carpool_joined_callers_total", labels, route.joined
             yield from each("carpool_unshared_duplicates_total", name, route.unshared, REASONS)
-            yield from each("carpool_ended_flights_total", name, route.actions, ("answered", "failed"))
+            yield from each(
+                "carpool_ended_flights_total", name, route.actions, ("answered", "failed")
+            )
             yield from each("carpool_attempts_total", name, tally.attempts, ("answered",))
             yield "carpool_provider_calls_total", labels, tally.calls
             yield "carpool_provider_429_total", labels, tally.throttled

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -23,7 +23,11 @@ def route_rows(
 ) -> list[dict[str, Any]]:
     """A row for each of the busiest models on a route, and one for each idle route."""
     reports = {name: defaultdict[str, list[QuotaReport]](list) for name in names}
+    parked = Counter[tuple[str, str]]()
     for worker in cluster.workers(now):
+        for lane, count in worker.backlog.items():
+            name, _tenant, _priority, model = lane.split(" ", 3)
+            parked[name, model] += count
         for quota in worker.quotas:
             if quota.route in reports:
                 reports[quota.route][quota.model].append(quota)
@@ -43,7 +47,7 @@ def route_rows(
             "calls_today": cluster.totals.get(day_account("calls", name, model, zone, now), 0),
             "usd_today": cluster.totals.get(day_account("usd", name, model, zone, now), 0),
             "running": sum(each.running for each in quotas),
-            "waiting": sum(each.waiting for each in quotas),
+            "waiting": sum(each.waiting for each in quotas) + parked[name, model],
             "paused_s": max([0, *(each.paused_until - now for each in quotas)]),
             "exhausted": any(each.exhausted for each in quotas),
             "down": any(each.down for each in quotas),

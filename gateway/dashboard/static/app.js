@@ -4,8 +4,8 @@ import * as views from "./views.js";
 
 const POLL_MS = 2000;
 const HINTS = {
-  id: "An id, as in the x-request-id header",
-  caller: "A caller id; end with * for any rest",
+  id: "As in x-request-id",
+  caller: "A caller, or its start and *",
   fingerprint: "A fingerprint, or its start",
 };
 const $ = (selector) => document.querySelector(selector);
@@ -86,7 +86,8 @@ async function poll() {
 async function lookUp() {
   show("#found", views.empty("Searching the audit topic…"));
   try {
-    show("#found", views.found(await ask("look-up", { [$("#by").value]: $("#wanted").value.trim() })));
+    const query = { [$("#by").value]: $("#wanted").value.trim() };
+    show("#found", views.found(await ask("look-up", query)));
   } catch (error) {
     if (error.name !== "AbortError") show("#found", views.empty(reason(error)));
   }

@@ -11,7 +11,8 @@ function el(name, ...children) {
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 }).format;
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const count = (n) => (n < 1e6 ? whole(n) : compact.format(n));
-const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
+const counted = (n, word) => `${count(n)}\u00a0${word}`;
+const plural = (n, noun) => counted(n, n === 1 ? noun : `${noun}s`);
 const joined = (...parts) => parts.filter(Boolean).join(" · ");
 const sum = (numbers) => numbers.reduce((a, b) => a + (b ?? 0), 0);
 const date = (at) => new Date(at * 1000);
@@ -45,7 +46,8 @@ function table(name, columns, rows) {
     return element;
   };
   const line = (tag, cells) => el("tr", cells.map((content, i) => cell(tag, i, content)));
-  return el(name, el("thead", line("th", headings)), el("tbody", rows.map((row) => line("td", row))));
+  const body = el("tbody", rows.map((row) => line("td", row)));
+  return el(name, el("thead", line("th", headings)), body);
 }
 
 export function cluster({ cluster: { workers, flights, waiters } }) {
@@ -59,11 +61,12 @@ export function totals({ totals: t, priced }) {
   const known = priced || t.usd || t.avoided_usd;
   const tile = (title, figure, note) =>
     el("div.card", el("dt", title), el("dd.figure", figure), el("dd.hint", note));
-  const served = `${count(called + together + cached)} answered`;
+  const served = counted(called + together + cached, "answered");
+  const shared = joined(counted(together, "joined"), counted(cached, "cached"));
   return [
-    tile("Requests", count(t.requests), joined(served, failed && `${count(failed)} failed`)),
+    tile("Requests", count(t.requests), joined(served, failed && counted(failed, "failed"))),
     tile("Provider calls", count(t.calls), `${count(t.throttled)} answered with 429`),
-    tile("Calls avoided", count(t.avoided_calls), `${count(together)} joined · ${count(cached)} cached`),
+    tile("Calls avoided", count(t.avoided_calls), shared),
     tile("Tokens avoided", count(t.avoided_tokens), `${count(tokens)} used`),
     known
       ? tile("Cost avoided", money(t.avoided_usd), `${money(t.usd)} spent`)
@@ -105,16 +108,20 @@ function usage(used, limit, format = count) {
   return el("div", `${format(used)} of ${format(limit)}`, el("div.meter", fill));
 }
 
-function state({ down, exhausted, paused_s }) {
+function state({ down, exhausted, paused_s, calls_today, usd_today }, limits) {
   if (down) return el("span.state.bad", "Down");
+  if (calls_today >= (limits.rpd ?? Infinity) || usd_today >= (limits.usd_per_day ?? Infinity)) {
+    return el("span.state.bad", "Spent for today");
+  }
   if (!paused_s) return el("span.state.good", "Open");
   const left = duration(Math.ceil(paused_s));
-  return exhausted ? el("span.state.bad", `Spent for ${left}`) : el("span.state.warn", `Paused for ${left}`);
+  if (exhausted) return el("span.state.bad", `Spent; next try in ${left}`);
+  return el("span.state.warn", `Paused for ${left}`);
 }
 
 export function routes({ routes }) {
   const daily = routes.some((each) => each.limits.rpd || each.limits.usd_per_day);
-  const columns = { Route: "", State: "short", "Calls a minute": "", "Tokens a minute": "" };
+  const columns = { Route: "long", State: "short", "Calls a minute": "", "Tokens a minute": "" };
   Object.assign(columns, daily && { Today: "" }, { Running: "", Waiting: "" });
   const rows = routes.map(({ limits, ...each }) => {
     const today = [
@@ -123,7 +130,7 @@ export function routes({ routes }) {
     ].filter(Boolean);
     return [
       [el("b", each.route), " ", el("span.hint", each.model)],
-      state(each),
+      state(each, limits),
       usage(each.calls, limits.rpm),
       usage(each.tokens, limits.tpm),
       ...(daily ? [today.length ? today : "–"] : []),
@@ -150,9 +157,10 @@ export function unshared({ unshared }) {
     const about = joined(key.tenant, key.model, plural(key.count, "duplicate"));
     return el("p", link("fingerprint", key.fingerprint), " ", el("span.hint", about));
   };
-  return unshared.map(({ reason, why, count: n, keys }) =>
-    el("article", el("p", el("b", plural(n, "duplicate")), " ", el("code.warn", reason)), el("p", why), keys.map(example)),
-  );
+  return unshared.map(({ reason, why, count: n, keys }) => {
+    const title = el("p", el("b", plural(n, "duplicate")), " ", el("code.warn", reason));
+    return el("article", title, el("p", why), keys.map(example));
+  });
 }
 
 export function deadLetters({ dead_letters: letters, totals }) {
@@ -198,11 +206,9 @@ function story({ record: r, requests, more }) {
   };
   const lines = (values) => el("dd", values.filter(Boolean).map((value) => el("div", value)));
   const about = el("span.hint", joined(r.tenant, r.route, r.model, r.url));
-  return el(
-    "article",
-    el("p", el("b", date(r.at).toLocaleString()), " ", about),
-    el("dl", Object.entries(facts).flatMap(([name, values]) => (values ? [el("dt", name), lines(values)] : []))),
-  );
+  const known = Object.entries(facts).filter(([, values]) => values);
+  const list = el("dl", known.flatMap(([name, values]) => [el("dt", name), lines(values)]));
+  return el("article", el("p", el("b", date(r.at).toLocaleString()), " ", about), list);
 }
 
 export function found({ stories, note }) {
