@@ -7,7 +7,8 @@ import typer
 from . import ask, demo, dlq, doctor, explain, files, history, init, purge, serve
 
 app = typer.Typer(
-    help="Equivalent AI requests share one provider call, across replicas and through crashes.",
+    help="Equivalent AI requests share one provider call, across replicas and through crashes."
+    "\n\nNew here? Try `carpool demo`, then `carpool up`.",
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,

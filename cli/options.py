@@ -13,15 +13,26 @@ Config = Annotated[
 ]
 DataDir = Annotated[
     Path | None,
-    Option(envvar="CARPOOL_DATA_DIR", help="For the embedded broker and the workers' indexes."),
+    Option(
+        envvar="CARPOOL_DATA_DIR",
+        help="For the embedded broker and the workers' indexes. Default: one for your user.",
+    ),
 ]
 Host = Annotated[str, Option(envvar="CARPOOL_HOST", help="The address to listen on.")]
-Port = Annotated[int, Option(envvar="CARPOOL_PORT", ge=0, le=65535, help="0 takes a free one.")]
+Port = Annotated[
+    int,
+    Option(
+        envvar="CARPOOL_PORT", ge=0, le=65535, help="The port to listen on. 0 takes a free one."
+    ),
+]
 Upstream = Annotated[
-    str | None, Option(help="A provider's base URL, in place of the settings' routes.")
+    str | None,
+    Option(help="A provider's base URL, in place of the routes. Its key: CARPOOL_UPSTREAM_KEY."),
 ]
 Workload = Annotated[str | None, Option(help="Sharing rules: extraction, rag, ci, or your own.")]
-Tenant = Annotated[str | None, Option(help="Needed when there are several.")]
+Tenant = Annotated[
+    str | None, Option(help="Whose requests these are. Needed when there are several.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
 
 LOOPBACK = "127.0.0.1"

@@ -25,6 +25,7 @@ _PAGE = 4096
 _MAX_PAGES = 128
 _MAX_NAMES = 4096
 _PACED_BYTES = 2**17
+_PACED_RECORDS = 200
 
 # Awaited after each short run, by a process that has other work to do.
 Pace = Callable[[], Awaitable[None]]
@@ -153,8 +154,9 @@ class History:
                 ends = await reader.offsets_at(topic, times)
             async with aclosing(reader.scan(topic, starts, ends)) as runs:
                 async for run in runs:
-                    if records := await self._sift(run):
-                        yield records
+                    for part in self._parts(run):
+                        if records := await self._sift(part):
+                            yield records
 
     async def follow(self) -> AsyncGenerator[list[AuditRecord]]:
         """What is written after the end of `scan`, which must have finished. It never ends."""
@@ -164,8 +166,15 @@ class History:
             aclosing(reader.follow(starts)) as runs,
         ):
             async for _, run in runs:
-                if records := await self._sift(run):
-                    yield records
+                for part in self._parts(run):
+                    if records := await self._sift(part):
+                        yield records
+
+    def _parts(self, run: list[Record]) -> list[list[Record]]:
+        """Kafka sends a whole batch, however few bytes are asked for."""
+        if not self._pace:
+            return [run]
+        return [run[n : n + _PACED_RECORDS] for n in range(0, len(run), _PACED_RECORDS)]
 
     def _reader(self, following: bool) -> Reader:
         limit = {"max_bytes": _PACED_BYTES} if self._pace else {}

@@ -30,6 +30,9 @@ class Source(BaseModel):
     event: Name | None = None
     entity: Name | None = None
     version: int | float | None = Field(default=None, description="A time is in Unix seconds.")
+    sequence: int | None = Field(
+        default=None, description="On a result: orders an entity's events if `version` does not."
+    )
     redrive_of: int | None = Field(
         default=None, description="On a redriven delivery, the offset that it first had."
     )

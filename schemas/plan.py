@@ -119,7 +119,7 @@ class Planner:
         if plan is None:
             plan = self._plan(self.terms(options), body)
             size = len(options) + len(body) + len(plan.value) + _PLAN_BYTES
-            if size < _MEMO_BYTES // 8:
+            if size < _MEMO_BYTES // 8 and not plan.terms.options.source:
                 self._plans_bytes += size
                 if self._plans_bytes > _MEMO_BYTES:
                     self._plans, self._plans_bytes = {}, size

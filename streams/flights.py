@@ -101,7 +101,8 @@ class Flights:
         self.join(flight, plan, waiter, now)
         if plan.terms.ticket:
             # Its work goes on if the caller hangs up, so that a retry finds the answer.
-            deadline = max(waiter.deadline, now + self._world.settings.timeout_s)
+            spare_s = 0 if plan.terms.options.job else self._world.settings.timeout_s
+            deadline = max(waiter.deadline + 0.001, now + spare_s)
             self.join(flight, plan, Waiter(waiter.offset, KEEPER, key, deadline, plan.terms), now)
         window_ms = plan.terms.sharing.window_ms
         if window_ms and key == plan.fingerprint:

@@ -126,6 +126,9 @@ class Partition:
         own = self.flights
         if waiter.deadline <= now:
             own.refuse(plan, waiter, flights.EXPIRED, now)
+            job = plan.terms.options.job
+            if job and key not in own.by_key and not self.world.answers.find(key, kept=True):
+                self.tickets.end(plan.terms, flights.EXPIRED, now)
         elif own.early_cancels and own.early_cancels.pop(waiter.identity, -1) >= record.timestamp:
             own.refuse(plan, waiter, flights.CANCELLED, now)
         elif not own.answer_at_once(key, plan, waiter, now) and self.admits(

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 
 from ..schemas import embeddings, wire
 from ..schemas.answer import failed, from_reply
-from ..schemas.errors import Refusal, fault
-from ..schemas.plan import Plan
+from ..schemas.errors import Fault, Refusal, fault
+from ..schemas.plan import Plan, Terms
 from ..schemas.records import Record
+from ..schemas.settings import DAY_S
 from ..schemas.topics import partition_of
 from ..schemas.wire import TICKET, Parts, WireReply
 from .flight import Flight, Waiter
@@ -131,6 +132,14 @@ class Tickets:
         for held in flight.children.held if flight.children else ():
             self._partition.journal.finish(held)
 
+    def end(self, terms: Terms, why: Fault, now: float) -> None:
+        """Keep the outcome of a job that never had a flight, for its polls."""
+        answer = failed(why)
+        answer.key, answer.tenant, answer.pinned = terms.ticket, terms.tenant, True
+        answer.flight = next(self._world.ids)
+        answer.at, answer.until = now, now + max(DAY_S, self._world.settings.job_timeout_s)
+        self._post.store(answer, kept=True)
+
     def ask(self, asker: Waiter, now: float) -> None:
         """Answer a poll of a job, or cancel the job and then answer."""
         partition, terms = self._partition, asker.terms
@@ -151,11 +160,7 @@ class Tickets:
         reply = WireReply(1, "", "", "pending", http_status=202)
         reply.fingerprint = flight.plan.fingerprint if flight else None
         if cancel:
-            answer = failed(CANCELLED)
-            answer.key, answer.tenant, answer.pinned = terms.ticket, terms.tenant, True
-            answer.flight = next(self._world.ids)
-            answer.at, answer.until = now, now + self._world.settings.job_timeout_s
-            self._post.store(answer, kept=True)
+            self.end(terms, CANCELLED, now)
             reply = wire.failure(CANCELLED)
             partition.audit.unanswered(terms.tenant, asker.outcome("cancelled"), CANCELLED, now)
         else:
