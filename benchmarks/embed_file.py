@@ -40,12 +40,12 @@ def _check(path, seed, rows, changed):
 
 
 async def _peaks(command, processes, folder):
-    """The most memory that each process holds, and the largest work file, in MiB."""
+    """The most memory that each process holds, and the largest work folder, in MiB."""
     peaks = [0] * (len(processes) + 1)
     while command.returncode is None:
         with suppress(psutil.Error, OSError):
             sizes = [each.memory_info().rss for each in processes]
-            sizes.append(sum(path.stat().st_size for path in folder.glob("*.work")))
+            sizes.append(sum(path.stat().st_size for path in folder.glob("*.work/*")))
             peaks = list(map(max, peaks, sizes))
         await asyncio.sleep(0.1)
     return [round(peak / 2**20) for peak in peaks]
@@ -93,7 +93,7 @@ async def _embed(cluster, provider, case, seed, rows, changed=False):
         "command_peak_mb": command_mb,
         "worker_peak_mb": worker_mb,
         "out_mb": round(out.stat().st_size / 2**20),
-        "work_file_mb": work_mb,
+        "work_folder_mb": work_mb,
         "store_mb": round(sum(path.stat().st_size for path in folder.glob("index/*")) / 2**20),
         "topics_mb": await _topics_mb(cluster),
     }

@@ -12,12 +12,11 @@ import msgspec
 
 from ..schemas import fingerprint
 from ..schemas.answer import Answer
-from ..schemas.dialects.base import Embedding, text_of
+from ..schemas.dialects.base import Embedding, error_in, text_of
 from ..schemas.embeddings import asked_width
 from ..schemas.fingerprint import Json
 from ..schemas.plan import Plan
 from ..schemas.settings import Limits, Route
-from . import signals
 from .call import Result
 
 _TOO_MANY_INPUTS = re.compile(
@@ -134,13 +133,13 @@ def may_blame_an_input(result: Result) -> bool:
     answer = result.answer
     if result.kind == "violated" or (answer.error and answer.error.code == "bad_answer"):
         return result.kind != "failed"
-    param = text_of(signals.error_in(answer.body).get("param"))
+    param = text_of(error_in(answer.body).get("param"))
     about_inputs = not param or "input" in param
     return result.kind == "rejected" and answer.http_status not in (404, 502) and about_inputs
 
 
 def _message(result: Result) -> str:
-    return text_of(signals.error_in(result.answer.body).get("message"))[:2000]
+    return text_of(error_in(result.answer.body).get("message"))[:2000]
 
 
 def harmless(plan: Plan) -> Plan:

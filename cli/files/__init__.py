@@ -22,8 +22,8 @@ class Format(StrEnum):
 
 
 Encoding = Annotated[str, Option(help="Of FILE, such as cp1252 or utf-16.")]
-InFlight = Annotated[int, Option(min=1, help="The most inputs that wait for an answer at once.")]
-Priority = Annotated[int, Option(min=0, max=9, help="Other requests have 5, and go first.")]
+InFlight = Annotated[int, Option(ge=1, help="The most inputs that wait for an answer at once.")]
+Priority = Annotated[int, Option(ge=0, le=9, help="Other requests have 5, and go first.")]
 _PRIORITY = 4
 
 
@@ -36,7 +36,7 @@ def embed(
     id_column: Annotated[
         str | None, Option(help="Default: id if there is one, else the row's number.")
     ] = None,
-    dimensions: Annotated[int | None, Option(min=1, help="For models that can shorten.")] = None,
+    dimensions: Annotated[int | None, Option(ge=1, help="For models that can shorten.")] = None,
     task_type: Annotated[str | None, Option(help="For Gemini, such as RETRIEVAL_DOCUMENT.")] = None,
     format: Annotated[Format | None, Option(help="Default: by the ending of FILE.")] = None,
     encoding: Encoding = "utf-8",

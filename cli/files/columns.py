@@ -56,7 +56,7 @@ def checked(line: int, row_id: object, text: object) -> Text | Bad:
     if not is_decoded(str(row_id)):
         return Bad(line, NOT_DECODED)
     if text is None or (isinstance(text, str) and not text.strip()):
-        return Bad(line, "The text is empty", row_id)
+        return Bad(line, "The text is empty or missing", row_id)
     if not isinstance(text, str):
         return Bad(line, "The text is not a string", row_id)
     return Text(line, row_id, text) if is_decoded(text) else Bad(line, NOT_DECODED, row_id)

@@ -1,6 +1,6 @@
-"""Getting an answer for every row into the work file, with only so many in flight.
+"""Getting an answer for every row into the work folder, with only so many in flight.
 
-Requests go out under the work file's own caller name, and the file records how far the replies
+Requests go out under the work folder's own caller name, and its index records how far the replies
 topic has been read. So what is answered after an interruption waits in Kafka for the next run.
 """
 
@@ -18,9 +18,8 @@ from ...client.caller import Caller
 from ...client.exchange import BROKEN
 from ...client.reader import Reader
 from ...client.tasks import end
-from ...dispatch import signals
 from ...schemas import embeddings, fingerprint, wire
-from ...schemas.dialects.base import text_of
+from ...schemas.dialects.base import error_in, text_of
 from ...schemas.environment import SetupError
 from ...schemas.errors import Fault
 from ...schemas.plan import Lane, Plan
@@ -34,7 +33,8 @@ from .work import Row, Stored, Work
 _KEY_CHARS = 32
 _IN_FLIGHT_BYTES = 64 * 2**20
 _ROWS_PER_TURN = 1024
-_SAVE_S = 1
+# Replies since the last save are read from Kafka again, so a long gap loses nothing.
+_SAVE_S = 5
 _SKEW_S = 60
 # Longer than it takes to replace a dead worker.
 _PATIENCE_S = 45
@@ -130,7 +130,7 @@ class Fetcher:
         while len(self._pending) > count or self._pending_bytes > size:
             self._heard.clear()
             with suppress(TimeoutError):
-                async with asyncio.timeout(_SAVE_S):
+                async with asyncio.timeout(1):
                     await self._heard.wait()
             self._check()
 
@@ -141,10 +141,10 @@ class Fetcher:
         if now > self._saved_at + _SAVE_S:
             self._work.save()
             self._saved_at = time.monotonic()
-            if self._caller.has_workers():
-                self._served_at = now
-            elif now > self._served_at + _PATIENCE_S:
-                raise SetupError(f"No worker has been heard from for {_PATIENCE_S} s")
+        if self._caller.has_workers():
+            self._served_at = now
+        elif now > self._served_at + _PATIENCE_S:
+            raise SetupError(f"No worker has been heard from for {_PATIENCE_S} s")
 
     async def _read(self, reader: Reader, partition: int, start: int) -> None:
         async for _, run in reader.follow({(self._topic, partition): start}):
@@ -209,7 +209,7 @@ def _key(plan: Plan, row_id: object) -> str:
 
 def _explained(reply: WireReply, why: Fault) -> Fault:
     """The fault with the provider's own words, which Carpool keeps out of its messages."""
-    said = text_of(signals.error_in(reply.content).get("message"))[:500]
+    said = text_of(error_in(reply.content).get("message"))[:500]
     return msgspec.structs.replace(why, message=f"{why.message}: {said}") if said else why
 
 

@@ -35,7 +35,8 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
         with path.open(encoding=codec, errors="surrogateescape") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_BODY_BYTES), ""), 1):
-                if number == 1 and ("\0" in line or not is_decoded(line)):
+                # Half of UTF-16 reads as valid UTF-8, with a NUL beside each letter.
+                if number == 1 and (4 * line.count("\0") > len(line) or not is_decoded(line)):
                     raise UnicodeError
                 if len(line) == MAX_BODY_BYTES:
                     raise SetupError(f"{path}: line {number} is over {MAX_BODY_BYTES >> 20} MiB")

@@ -58,7 +58,7 @@ def write_parquet(file: BinaryIO, rows: Iterator[tuple[str | int, bytes]], numbe
     schema = arrow.schema([("id", id_type), ("embedding", arrow.list_(arrow.float32(), size // 4))])
     # Vectors neither repeat nor compress, so trying only takes time.
     plain = {"use_dictionary": False, "compression": "none", "write_statistics": ["id"]}
-    with parquet.ParquetWriter(file, schema, **plain) as writer:
+    with parquet.ParquetWriter(file, schema, write_batch_size=2**16, **plain) as writer:
         while group := list(islice(rows, min(_GROUP_ROWS, 1 + _GROUP_BYTES // size))):
             ids = [row_id if numbered else str(row_id) for row_id, _ in group]
             data = arrow.py_buffer(b"".join(vector for _, vector in group))

@@ -62,7 +62,7 @@ def run(
             keep = work.holds_anything() and (bool(summary.failed) or not summary.out)
             work.close(keep)
             if keep:
-                report.resumable(work.path)
+                report.resumable(work.folder)
     summary.seconds = round(time.monotonic() - began, 1)
     report.finish(as_json)
     raise typer.Exit(1 if summary.failed else 0)
@@ -162,4 +162,4 @@ def _disk_errors(out: Path) -> Generator[None]:
     try:
         yield
     except (OSError, sqlite3.DatabaseError) as error:
-        raise SetupError(f"Cannot write {out} or its work file: {error}") from None
+        raise SetupError(f"Cannot write {out} or its work folder: {error}") from None

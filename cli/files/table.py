@@ -74,7 +74,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def _split(line: str, separator: str) -> list[str]:
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), list[str]())
 
 
 def _find_header(top: list[str], text_column: str) -> _Header:
@@ -96,7 +96,8 @@ def _find_header(top: list[str], text_column: str) -> _Header:
                     names.pop()
                 header = _Header(number, separator, spaced, names)
                 candidates.append((named, len(names) if named else 0, -number, header))
-            widest, after_gap = max(widest, _filled(names)), not _filled(names)
+            remark = _filled(names) == 1 and line.startswith(("#", "sep="))
+            widest, after_gap = max(widest, _filled(names) - remark), not _filled(names)
     if not candidates:
         return _Header(0, _NO_SEPARATOR, False, [])
     return max(candidates, key=lambda each: (*each[:3], len(each[3].names)))[3]

@@ -1,4 +1,4 @@
-"""One cluster for all the tests here that do not restart or reconfigure it."""
+"""One cluster for the tests of a module that do not restart or reconfigure it."""
 
 import pytest
 import pytest_asyncio
@@ -8,7 +8,7 @@ from tests.cluster import Cluster
 from tests.ingestion.rig import Rig
 
 
-@pytest_asyncio.fixture(scope="package", loop_scope="package")
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def shared(kafka, tmp_path_factory):
     async with Simulator() as provider, Simulator() as gone:
         await gone.stop()

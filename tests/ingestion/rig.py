@@ -14,7 +14,7 @@ from tests.cluster import CARPOOL, Cluster, eventually
 
 EMBEDDINGS = "/v1/embeddings"
 WAYS = ("openai", "gemini", "client", "kafka", "kafka-gemini")
-on_the_shared_loop = pytest.mark.asyncio(loop_scope="package")
+on_the_shared_loop = pytest.mark.asyncio(loop_scope="module")
 
 
 class Failed(Exception):
@@ -44,6 +44,19 @@ def jsonl(path):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def corpus(folder, own):
+    rows = ({"id": f"doc-{n}", "text": text} for n, text in enumerate(own))
+    return write_jsonl(folder / "texts.jsonl", rows), folder / "vectors.jsonl"
+
+
+def expected(own):
+    return [{"id": f"doc-{n}", "embedding": each} for n, each in enumerate(vectors_for(own))]
+
+
+def command(source, out, *more, model="sim-embed"):
+    return "embed", source, "--model", model, "--out", out, *more
 
 
 def refusing(bad, status=400):

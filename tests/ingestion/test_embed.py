@@ -1,6 +1,5 @@
 """`carpool embed`, run as its users run it."""
 
-import asyncio
 import json
 import signal
 
@@ -9,30 +8,18 @@ import pyarrow.parquet
 import pytest
 
 from carpool.cli.simulator import floats_for, openai_error
-from tests.cluster import CARPOOL, eventually
 from tests.ingestion.rig import (
+    command,
+    corpus,
+    expected,
     jsonl,
     on_the_shared_loop,
     refusing,
     texts,
     vectors_for,
-    write_jsonl,
 )
 
 pytestmark = on_the_shared_loop
-
-
-def corpus(folder, own):
-    rows = ({"id": f"doc-{n}", "text": text} for n, text in enumerate(own))
-    return write_jsonl(folder / "texts.jsonl", rows), folder / "vectors.jsonl"
-
-
-def expected(own):
-    return [{"id": f"doc-{n}", "embedding": each} for n, each in enumerate(vectors_for(own))]
-
-
-def command(source, out, *more, model="sim-embed"):
-    return "embed", source, "--model", model, "--out", out, *more
 
 
 async def test_each_distinct_text_is_paid_for_once_and_rows_keep_their_order(rig, tmp_path):
@@ -170,29 +157,3 @@ async def test_a_wrong_output_is_refused_before_any_call(rig, tmp_path, out, sai
     ran = await rig.cluster.cli(*command(source, tmp_path / out))
     assert ran.code == 1 and said in ran.err
     assert list(tmp_path.iterdir()) == [source] and not rig.sent
-
-
-@pytest.mark.long
-async def test_with_no_carpool_running_it_starts_its_own_and_resumes(provider, tmp_path):
-    source, out = corpus(tmp_path, own := texts(400))
-    more = "--upstream", provider.url, "--data-dir", tmp_path / "data", "--in-flight", "40"
-    args = *CARPOOL, *command(source, out, *more)
-    held = []
-
-    async def hook(call, request):
-        if call.number == 8:
-            held.append(call)
-            await asyncio.Event().wait()
-
-    provider.hook = hook
-    process = await asyncio.create_subprocess_exec(*args, cwd=tmp_path)
-    try:
-        await eventually(lambda: held, 100)
-        await asyncio.sleep(2)  # For the other calls to end.
-    finally:
-        process.kill()
-        await process.wait()
-    process = await asyncio.create_subprocess_exec(*args, cwd=tmp_path)
-    assert await process.wait() == 0
-    assert jsonl(out) == expected(own)
-    assert provider.stats.inputs == 400

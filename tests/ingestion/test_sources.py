@@ -62,6 +62,7 @@ def test_jsonl_reads_the_same_however_it_was_saved(read, content):
 
 def test_rows_without_ids_are_numbered(read):
     assert read("a.csv", "text\none, two\n\nthree; four\n") == [(1, "one, two"), (2, "three; four")]
+    assert read("a.csv", "sep=,\n# Exported today\ntext\none\n") == [(1, "one")]
     assert read("a.jsonl", '{"text":"one"}\n{"text":" two"}\n') == [(1, "one"), (2, " two")]
     assert read("a.txt", "one\r\n\r\n two\u2028more\n") == [(1, "one"), (3, " two\u2028more")]
 

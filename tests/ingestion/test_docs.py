@@ -1,0 +1,39 @@
+"""The commands and settings in docs/ingestion.md."""
+
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import pyarrow.parquet
+
+from carpool.cli.simulator import answer_for
+from carpool.schemas.settings import Settings
+from tests.cluster import said
+from tests.ingestion.rig import jsonl, on_the_shared_loop, vectors_for
+
+ROOT = Path(__file__).parents[2]
+
+
+def blocks(language):
+    page = (ROOT / "docs" / "ingestion.md").read_text()
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+
+
+def test_its_settings_are_valid():
+    for text in (*blocks("toml"), (ROOT / "examples" / "rag" / "carpool.toml").read_text()):
+        assert Settings.model_validate(tomllib.loads(text)).routes["main"].embedding_ttl_s
+
+
+@on_the_shared_loop
+async def test_its_commands_run(rig):
+    folder = rig.cluster.folder
+    (folder / "texts.csv").write_text("id,text\na,First\nb,Second\n")
+    (folder / "requests.jsonl").write_text(*blocks("json"))
+    for line in "".join(blocks("sh")).splitlines():
+        ran = await rig.cluster.cli(*shlex.split(line)[1:])
+        assert ran.code == 0, ran.err
+    table = pyarrow.parquet.read_table(folder / "vectors.parquet").to_pydict()
+    assert table == {"id": ["a", "b"], "embedding": vectors_for(["First", "Second"])}
+    (answer,) = jsonl(folder / "answers.jsonl")
+    assert said(answer["response"]["body"]) == answer_for("Define entropy")
