@@ -45,7 +45,8 @@ class Accounts:
     def share_used(self, account: str, cap: float) -> float:
         """How much of our part of what is left is spent or held. At 1, no more calls may start.
 
-        Until the others have heard of it, each worker commits only an equal part of what is left.
+        Until the others have heard of it, a worker commits only half an equal part of what is
+        left. A whole part would be too much: some commit again before they hear from the rest.
         """
         reports = self._cluster.reports
         held = {worker: report.held.get(account, 0) for worker, report in reports.items()}
@@ -53,7 +54,8 @@ class Accounts:
         unheard = self._unechoed(account) + self.held.get(account, 0) - held.get(self._worker, 0)
         if unheard >= left:
             return 1
-        return unheard * len(reports.keys() | {self._worker}) / left if unheard > 0 else 0
+        workers = len(reports.keys() | {self._worker})
+        return unheard * (2 * workers if workers > 1 else 1) / left if unheard > 0 else 0
 
     def ledger(self, now: float) -> Ledger:
         self.changed = False

@@ -293,11 +293,12 @@ class Dispatcher(Generic[C]):
             return
         gate.swept_at, quota = now, gate.quota
         if quota.breaker.open_for_s(now) >= quota.route.outage_wait_s:
-            name = quota.step.route
-            why = fault("provider_unavailable", f"The route {name} is down or cannot be reached", 5)
-            for call in gate.queue:
-                if all(each.quota.down for each in self._open_gates(call, now)):
-                    self._owner.on_outage(call, why)
+            # Calls move between routes that are down, to whichever is probed next.
+            for call in [call for each in self.quotas if each.quota.down for call in each.queue]:
+                gates = self._open_gates(call, now)
+                if gate in gates and all(each.quota.down for each in gates):
+                    why = f"The route {call.plan.lane.route} is down or cannot be reached"
+                    self._owner.on_outage(call, fault("provider_unavailable", why, 5))
         self._reconsider(gate, now)
 
     def _finish(self, call: C, answer: Answer) -> None:

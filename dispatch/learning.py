@@ -9,8 +9,8 @@ from collections import deque
 class LearntRate:
     """The cluster's limit, where the provider shows it only by refusing.
 
-    The provider's allowance is empty at each refusal, so what it admitted between two of them is
-    its rate. We begin at that, then go ever faster until it refuses again.
+    It is at least what the provider admitted between two refusals, and less than the rate that
+    was refused. We begin between the two, stay there a while, then go ever faster.
     """
 
     _MEMORY_S = 60
@@ -21,12 +21,12 @@ class LearntRate:
         self._since_refusal = 0
         self._refused_at = self._resumed_at = -math.inf
         self._rate = 0.0
-        self._ramp_s = 10.0
+        self._ramp_s, self._steepness = 1.0, 1
 
     def per_s(self, now: float) -> float:
         """0 if no limit is known."""
         ramp = max(0, now - self._resumed_at) / self._ramp_s
-        return self._rate * math.exp(ramp**2) if ramp < 4 else 0
+        return self._rate * math.exp(ramp**self._steepness) if ramp < 3 else 0
 
     def count(self, calls: int, now: float) -> None:
         """Count any worker's calls as they start, and take them back if they are refused."""
@@ -38,18 +38,21 @@ class LearntRate:
     def learn(self, refused_at: float, until: float) -> None:
         """Call when a pause ends, by which time all the refusals that caused it are in."""
         pause_s = until - refused_at
-        if self.per_s(refused_at) and self._since_refusal >= self._FEWEST:
-            measured = self._since_refusal / max(refused_at - self._refused_at, pause_s, 1e-3)
+        if (most := self.per_s(refused_at)) and self._since_refusal >= self._FEWEST:
+            least = self._since_refusal / max(refused_at - self._refused_at, pause_s, 1e-3)
             # One refusal may be chance, so it takes several to bring the rate far down.
-            self._rate = max(measured, self._rate / 2)
+            self._rate = max(math.sqrt(least * most), self._rate / 2)
+            self._ramp_s, self._steepness = 20, 3
         else:
+            # A first guess may be far too low, so it is left sooner.
+            self._ramp_s, self._steepness = 5, 2
             total, self._rate = 0, 0
             for second, calls in reversed(self._admitted):
                 age_s = max(0, refused_at - second - 1)
                 if age_s < self._MEMORY_S and (total := total + calls) >= self._FEWEST:
                     self._rate = max(self._rate, total / max(age_s + pause_s, 1))
         self._refused_at, self._resumed_at, self._since_refusal = refused_at, until, 0
-        self._ramp_s = max(10, 2 * pause_s)
+        self._ramp_s = max(self._ramp_s, 2 * pause_s)
 
 
 class TokenScale:

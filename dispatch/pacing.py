@@ -62,10 +62,13 @@ class SharedRate:
             self.resize(self.per_minute, self._burst, now)
 
     def ready_at(self) -> float:
-        ready_at = self._all.ready_at
-        if self._ahead and self._cost * self._waiting > self._burst:
+        ready_at, slot_s = self._all.ready_at, self._cost / self._all.rate
+        if self._cost * self._waiting > self._burst:
             # There is no room for a call from each at once, so they go in turn.
-            ready_at += self._ahead * min(_TURN_S, self._cost / self._all.rate)
+            ready_at += self._ahead * min(_TURN_S, slot_s)
+        elif self._waiting > 1 and not self._ahead:
+            # It is our turn, and a busy worker would take each slot before we saw it free.
+            ready_at -= slot_s
         return max(ready_at, self._own.ready_at)
 
     def take(self, amount: float, now: float, own: bool = True) -> None:

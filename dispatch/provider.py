@@ -11,7 +11,7 @@ import msgspec
 from ..schemas import fingerprint, sse
 from ..schemas.answer import STREAM, Answer, failed
 from ..schemas.dialects import DIALECTS
-from ..schemas.dialects.base import Embedding, Generation, Reading, obj
+from ..schemas.dialects.base import Embedding, Generation, Reading, error_in, obj
 from ..schemas.environment import secret
 from ..schemas.errors import Fault, fault
 from ..schemas.events import MAX_BODY_BYTES
@@ -126,7 +126,7 @@ class Provider:
         return Result(kind, failed(fault(code, f"The route {self.name} {what}")))
 
     def _refused(self, response: Response, body: bytes) -> Result:
-        error = signals.error_in(body)
+        error = error_in(body)
         meant = response.status if response.status >= 300 else signals.status_of(error)
         if signals.is_our_key(meant, error):
             what = f"refused Carpool's call with HTTP {meant}; check its key and permissions"

@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
-import msgspec
-
 from ..schemas.dialects.base import obj, objs, text_of
 from ..schemas.fingerprint import Json
 from .call import Kind
@@ -25,16 +23,6 @@ _SPAN = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)")
 _TRY_AGAIN = re.compile(rf"(?:try again|retry) in ((?:{_SPAN.pattern})+)", re.IGNORECASE)
 _SIZES = re.compile(r"Limit:? (\d{1,18}),.{0,40}?Requested:? (\d{1,18})")
 _NO_QUOTA = re.compile(r"limit: 0\b|credits are depleted")
-
-
-def error_in(body: bytes) -> Json:
-    """The error object, wherever this server puts it."""
-    try:
-        data = next(iter(objs(msgspec.json.decode(body))), obj(None))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return {}
-    error = data.get("error") or obj(data.get("response")).get("error")
-    return {"message": error} if isinstance(error, str) else obj(error) or data
 
 
 def status_of(error: Json) -> int:
