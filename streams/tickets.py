@@ -32,6 +32,7 @@ class Children:
     id: str
     count: int
     served: str = "called"
+    deadline: float = 0
     replies: dict[int, WireReply] = field(default_factory=dict[int, WireReply])
     parts: dict[int, Parts] = field(default_factory=dict[int, Parts])
     held: list[Held] = field(default_factory=list[Held])
@@ -57,11 +58,16 @@ class Tickets:
         return flight.children
 
     def launch(self, flight: Flight, now: float) -> None:
-        children = self.expect(flight)
+        """Send the unanswered children, unless they already have the latest waiter's deadline."""
+        children = flight.children or self.expect(flight)
         deadline = max(waiter.deadline for waiter in flight.waiters)
+        if deadline <= children.deadline:
+            return
+        children.deadline = deadline
         try:
             for index, plan in enumerate(self.plans(flight.plan, deadline, now)):
-                self.send(flight.key, children.id_of(index), plan, flight.trace, now)
+                if index not in children.replies:
+                    self.send(flight.key, children.id_of(index), plan, flight.trace, now)
         except Refusal as refusal:
             self._partition.flights.finish(flight, failed(refusal.fault), now)
 
@@ -90,6 +96,9 @@ class Tickets:
         index = children.index_of(reply.id) if children else None
         if children is None or index is None or index in children.replies:
             return
+        if reply.status == "expired" and not flight.plan.terms.options.job:
+            # A retry may have joined since. Waiters expire by their own timers.
+            return self.launch(flight, now)
         children.held.append(held := Held(HeldEntry(record.offset)))
         self._partition.journal.add(held)
         flights.charge(flight, 500 + len(record.value or b""))

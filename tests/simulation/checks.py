@@ -28,12 +28,15 @@ def _name(sent):
 
 def _check_replies(story, sent):
     deadline, body = sent.at + sent.event["timeout_s"], sent.event["body"]
+    # A job that is submitted again is the same job, and may have expired already.
+    same = [each for each in story.sent if _job(each) == _job(sent)] if _job(sent) else [sent]
+    soonest = min(each.at + each.event["timeout_s"] for each in same)
     for at, reply in sent.replies:
         assert reply.status != "ok" or at < deadline + _SLACK_S, f"late: {_name(sent)}"
-        assert reply.status != "expired" or at > deadline - _SLACK_S, f"early: {_name(sent)}"
+        assert reply.status != "expired" or at > soonest - _SLACK_S, f"early: {_name(sent)}"
     if error := sent.reply.error:
         allowed = {
-            "expired": sent.event["timeout_s"] < 1000,
+            "expired": soonest < sent.at + 1000,
             "cancelled": sent in story.cancelled,
             "outcome_unknown": "conversation" in body and story.happened,
             "idempotency_conflict": _key(sent),
@@ -47,6 +50,10 @@ def _check_replies(story, sent):
         assert [row["embedding"] for row in sent.answer["data"]] == wanted
     else:
         assert (sent.answer["tenant"], sent.answer["prompt"]) == (sent.tenant, prompt_of(body))
+
+
+def _job(sent):
+    return "job" in sent.event and (sent.tenant, sent.event["job"])
 
 
 def _key(sent):

@@ -183,6 +183,16 @@ def test_an_idempotency_key_lasts_a_day_and_through_restarts(driver):
     assert driver.submit(body, idempotency_key="k").outcome is None
 
 
+def test_a_retry_under_a_key_keeps_its_own_later_deadline(driver):
+    body = chat("Why?", temperature=1)
+    first = driver.submit(body, idempotency_key="k", timeout_s=600)
+    driver.advance(590)
+    retry = driver.submit(body, idempotency_key="k", timeout_s=600)
+    driver.advance(20)
+    driver.answer()
+    assert (first.outcome, retry.answer["prompt"]) == ("expired", "Why?")
+
+
 def test_a_backlog_past_the_memory_bound_waits_in_kafka_and_holds_up_no_other_lane():
     driver = Driver(memory=300_000)
     backlog = [driver.submit(f"Bulk {number}") for number in range(200)]
