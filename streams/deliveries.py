@@ -60,6 +60,11 @@ class Delivery:
         redrive_of = self.source.redrive_of
         return self.request.offset if redrive_of is None else redrive_of
 
+    @property
+    def child_id(self) -> str:
+        """The same after a crash, so that asking twice is one request."""
+        return str(self.request.offset)
+
     def precedes(self, version: float | None, order: int) -> bool:
         own = self.source.version
         if own is None or version is None:
@@ -176,16 +181,13 @@ class Deliveries:
             (child,) = tickets.plans(delivery.plan, request.deadline, now)
         except Refusal as refusal:
             return self._landed(delivery, wire.failure(refusal.fault), now, now)
-        tickets.send(request.terms.ticket, str(request.offset), child, request.trace, now)
+        tickets.send(request.terms.ticket, delivery.child_id, child, request.trace, now)
 
     def on_reply(
         self, entity: Entity, tenant: str, reply: WireReply, record: Record, now: float
     ) -> None:
         delivery = entity.asking or entity.next
-        if not delivery or (reply.id, tenant) != (
-            str(delivery.request.offset),
-            delivery.hook.tenant,
-        ):
+        if not delivery or tenant != delivery.hook.tenant or reply.id != delivery.child_id:
             return
         if delivery is entity.next:  # A former owner had already asked.
             self._begin(entity, now)
@@ -201,6 +203,7 @@ class Deliveries:
     def _landed(self, delivery: Delivery, result: WireReply, at: float, now: float) -> None:
         plan, request = delivery.plan, delivery.request
         source = delivery.source.model_dump(exclude_none=True, exclude={"redrive_of"})
+        source["sequence"] = delivery.order
         result = msgspec.structs.replace(result, id="", caller="", source=source)
         delivery.result, delivery.result_at = result, at
         self._post.reply(plan.terms.tenant, request.caller, request.id, wire.tails(result))

@@ -286,4 +286,7 @@ def test_through_random_crashes_results_keep_their_order_and_end_on_the_latest(s
             own = [int(each["id"]) for each in results if each["source"]["entity"] == entity]
             assert own == sorted(own)
             assert own[-1] == latest
+            sources = [each["source"] for each in results if each["source"]["entity"] == entity]
+            ranked = sorted({(each["sequence"], int(each["delivery"])) for each in sources})
+            assert [id for _, id in ranked] == sorted(set(own))
     assert driver.workers[-1].world.memory.total == 0
