@@ -265,8 +265,16 @@ class Flights:
         for flight in list(self.by_key.values()):
             flight.wanted = False
             if not flight.running:
+                if flight.launched and flight.lease_until:
+                    self._release(flight)
                 self._close(flight)
                 self._world.calls.abort(flight)
+
+    def _release(self, flight: Flight) -> None:
+        """Tell the new owner not to wait for the lease, unless the call may have changed state."""
+        if not flight.acting:
+            word = Answer(1, "released", key=flight.key, flight=flight.id, until=flight.lease_until)
+            self._post.store(word, False)
 
     # Word from the dispatcher
 
@@ -286,7 +294,7 @@ class Flights:
 
     def on_attempt(self, flight: Flight, attempt: Attempt) -> None:
         if flight.acting and attempt.result in ("unsent", "throttled"):
-            self.mark(flight, acting=False)
+            self.mark(flight, acting=False, lease_until=flight.lease_until)
 
     def mark(self, flight: Flight, acting: bool | None = None, lease_until: float = 0) -> None:
         flight.acting = flight.acting if acting is None else acting
@@ -308,9 +316,7 @@ class Flights:
             if flight.attempts and flight.attempts[-1].result == "cancelled":
                 self._audit.landed(flight, None, [], now)
         elif not self._partition.owned:
-            acted = flight.acting and flight.attempts[-1].result not in ("unsent", "throttled")
-            if not acted:
-                self._post.store(Answer(1, "released", key=flight.key, flight=flight.id), False)
+            self._release(flight)
             self._abandon(flight, now)
         elif flight.key != flight.plan.fingerprint:
             self._abandon(flight, now)

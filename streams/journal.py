@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -54,7 +54,7 @@ class HeldEntry(msgspec.Struct, array_like=True):
     timestamp: int = 0
     key: bytes | None = None
     value: bytes | None = None
-    headers: list[tuple[str, bytes]] = []
+    headers: list[tuple[str, Any]] = []  # A value may be null.
 
 
 class ParkedEntry(msgspec.Struct, array_like=True):

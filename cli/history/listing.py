@@ -46,7 +46,7 @@ async def show(
         print_json([_figures(tally)])
     elif not as_json:
         print(end="\n" if rows else "")
-        _print_summary(tally)
+        _print_summary(tally, bool(wanted.caller))
     return True
 
 
@@ -91,7 +91,7 @@ def _figures(tally: Tally) -> dict[str, object]:
     }
 
 
-def _print_summary(tally: Tally) -> None:
+def _print_summary(tally: Tally, of_a_caller: bool) -> None:
     if not tally.requests and not tally.calls:
         return print("No requests match.")
     outcomes = ", ".join(f"{count:,} {result}" for result, count in tally.requests.most_common())
@@ -100,13 +100,9 @@ def _print_summary(tally: Tally) -> None:
     used += _usage(tally.tokens_in, tally.tokens_out, tally.usd)
     saved = [counted(round(tally.avoided_calls), "call"), counted(tally.avoided_tokens, "token")]
     saved += [dollars(tally.avoided_usd)] if tally.avoided_usd else []
-    print_table(
-        [
-            ("Requests", f"{tally.requests.total():,} ({outcomes})"),
-            ("Provider", used),
-            ("Saved", ", ".join(saved)),
-        ]
-    )
+    rows = [("Requests", f"{tally.requests.total():,} ({outcomes})")]
+    # A call belongs to a flight, which may be shared or made for a ticket, and so to no caller.
+    print_table(rows if of_a_caller else [*rows, ("Provider", used), ("Saved", ", ".join(saved))])
 
 
 def _usage(tokens_in: int, tokens_out: int, usd: float) -> str:
