@@ -24,6 +24,7 @@ from ..gateway.server import Server, tls_context
 from ..schemas.environment import SetupError
 from ..schemas.settings import Settings
 from ..streams.broker import Broker, running_address
+from .config import need_routes
 from .options import KAFKA_PORT, LOOPBACK
 
 if TYPE_CHECKING:
@@ -88,14 +89,6 @@ async def _start_worker(
     return worker
 
 
-def _need_routes(settings: Settings) -> None:
-    if not settings.routes:
-        raise SetupError(
-            "No provider is set. Pass --upstream URL, set OPENAI_API_KEY or GEMINI_API_KEY, or "
-            "add a route to carpool.toml. `carpool demo` needs none."
-        )
-
-
 @asynccontextmanager
 async def serving(
     settings: Settings,
@@ -109,7 +102,7 @@ async def serving(
 ) -> AsyncGenerator[Parts]:
     """Enter once a request sent now would be served. On leaving, each part drains in turn."""
     if worker:
-        _need_routes(settings)
+        need_routes(settings)
     if kafka_port is None:
         kafka_port = KAFKA_PORT if _is_free(KAFKA_PORT) else 0
     server = Server()
@@ -128,6 +121,7 @@ async def serving(
         if gateway:
             server.registry.register(metrics := Metrics())
             front = Gateway(settings, parts.connection, metrics.observe)
+            metrics.gateway = front
             await _start_gateway(stack, front)
             server.handler = front.handle
             server.checks.append(front.ready)
@@ -156,10 +150,10 @@ async def calling(settings: Settings, data_dir: Path, tenant: str) -> AsyncGener
     """A caller of the Carpool that is running, or else of one started for this command."""
     async with AsyncExitStack() as stack:
         if not settings.kafka.bootstrap_servers and not running_address(data_dir / "kafka"):
-            _need_routes(settings)  # Before the wait for a broker.
+            need_routes(settings)  # Before the wait for a broker.
         parts = await stack.enter_async_context(kafka(settings, data_dir))
         if parts.broker or not await _has_worker(parts.connection):
-            _need_routes(settings)
+            need_routes(settings)
             worker = await _start_worker(stack, parts, settings, data_dir)
             async with asyncio.timeout(_READY_S):
                 await parts.until(lambda: worker.ready)

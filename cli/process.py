@@ -21,6 +21,7 @@ import uvloop
 from ..schemas.environment import SetupError
 from ..schemas.errors import Refusal
 from ..streams.broker import BrokerError
+from .terminal import printable
 
 T = TypeVar("T")
 _LEVELS = logging.getLevelNamesMapping()
@@ -58,7 +59,8 @@ def plain_errors() -> Generator[None]:
     try:
         yield
     except (SetupError, BrokerError, Refusal) as error:
-        typer.echo(f"carpool: {error}", err=True)
+        lines = f"carpool: {error}".split("\n")
+        typer.echo("\n".join(map(printable, lines)), err=True)
         raise typer.Exit(1) from None
 
 

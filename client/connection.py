@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import aiokafka
 import structlog
 from aiokafka import admin as aiokafka_admin
-from aiokafka import helpers
+from aiokafka import conn, helpers
 from aiokafka.errors import KafkaError, TopicAuthorizationFailedError
 
 from ..schemas.environment import SetupError, secret
@@ -24,6 +24,7 @@ log = structlog.get_logger()
 T = TypeVar("T")
 DEFAULT_ADDRESS = "127.0.0.1:9092"
 _aiokafka: Any = aiokafka
+_conn: Any = conn
 _helpers: Any = helpers
 admin_api: Any = aiokafka_admin
 topic_partition: Any = _aiokafka.TopicPartition
@@ -79,11 +80,24 @@ class Connection:
             await close(client)
             if not isinstance(error, KafkaError | OSError):
                 raise
+            why = await self._why_refused() or error
             raise Unreachable(
                 f"Cannot reach Kafka at {self.address} over {self.settings.security_protocol}: "
-                f"{error}. Start `carpool up`, or check [kafka] in the settings."
+                f"{why}. Start `carpool up`, or check [kafka] in the settings."
             ) from error
         return client
+
+    async def _why_refused(self) -> str:
+        """aiokafka only logs why a handshake or login failed, so one more is tried here."""
+        if self.settings.security_protocol == "PLAINTEXT":
+            return ""
+        options = self._options | {"request_timeout_ms": 5000}
+        (host, port, _), *_ = _conn.collect_hosts(options.pop("bootstrap_servers"))
+        try:
+            await (await _conn.create_conn(host, port, **options)).close()
+        except (KafkaError, OSError) as error:
+            return str(error)
+        return ""
 
 
 async def despite_outages(work: Callable[[], Awaitable[T]]) -> T:
@@ -106,16 +120,20 @@ async def close(client: Any) -> None:
 
 
 async def _close(client: Any) -> None:
-    # `stop` may wait for a dead broker, or raise the cancellation of a task of its own.
-    stopping = asyncio.create_task(client.stop() if hasattr(client, "stop") else client.close())
-    await asyncio.wait([stopping], timeout=1)
     sender, fetcher = getattr(client, "_sender", None), getattr(client, "_fetcher", None)
-    tasks = [stopping, sender and sender.sender_task]
-    tasks += [fetcher._fetch_task, *fetcher._pending_tasks] if fetcher else []
-    for task in filter(None, tasks):
+    inner = client.client if sender else client._client
+    # Left to itself, `stop` waits for a dead broker, or for a live one to take leave over TLS.
+    for link in inner._conns.values():
+        if writer := link._writer:
+            link.close(_conn.CloseReason.SHUTDOWN)
+            writer.transport.abort()
+    tasks = [fetcher._fetch_task, *fetcher._pending_tasks] if fetcher else []
+    await end(*tasks, sender and sender.sender_task)
+    # It may also raise the cancellation of a task of its own, and then skip its last step.
+    for step in (getattr(client, "stop", inner.close), inner.close):
+        await asyncio.wait([task := asyncio.create_task(step())], timeout=1)
         task.add_done_callback(lambda done: done.cancelled() or done.exception())
-    await end(*tasks)
-    await (client.client if sender else client._client).close()
+        await end(task)
 
 
 def _security(settings: Kafka) -> dict[str, Any]:

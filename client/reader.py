@@ -23,14 +23,19 @@ _RUN = 5000
 class Reader:
     """Does one `scan`, `follow` or `fetch` at a time. Values that were cut come back whole."""
 
-    def __init__(self, connection: Connection, *, following: bool = False) -> None:
+    def __init__(
+        self, connection: Connection, *, following: bool = False, max_bytes: int | None = None
+    ) -> None:
+        """`max_bytes` keeps fetches small, so that handling one never holds the loop for long."""
         self._connection = connection
         # A seek must wait out the fetch in flight, while a long wait keeps a follower idle.
-        self._wait_ms = 1000 if following else 10
+        self._options = {"fetch_max_wait_ms": 1000 if following else 10}
+        if max_bytes:
+            self._options |= {"fetch_max_bytes": max_bytes, "max_partition_fetch_bytes": max_bytes}
         self._consumer: Any = None
 
     async def start(self) -> None:
-        self._consumer = await self._connection.consumer(fetch_max_wait_ms=self._wait_ms)
+        self._consumer = await self._connection.consumer(**self._options)
 
     async def close(self) -> None:
         if self._consumer is not None:

@@ -28,6 +28,10 @@ from .topic_setup import FIXED_COUNT
 
 log = structlog.get_logger()
 
+# A worker that has not joined a rebalance by then is expelled. It is longer than a last
+# checkpoint, and shorter than a request's timeout.
+REBALANCE_S = 12
+
 T = TypeVar("T")
 _faust: Any = faust
 _driver: Any = faust_driver
@@ -237,8 +241,7 @@ def _new_consumer(connection: Connection, group: Group) -> Any:
                 session_timeout_ms=int(session_s * 1000),
                 # A rebalance waits until every worker has heard of it.
                 heartbeat_interval_ms=int(min(250, session_s * 1000 / 8)),
-                # Longer than a last checkpoint, and shorter than a request's timeout.
-                rebalance_timeout_ms=12_000,
+                rebalance_timeout_ms=REBALANCE_S * 1000,
                 max_poll_interval_ms=2**31 - 1,  # It never polls.
                 metadata_max_age_ms=10_000,  # To notice added partitions.
             )
@@ -276,6 +279,9 @@ def _new_consumer(connection: Connection, group: Group) -> Any:
 
         async def verify_all_partitions_active(self) -> None:
             """Faust would report `requests` as stalled."""
+
+        def verify_recovery_event_path(self, now: float, tp: Any) -> None:
+            """And the changelog too."""
 
     return Consumer
 

@@ -51,9 +51,11 @@ def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wante
         "min.cleanable.dirty.ratio": "0.1",
     }
     content = kept_for(settings.retention_s)
+    # Compaction never reaches an idle partition's last segment, whose rows may quote prompts.
+    journal = content | compacted | {"cleanup.policy": "compact,delete"}
     return {
         topics.requests: Wanted(count, content),
-        topics.journal: Wanted(count, compacted),
+        topics.journal: Wanted(count, journal),
         topics.results: Wanted(count, content),
         topics.kept: Wanted(count, kept_for(settings.kept_retention_s)),
         topics.audit: Wanted(count, kept_for(settings.kafka.audit_retention_days * DAY_S)),
@@ -129,10 +131,12 @@ async def _check_configs(admin: Any, wanted: dict[str, Wanted], change: bool) ->
             continue
         config: dict[str, str] = {entry[0]: entry[1] for entry in entries}
         need = wanted[name].config
-        if config["cleanup.policy"] != need["cleanup.policy"]:
+        if sorted(config["cleanup.policy"].split(",")) != need["cleanup.policy"].split(","):
             raise SetupError(f"The topic {name} needs cleanup.policy={need['cleanup.policy']}")
         if int(config["max.message.bytes"]) < _RECORD_BYTES:
             raise SetupError(f"The topic {name} needs max.message.bytes of {_RECORD_BYTES} or more")
+        if config["unclean.leader.election.enable"] == "true":
+            raise SetupError(f"The topic {name} needs unclean.leader.election.enable=false")
         retention = need.get("retention.ms", config["retention.ms"])
         if retention != config["retention.ms"] and change:
             # This call replaces all of a topic's own settings, so the others are sent again.

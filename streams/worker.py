@@ -31,7 +31,7 @@ from ..schemas.settings import Settings
 from . import topic_setup
 from .answers import Answers
 from .checkpoint import checkpoint
-from .faust_adapter import Group
+from .faust_adapter import REBALANCE_S, Group
 from .flight import Flight
 from .heartbeat import Heartbeat
 from .index import SqliteIndex
@@ -62,6 +62,7 @@ class Worker:
         self._assigned: set[int] = set()
         self._leaving: dict[Partition, float] = {}  # With the end of their leases.
         self._lease_until = 0.0
+        self._owner_until = 0.0  # No other worker can have its partitions before this.
         self._outbox, self._control = Outbox(connection), Control(connection)
         self._heartbeat = Heartbeat(self.name, self._publish, self._describe)
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -87,7 +88,7 @@ class Worker:
         return bool(self.intake and self.intake.reading) and self._outbox.stalled_s < 5
 
     async def start(self) -> None:
-        """Raises SetupError. Call `stop` whether or not this succeeds."""
+        """Raises SetupError. Then watch `ready` and `failure`, and call `stop` in any case."""
         settings, connection, closing = self.settings, self._connection, self._closing
         layout = await topic_setup.prepare(settings, connection)
         for part in (self._outbox, self._control):
@@ -119,7 +120,7 @@ class Worker:
         closing.push_async_callback(self._drain)
         self.dispatcher.hold(True)
         self._listed = self._spawn(self.dispatcher.start())
-        await self._group.start()
+        self._spawn(self._group.start())
         for work in (self._heartbeat.run(self.dispatcher), self._keep_checkpointing()):
             self._spawn(work)
         self._spawn(self._keep_up())
@@ -218,6 +219,17 @@ class Worker:
             self._end_leases(time.time())
             if self.intake and any(each.unsaved for each in self.partitions.values()):
                 await self._checkpoint()
+            if self.intake and self._receivers:
+                await self._confirm_ownership()
+
+    async def _confirm_ownership(self) -> None:
+        """Kafka takes a commit only from a member, which it then keeps for a session."""
+        now, session_s = time.time(), min(self.settings.kafka.session_timeout_s, REBALANCE_S)
+        if self.partitions and self._owner_until - now < session_s * 3 / 4:
+            async with self._checkpointing:
+                offsets = {number: each.committed for number, each in self.partitions.items()}
+                if await self._group.commit(offsets):
+                    self._owner_until = now + session_s
 
     def _end_leases(self, now: float) -> None:
         for partition, until in list(self._leaving.items()):
@@ -271,12 +283,14 @@ class Worker:
             )
 
     def _call_back(self, callback: Callback) -> None:
+        def wanted() -> bool:
+            # In a rebalance or after a freeze, another worker may have a newer result to deliver.
+            return bool(self.intake) and time.time() < self._owner_until and callback.wanted()
+
         async def deliver() -> None:
             await self._outbox.flush()
-            # During a rebalance, another worker may be about to deliver a newer result.
-            failure = await self._receivers[callback.webhook].post(
-                callback.id, callback.payload, lambda: bool(self.intake) and callback.wanted()
-            )
+            receiver = self._receivers[callback.webhook]
+            failure = await receiver.post(callback.id, callback.payload, wanted)
             callback.done(failure, time.time())
 
         self._callbacks.add(task := self._spawn(deliver()))

@@ -82,12 +82,12 @@ class Broker:
                     raise BrokerError(f"The broker could not start: {error}") from error
                 raise
 
-    def stop(self) -> None:
+    def stop(self, grace_s: float = _STOP_GRACE_S) -> None:
         """Block until the broker is gone and its folder is free. It can then be started again."""
         self._stopping.set()
         with self._changing:
             self._stopping.clear()
-            self._end_java(_STOP_GRACE_S)
+            self._end_java(grace_s)
 
     def alive(self) -> bool:
         java = self._java

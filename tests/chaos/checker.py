@@ -1,0 +1,145 @@
+"""The verdict, from nothing but what the callers and the provider saw.
+
+The provider ends each answer with the number of its call. So an answer shows which question it
+was made for, and two answers show whether they came from one call.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from carpool.cli.simulator import answer_for, vector_for
+
+# What a caller may be told when a provider misbehaves or a process dies. Anything else is wrong.
+EXCUSES = {
+    "provider_error",
+    "provider_unavailable",
+    "bad_answer",
+    "stream_broken",
+    "outcome_unknown",
+}
+
+
+def signed(prompt, call_number):
+    return f"{answer_for(prompt)} @{call_number}"
+
+
+@dataclass
+class Verdict:
+    requests: Counter
+    errors: Counter
+    calls: int
+    repeated_calls: int
+    lost: list
+    wrong: list
+    crossed: list
+    acted_twice: list
+    exits: list = field(default_factory=list)  # Parts that stopped of their own accord.
+    faults: Counter = field(default_factory=Counter)
+
+    @property
+    def failures(self):
+        names = ("lost", "wrong", "crossed", "acted_twice", "exits")
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def passed(self):
+        return not any(self.failures.values())
+
+    def __str__(self):
+        def tally(name, counts):
+            each = ", ".join(f"{kind} {count:,}" for kind, count in counts.most_common())
+            return f"{name:<16}{counts.total():>12,}   {each}"
+
+        lines = [tally("requests", self.requests), tally("faults", self.faults)]
+        lines.append(tally("error replies", self.errors))
+        lines.append(f"{'provider calls':<16}{self.calls:>12,}")
+        lines.append(f"{'repeated calls':<16}{self.repeated_calls:>12,}")
+        for name, found in self.failures.items():
+            lines.append(f"{name.replace('_', ' '):<16}{len(found):>12,}")
+            lines += [f"    {each}" for each in found[:5]]
+        return "\n".join(lines)
+
+
+class Checker:
+    def __init__(self):
+        self.requests, self.errors = Counter(), Counter()
+        self.waiting = set()
+        self._lost, self._wrong, self._crossed = [], [], []
+        self._prompts = {}  # By call number.
+        self._calls = Counter()  # By prompt, less those that the provider spoilt itself.
+        self._acts = Counter()
+        self._askers = defaultdict(set)  # By prompt: who may not share a call with each other.
+        self._served = {}  # By call number: the first asker that got it.
+        self._keys = {}  # By tenant and idempotency key: the first answer.
+        self._embedded = defaultdict(set)  # By text: the tenants that got its vector.
+
+    # What the provider saw
+
+    def called(self, number, prompts, *, acts, spoilt):
+        self._prompts[number] = prompts[0]
+        self._calls.update(() if spoilt else prompts)
+        self._acts.update(prompts if acts else ())
+
+    # What the callers saw
+
+    def sent(self, kind, names):
+        self.requests[kind] += len(names)
+        self.waiting.update(names)
+
+    def asked(self, tenant, prompt, alone=""):
+        """`alone` names a request that must have a call to itself."""
+        self._askers[prompt].add((tenant, alone))
+
+    def answered(self, name, tenant, prompt, text, *, alone="", key=""):
+        self.waiting.discard(name)
+        number = text.rpartition(" @")[2]
+        if text != signed(prompt, number) or self._prompts.get(int(number)) != prompt:
+            return self.wrong(name, f"asked {prompt[:60]!r}, and got {text[:80]!r}")
+        first_tenant, first_alone = self._served.setdefault(number, (tenant, alone))
+        if first_tenant != tenant:
+            self.crossed(name, f"{tenant} got call {number}, and so did {first_tenant}")
+        elif first_alone != alone:
+            self.wrong(name, f"shares call {number} with {first_alone}")
+        elif key and self._keys.setdefault((tenant, key), text) != text:
+            self.wrong(name, f"the key {key} has two answers")
+
+    def embedded(self, name, tenant, texts, vectors):
+        self.waiting.discard(name)
+        if vectors != [vector_for(text, 8) for text in texts]:
+            return self.wrong(name, f"got other vectors than those of {texts}")
+        for text in texts:
+            self._embedded[text].add(tenant)
+            if len(self._embedded[text]) > self._calls[text]:
+                self.crossed(name, f"two tenants got {text!r} from one call")
+
+    def broke_off(self, name, prompt, text):
+        """A stream that is cut short must still have been the start of the right answer."""
+        if not f"{answer_for(prompt)} @".startswith(text.rstrip("0123456789")[:60]):
+            self.wrong(name, f"asked {prompt[:60]!r}, and got {text[:80]!r}")
+
+    def failed(self, name, code):
+        if name not in self.waiting:
+            return  # The first final reply counts.
+        self.waiting.remove(name)
+        self.errors[code] += 1
+        if code in ("expired", "not_found"):  # No deadline is near, and every job exists.
+            self._lost.append(f"{name}: {code}")
+        elif code not in EXCUSES:
+            self.wrong(name, f"failed with {code}")
+
+    def wrong(self, name, why):
+        self.waiting.discard(name)
+        self._wrong.append(f"{name}: {why}")
+
+    def crossed(self, name, why):
+        self._crossed.append(f"{name}: {why}")
+
+    def verdict(self):
+        repeated = sum(max(0, n - len(self._askers[prompt])) for prompt, n in self._calls.items())
+        return Verdict(
+            *(self.requests, self.errors, len(self._prompts), repeated),
+            lost=[*self._lost, *sorted(self.waiting)],
+            wrong=self._wrong,
+            crossed=self._crossed,
+            acted_twice=[prompt for prompt, count in self._acts.items() if count > 1],
+        )

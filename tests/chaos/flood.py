@@ -1,0 +1,107 @@
+"""The bulk of the load: plain events, mostly duplicates, written straight to Kafka."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack
+from itertools import count
+
+import msgspec
+import orjson
+
+from carpool.client.outbox import Outbox
+from carpool.client.reader import Reader
+from carpool.client.tasks import end
+from carpool.schemas.topics import partition_of
+from tests.chaos.stage import TENANTS
+from tests.cluster import CHAT, chat, said
+
+CALLER = "flood"
+_EVENT = b'{"v":1,"id":"%b","caller":"flood","tenant":"%b","timeout_s":%d,"url":"%b","body":%b}'
+_BATCH = 200
+
+
+class Reply(msgspec.Struct):
+    id: str
+    status: str
+    error: dict = {}
+    body: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class Flood:
+    """Each request's id is `tenant.prompt.serial`, so a reply can be judged with no lookup."""
+
+    def __init__(self, cluster, checker, random, duplicates=50, timeout_s=7200):
+        self._cluster, self._checker, self._random = cluster, checker, random
+        self._duplicates, self._timeout_s = duplicates, timeout_s
+        self._outbox, self._reader = (
+            Outbox(cluster.connection),
+            Reader(cluster.connection, following=True),
+        )
+        self._serials = count()
+        self.sent = self.replies = 0
+
+    async def __aenter__(self):
+        async with AsyncExitStack() as stack:
+            for part in (self._outbox, self._reader):
+                stack.push_async_callback(part.close)
+                await part.start()
+            self._reading = asyncio.create_task(self._read())
+            stack.push_async_callback(end, self._reading)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_):
+        await self._stack.aclose()
+        if not self._reading.cancelled():
+            self._reading.result()
+
+    async def run(self, per_s=None, window=None):
+        """For ever: at a steady rate, or as fast as replies come with `window` outstanding."""
+        began, before = time.monotonic(), self.sent
+        while True:
+            if per_s:
+                due = int((time.monotonic() - began) * per_s) - (self.sent - before)
+            else:
+                due = window - len(self._checker.waiting)
+            await self.send(min(due, 25 * _BATCH))
+            await asyncio.sleep(0.01)
+
+    async def send(self, requests):
+        """Each batch goes to any partition, so that most of it must be forwarded."""
+        cluster, random = self._cluster, self._random
+        for start in range(0, requests, _BATCH):
+            partition, names = random.randrange(cluster.settings.kafka.partitions), []
+            for _ in range(min(_BATCH, requests - start)):
+                serial = next(self._serials)
+                number, tenant = serial // self._duplicates, random.choice(TENANTS)
+                if self._duplicates > 1:  # Some join a flight, and some find its answer.
+                    number -= int(random.expovariate(0.05))
+                self._checker.asked(tenant, prompt := f"flood {number}")
+                names.append(name := f"{tenant}.{number}.{serial}")
+                body = orjson.dumps(chat(prompt))
+                fields = name.encode(), tenant.encode(), self._timeout_s, CHAT.encode(), body
+                self._outbox.send(cluster.topics.requests, partition, None, _EVENT % fields)
+            self._checker.sent("kafka", names)
+            self.sent += len(names)
+        await self._outbox.flush()
+
+    async def _read(self):
+        topics, decode = self._cluster.topics, msgspec.json.Decoder(Reply).decode
+        own = partition_of(CALLER, self._cluster.settings.kafka.partitions)
+        tenants = {topics.replies(tenant): tenant for tenant in TENANTS}
+        async for topic, run in self._reader.follow({(topic, own): 0 for topic in tenants}):
+            for record in run:
+                if record.key == b"flood":
+                    self._judge(decode(record.value), tenants[topic])
+            await asyncio.sleep(0)
+
+    def _judge(self, reply, tenant):
+        self.replies += 1
+        asker, number, _ = reply.id.split(".")
+        if asker != tenant:
+            self._checker.crossed(reply.id, f"the reply is on the topic of {tenant}")
+        elif reply.status != "ok":
+            self._checker.failed(reply.id, reply.error["code"])
+        else:
+            text = said(orjson.loads(bytes(reply.body)))
+            self._checker.answered(reply.id, tenant, f"flood {number}", text)

@@ -1,0 +1,90 @@
+"""One chaos run: load, faults, a quiet end, and the verdict."""
+
+import asyncio
+import time
+from collections import Counter
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from random import Random
+
+from carpool.client.tasks import end
+from tests.chaos.brokers import Brokers
+from tests.chaos.callers import KINDS, Callers, receiver
+from tests.chaos.checker import Checker
+from tests.chaos.faults import Faults
+from tests.chaos.flood import Flood
+from tests.chaos.provider import Provider
+from tests.chaos.stage import Stage
+
+
+@dataclass
+class Script:
+    requests: int = 1_000_000
+    faults: int = 54
+    only: list[str] = field(default_factory=list)  # These faults, in this order.
+    brokers: int = 3
+    workers: int = 2
+    gateways: int = 2
+    partitions: int = 8
+    kafka_per_s: int = 2300
+    http_per_s: int = 40
+    fault_s: float = 3
+    pause_s: float = 3
+    session_timeout_s: float = 6
+    patience_s: float = 120  # At the end, this long with no reply makes the rest lost.
+    seed: int = 0
+
+
+async def settle(checker, patience_s):
+    """Wait until every request has its final reply, or until replies have stopped coming."""
+    fewest, since = len(checker.waiting), time.monotonic()
+    while checker.waiting and time.monotonic() - since < patience_s:
+        await asyncio.sleep(0.05)
+        if len(checker.waiting) < fewest:
+            fewest, since = len(checker.waiting), time.monotonic()
+
+
+async def run(script, folder, say=print):
+    checker, done = Checker(), Counter()
+    provider = Provider(checker, Random(f"provider {script.seed}"))
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        brokers = await enter(Brokers(folder, script.brokers))
+        await enter(provider.simulator)
+        stage = Stage(
+            *(brokers.address, provider.simulator.url, folder, await enter(receiver(checker))),
+            workers=script.workers,
+            gateways=script.gateways,
+            kafka_settings={
+                "partitions": script.partitions,
+                "session_timeout_s": script.session_timeout_s,
+            },
+        )
+        await enter(stage)
+        flood = await enter(Flood(stage, checker, Random(f"flood {script.seed}")))
+        callers = Callers(stage, checker, Random(f"callers {script.seed}"))
+        stack.push_async_callback(lambda: end(*callers.tasks))
+        faults = Faults(stage, brokers, provider, Random(script.seed), script.fault_s)
+
+        began = time.monotonic()
+        async with asyncio.TaskGroup() as group:
+            for kind in KINDS:
+                callers.begin(kind)
+            loads = [flood.run(script.kafka_per_s), callers.run(script.http_per_s)]
+            loads = [group.create_task(load) for load in loads]
+            for name in script.only or faults.deal(script.faults):
+                await asyncio.sleep(script.pause_s)
+                say(
+                    f"{time.monotonic() - began:5.0f} s {checker.requests.total():>10,} sent "
+                    f"{len(checker.waiting):>8,} waiting   {name}"
+                )
+                await faults.by_name[name]()
+                done[name] += 1
+            await end(*loads)
+        while (missing := script.requests - checker.requests.total()) > 0:
+            await flood.send(min(missing, 5000))
+        await settle(checker, script.patience_s)
+
+        verdict = checker.verdict()
+        verdict.faults, verdict.exits = done, stage.exits()
+        return verdict

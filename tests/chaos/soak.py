@@ -1,0 +1,133 @@
+"""Full load for a long time: memory and disk must stay flat, and a kill must still heal soon."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from random import Random
+from statistics import mean
+from typing import NamedTuple
+
+from carpool.client.tasks import end
+from carpool.schemas.settings import DAY_S
+from carpool.streams.broker import Broker
+from tests.chaos.checker import Checker, Verdict
+from tests.chaos.command import main
+from tests.chaos.flood import Flood
+from tests.chaos.overload import resident_mb
+from tests.chaos.provider import Provider
+from tests.chaos.run import settle
+from tests.chaos.stage import Stage
+from tests.cluster import eventually
+
+_TARGET_S = 15
+_FLAT_MEMORY = 1.1
+# Kafka frees disk a segment at a time, and the load follows the machine's speed.
+_FLAT_DISK = 1.25
+
+
+@dataclass
+class Script:
+    minutes: float = 20  # The worker is killed half way.
+    retention_s: float = 60
+    memory_mb: int = 256  # Small enough for the cache to fill early, and so stop growing.
+    window: int = 20_000  # Requests outstanding.
+    duplicates: int = 100
+    seed: int = 0
+
+
+class Sample(NamedTuple):
+    sent: int
+    memory_mb: float
+    disk_mb: float
+
+
+@dataclass
+class Result:
+    verdict: Verdict
+    halves: list[list[Sample]]  # One for each worker.
+    served_again_s: float
+
+    def levels(self, figure):
+        """For each worker: the mean over the third, and over the last, quarter of its life."""
+        for half in self.halves:
+            values, quarter = [getattr(each, figure) for each in half], len(half) // 4
+            yield mean(values[-2 * quarter : -quarter]), mean(values[-quarter:])
+
+    @property
+    def passed(self):
+        flat = all(late <= early * _FLAT_MEMORY for early, late in self.levels("memory_mb"))
+        (_, half_way), (_, at_end) = self.levels("disk_mb")
+        flat &= at_end <= half_way * _FLAT_DISK
+        return self.verdict.passed and flat and self.served_again_s <= _TARGET_S
+
+    def __str__(self):
+        lines = [str(self.verdict)]
+        for name in ("memory", "disk"):
+            levels = (f"{early:.0f} to {late:.0f} MB" for early, late in self.levels(f"{name}_mb"))
+            lines.append(f"{name:<16}{', and after the kill '.join(levels)}")
+        lines.append(f"served again    {self.served_again_s:.1f} s after kill -9, of {_TARGET_S} s")
+        return "\n".join(lines)
+
+
+def disk_mb(folder):
+    """Of the topics and the index. Kafka's own index files are sparse, so blocks are counted."""
+    blocks = 0
+    for path in (*folder.glob("kafka/topics/*/*"), *folder.glob("index/*")):
+        with suppress(FileNotFoundError):
+            blocks += path.stat().st_blocks
+    return blocks * 512 / 2**20
+
+
+async def run(script, folder, say=print):
+    checker, halves = Checker(), []
+    provider = Provider(checker, Random(script.seed))
+    provider.slowest_s = 1
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        prompt = {"log.retention.check.interval.ms": "5000", "log.segment.delete.delay.ms": "1000"}
+        broker = stack.enter_context(Broker(folder / "kafka", properties=prompt))
+        await enter(provider.simulator)
+        days = script.retention_s / DAY_S
+        stage = Stage(
+            *(broker.address, provider.simulator.url, folder),
+            gateways=0,
+            timeout_s=script.retention_s,
+            job_timeout_s=script.retention_s,
+            worker={"memory_mb": script.memory_mb},
+            kafka_settings={"partitions": 16, "retention_days": days, "audit_retention_days": days},
+        )
+        await enter(stage)
+        flood = Flood(stage, checker, Random(script.seed), script.duplicates, script.retention_s)
+        await enter(flood)
+        load = asyncio.create_task(flood.run(window=script.window))
+        stack.push_async_callback(end, load)
+
+        async def watch():
+            halves.append(samples := [])
+            for tick in range(40):
+                await asyncio.sleep(script.minutes * 60 / 2 / 40)
+                sample = Sample(flood.sent, resident_mb(stage.workers[0]), disk_mb(folder))
+                samples.append(sample)
+                if tick % 4 == 3:
+                    say("{:>12,} sent {:6.0f} MB of memory {:6.0f} MB of disk".format(*sample))
+
+        await watch()
+        began = time.monotonic()
+        await stage.remove("worker", stage.workers[0], kill=True)
+        stranded = set(checker.waiting)
+        await stage.start("worker")
+        await eventually(lambda: stranded.isdisjoint(checker.waiting), 300)
+        served_again_s = time.monotonic() - began
+        say(f"All {len(stranded):,} who waited had answers {served_again_s:.1f} s after the kill.")
+        await watch()
+
+        await end(load)
+        await settle(checker, 60)
+        verdict = checker.verdict()
+        verdict.exits = stage.exits()
+        return Result(verdict, halves, served_again_s)
+
+
+if __name__ == "__main__":
+    main(Script(), run, __doc__)

@@ -1,0 +1,62 @@
+import pytest
+
+from carpool.cli.simulator import vector_for
+from tests.chaos.checker import Checker, signed
+
+
+@pytest.fixture
+def checker():
+    """Requests a and b are out, and the provider has answered "one", "two" and "one" again."""
+    checker = Checker()
+    checker.sent("plain", ["a", "b"])
+    for number, prompt in enumerate(["one", "two", "one"], 1):
+        checker.asked("red", prompt)
+        checker.called(number, [prompt], acts=False, spoilt=False)
+    return checker
+
+
+def failures(checker):
+    return [name for name, found in checker.verdict().failures.items() if found]
+
+
+def test_a_shared_answer_passes_and_a_second_call_is_counted(checker):
+    for name in "aba":
+        checker.answered(name, "red", "one", signed("one", 1))
+    assert failures(checker) == []
+    assert checker.verdict().repeated_calls == 1
+
+
+@pytest.mark.parametrize(
+    ("tenant", "text", "options", "failure"),
+    [
+        ("red", signed("two", 2), {}, "wrong"),
+        ("red", signed("one", 2), {}, "wrong"),
+        ("red", signed("one", 1)[:-4], {}, "wrong"),
+        ("red", signed("one", 1), {"alone": "b"}, "wrong"),
+        ("red", signed("one", 3), {"key": "k"}, "wrong"),
+        ("blue", signed("one", 1), {}, "crossed"),
+    ],
+)
+def test_an_answer_that_is_not_the_callers_own_fails(checker, tenant, text, options, failure):
+    checker.answered("a", "red", "one", signed("one", 1), key="k")
+    checker.answered("b", tenant, "one", text, **options)
+    assert failures(checker) == [failure]
+
+
+def test_vectors_must_be_the_texts_own_and_paid_for_by_each_tenant(checker):
+    checker.embedded("a", "red", ["two"], [vector_for("two", 8)])
+    checker.embedded("b", "blue", ["two"], [vector_for("two", 8)])
+    assert failures(checker) == ["crossed"]
+    checker.embedded("b", "red", ["one"], [vector_for("two", 8)])
+    assert failures(checker) == ["wrong", "crossed"]
+
+
+def test_silence_and_expiry_are_loss(checker):
+    checker.failed("a", "expired")
+    assert checker.verdict().lost == ["a: expired", "b"]
+
+
+def test_a_state_changing_call_may_not_be_made_twice(checker):
+    for number in (4, 5):
+        checker.called(number, ["act"], acts=True, spoilt=number == 4)
+    assert checker.verdict().acted_twice == ["act"]
