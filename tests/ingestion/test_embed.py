@@ -157,3 +157,10 @@ async def test_a_wrong_output_is_refused_before_any_call(rig, tmp_path, out, sai
     ran = await rig.cluster.cli(*command(source, tmp_path / out))
     assert ran.code == 1 and said in ran.err
     assert list(tmp_path.iterdir()) == [source] and not rig.sent
+
+
+async def test_an_upstream_that_the_running_carpool_would_ignore_is_refused(rig, tmp_path):
+    source, out = corpus(tmp_path, texts(1))
+    ran = await rig.cluster.cli(*command(source, out, "--upstream", f"{rig.provider.url}/other"))
+    assert ran.code == 1 and "has other routes" in ran.err
+    assert list(tmp_path.iterdir()) == [source] and not rig.sent

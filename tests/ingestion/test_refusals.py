@@ -174,3 +174,12 @@ async def test_an_input_of_the_wrong_kind_costs_no_call(rig, given):
     with pytest.raises(Failed) as failure:
         await rig.ask(EMBEDDINGS, {"model": "sim-embed", "input": given})
     assert (failure.value.status, rig.provider.stats.calls) == (400, 0)
+
+
+async def test_a_batch_that_fails_by_chance_goes_out_again_whole(rig):
+    async def hook(call, request):
+        return error_for(call, 503) if call.number == 2 else None
+
+    rig.provider.hook = hook
+    assert await merged(rig, own := texts(64), "single-chance") == vectors_for(own)
+    assert [len(call.inputs) for call in rig.provider.calls] == [1, 64, 64]
