@@ -34,7 +34,7 @@ def list_letters(
     tenant: Tenant = None,
     code: Code = None,
     redriven: Annotated[bool, Option("--redriven", help="Also those already redriven.")] = False,
-    limit: Annotated[int, Option(min=1, help="Show this many of the latest.")] = 100,
+    limit: Annotated[int, Option(ge=1, help="Show this many of the latest.")] = 100,
     config: Config = None,
     data_dir: DataDir = None,
     as_json: Json = False,
@@ -111,7 +111,7 @@ def redrive(
     code: Code = None,
     again: Annotated[bool, Option("--again", help="Also those already redriven.")] = False,
     timeout_s: Annotated[
-        int | None, Option(min=1, help="The new deadline. Default: job_timeout_s.")
+        int | None, Option(ge=1, help="The new deadline. Default: job_timeout_s.")
     ] = None,
     config: Config = None,
     data_dir: DataDir = None,

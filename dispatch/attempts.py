@@ -23,6 +23,8 @@ log = structlog.get_logger()
 # So many refusals with no success suggest that the options are at fault, not an input.
 _SUSPICIOUS_REFUSALS = 4
 _BYTES_PER_TOKEN = 4
+# An estimate includes the output cap, for which a caller may name any number.
+_MAX_TOKENS = 1_000_000
 # An outage of hours is a few lines in the audit, not thousands.
 _MAX_RECORDED = 20
 
@@ -42,8 +44,8 @@ class Run(Generic[C]):
             self.plans = [batches.harmless(self.plans[0])]
             self._probing = suspects.tested = True
         self.attempt = Attempt(id, *gate.quota.step, now, 0, inputs=len(self.plans))
-        self._estimate = sum([plan.tokens for plan in self.plans])
-        self._charged = gate.quota.scale.of(self._estimate)
+        self._estimate = min(sum([plan.tokens for plan in self.plans]), _MAX_TOKENS)
+        self._charged = gate.quota.expected_tokens(self._estimate)
         self._events = 0  # Of a stream.
         self._usd = 0.0
         gate.quota.start(id, self._charged, now)

@@ -8,7 +8,7 @@ import random
 import time
 from collections.abc import Callable
 from itertools import count
-from typing import Generic
+from typing import Any, Generic
 
 import msgspec
 
@@ -59,6 +59,7 @@ class Dispatcher(Generic[C]):
         self.quotas = Quotas(settings, cluster, worker, self._drop)
         self._ids = (f"{worker}-a{number}" for number in count(1))
         self._runs: dict[asyncio.Task[Result], Run[C]] = {}
+        self._backing_off: dict[tuple[str, int], list[C]] = {}
         self._held = False
         self._stuck: set[Gate[C]] = set()  # They wait for the end of a call on any quota.
 
@@ -73,7 +74,8 @@ class Dispatcher(Generic[C]):
 
     async def close(self) -> None:
         self._held = True
-        tasks = [*self._runs, *(task for each in self._watches.values() for task in each.tasks)]
+        tasks: list[asyncio.Task[Any]] = list(self._runs)
+        tasks += (task for watch in self._watches.values() for task in watch.tasks)
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -279,13 +281,23 @@ class Dispatcher(Generic[C]):
         if then and tried and result.kind in ("failed", "unsent") and not then.quota.down:
             wait_s = 0.25 * 2 ** min(tried - 1, 5) * random.uniform(0.75, 1)
             wait_s = max(wait_s, (then is gate and result.wait_s) or 0)
-            self._loop.call_later(wait_s, self._enqueue, call, True)
+            self._back_off(call, tried, wait_s)
             if call.soonest < now + wait_s:
                 why = f"The route {step.route} failed, and is not tried again before the deadline"
                 self._owner.on_delay(call, now + wait_s, fault("provider_unavailable", why, wait_s))
         else:
             # Probing is passed round, so that one flight does not use up its attempts on it.
             self._enqueue(call, not then or (tried < 2 and not then.quota.down), answer)
+
+    def _back_off(self, call: C, tried: int, wait_s: float) -> None:
+        """A batch waits on one timer, so that it goes out again as a batch."""
+        if (name := (call.attempts[-1].id, tried)) not in self._backing_off:
+            self._loop.call_later(wait_s, self._come_back, name)
+        self._backing_off.setdefault(name, []).append(call)
+
+    def _come_back(self, name: tuple[str, int]) -> None:
+        for call in reversed(self._backing_off.pop(name)):
+            self._enqueue(call, True)
 
     def _report_outage(self, gate: Gate[C], now: float) -> None:
         # Once per probe: a failing burst would otherwise walk the queue once per call.

@@ -86,7 +86,8 @@ class SharedRate:
 
     def at_most(self, remaining: float, now: float) -> None:
         """The provider has said how much is left."""
-        if (excess := self._all.level(now) - (remaining - self._cost)) > 0:
+        next_call = max(1, min(self._cost, self.per_minute / 10))
+        if (excess := self._all.level(now) - (remaining - next_call)) > 0:
             self._all.take(excess, now)
 
 

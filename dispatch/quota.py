@@ -134,6 +134,11 @@ class Quota:
 
     # Calls
 
+    def expected_tokens(self, estimate: int) -> int:
+        """At most a minute's, so that no guess closes the quota for longer."""
+        tokens, rate = self.scale.of(estimate), self._rates.get("tokens")
+        return min(tokens, int(rate.per_minute)) if rate else tokens
+
     def start(self, attempt: str, tokens: int, now: float) -> None:
         self.running += 1
         self.used_at = self._started_at = now

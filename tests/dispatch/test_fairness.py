@@ -131,3 +131,11 @@ async def test_batches_fill_while_calls_are_paced(workers):
         # With no quota at all, 64 clients would need 2000 / 64 round trips.
         assert now() - began < 1.4 * 2000 / 64 * 0.21
     assert not provider.times(429)
+
+
+@simulated
+async def test_a_batch_that_fails_goes_out_again_whole():
+    async with Rig(provider := Provider(script(error(503)))) as rig:
+        await asyncio.gather(*(rig.embed(f"text {number}") for number in range(64)))
+    failed, answered = provider.calls
+    assert failed.body == answered.body

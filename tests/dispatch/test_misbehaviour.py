@@ -221,7 +221,8 @@ async def test_proxy_variables_are_honoured(monkeypatch):
         monkeypatch.setenv("no_proxy", ".inside.test")
         assert proxy_for(URL("http://a.inside.test/")) is None
         assert proxy_for(URL("http://localhost:11434/")) is None
-        assert proxy_for(URL(url := "http://provider.test/v1")).port == server.port
+        url = "http://provider.test/v1"
+        assert proxy_for(URL(url)).port == server.port
         async with (http := Http()).open(url, {}, b"", 5, 5) as response:
             assert await response.read(99) == b"http://provider.test/v1 Basic bWU6cHc="
         await http.close()

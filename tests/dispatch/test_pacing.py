@@ -207,3 +207,18 @@ def test_shares_add_up_and_favour_the_modest(seed):
         assert min(capacity, sum(demands.values())) <= sum(shares.values()) <= capacity
         for name, share in shares.items():
             assert share >= min(demands[name], capacity // len(demands))
+
+
+@pytest.mark.parametrize("killed", [False, True])
+@simulated
+async def test_an_absurd_output_cap_does_not_block_the_quota(killed):
+    headers = {"x-ratelimit-limit-tokens": "60000", "x-ratelimit-remaining-tokens": "50000"}
+    async with Rig(Provider(lambda _: Reply(headers=headers), latency_s=1), 2) as rig:
+        await rig.burst(2)
+        rig.send({"max_tokens": 10**12})
+        await asyncio.sleep(0.5)
+        if killed:
+            await rig.workers[0].stop(killed=True)
+        await asyncio.sleep(1)
+        await rig.burst(10)
+        assert now() < 30
