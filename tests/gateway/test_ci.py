@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import pty
+import shutil
 import sys
 from pathlib import Path
 
@@ -135,6 +136,7 @@ async def test_an_answer_cannot_drive_the_terminal(cluster, sim, env, prompt):
         assert shown.read(100).strip() == b"\\x1b[2Jclean"
 
 
+@pytest.mark.skipif(not all(map(shutil.which, ("curl", "git", "jq"))), reason="needs curl, git, jq")
 async def test_the_pipelines_and_the_pages_commands(cluster, sim, env, tmp_path):
     async def run(script):
         return await output_of("bash", "-ec", script, cwd=tmp_path, env=env)

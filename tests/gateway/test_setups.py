@@ -2,7 +2,6 @@
 
 import asyncio
 import ssl
-import subprocess
 
 import openai
 import pytest
@@ -14,6 +13,7 @@ from carpool.gateway import calls
 from carpool.schemas.environment import SetupError
 from carpool.schemas.settings import Settings
 from tests.cluster import CHAT, chat, eventually, said
+from tests.clusters.secured import certificate
 from tests.gateway.conftest import ACME, KEYS
 from tests.gateway.helpers import finished, hold, hold_after, openai_sdk, text_of
 
@@ -32,10 +32,7 @@ async def test_without_keys_the_gateway_listens_only_on_loopback(tmp_path):
 
 
 async def test_tls(carpool, tenants, tmp_path):
-    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
-    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=carpool -addext"
-    names = "subjectAltName=IP:127.0.0.1"
-    subprocess.run([*make.split(), names, "-out", cert, "-keyout", key], check=True)
+    cert = key = certificate(tmp_path / "gateway.pem")
     cluster = await carpool(tenants=tenants, gateway={"tls_cert_file": cert, "tls_key_file": key})
     trusting = openai.DefaultAsyncHttpxClient(verify=ssl.create_default_context(cafile=cert))
     create = openai_sdk(cluster, http_client=trusting).chat.completions.create
