@@ -73,11 +73,7 @@ class Takeover:
             partition.warm = self._loading.done()
             resume(partition, rows[number], records[number], time.time())
         for answer in self._released:
-            partition = self.partitions[answer.partition]
-            # The same flight may have been released in an earlier move, and leased again since.
-            if partition.awaits(answer) and (
-                answer.until == partition.flights.by_key[answer.key].lease_until > 0
-            ):
+            if _awaits(partition := self.partitions[answer.partition], answer):
                 partition.on_result(answer, time.time())
 
     async def settle(self) -> None:
@@ -142,12 +138,7 @@ class Takeover:
         return answer
 
     async def _follow_leases(self) -> None:
-        leases = [
-            flight.lease_until
-            for partition in self.partitions.values()
-            for flight in partition.flights.by_key.values()
-        ]
-        if (wait_s := max(leases, default=0) - time.time()) <= 0:
+        if (wait_s := max(map(leased_until, self.partitions.values())) - time.time()) <= 0:
             return
         with suppress(TimeoutError):
             async with asyncio.timeout(wait_s):
@@ -162,8 +153,22 @@ class Takeover:
         for record in run:
             partition, answer = self.partitions[record.partition], read_answer(record.value or b"")
             # Most of these are this worker's own, which it has already.
-            if partition.owned and partition.awaits(answer):
+            if partition.owned and _awaits(partition, answer):
                 partition.on_result(self._load(record, kept), time.time())
+
+
+def leased_until(partition: Partition) -> float:
+    """Until when a former owner may be finishing one of its flights."""
+    flights = partition.flights.by_key.values()
+    return max((each.lease_until for each in flights if not each.launched), default=0)
+
+
+def _awaits(partition: Partition, answer: Answer) -> bool:
+    # The same flight may have been released in an earlier move, and leased again since.
+    return partition.awaits(answer) and (
+        answer.form != "released"
+        or answer.until == partition.flights.by_key[answer.key].lease_until > 0
+    )
 
 
 def _read_rows(rows: dict[bytes, bytes]) -> dict[bytes, RowData]:

@@ -40,7 +40,7 @@ from .lanes import Memory
 from .metrics import Metrics
 from .partition import Partition
 from .relay import Relay
-from .takeover import Takeover
+from .takeover import Takeover, leased_until
 from .world import Callback, World
 
 log = structlog.get_logger()
@@ -49,6 +49,8 @@ _CHECKPOINT_S = 0.25
 _UPKEEP_S = 10
 # With Kafka down, a last checkpoint cannot succeed, and must not hold up a rebalance or an exit.
 _LAST_CHECKPOINT_S = 5
+# Python, its libraries and Kafka's buffers. It comes out of any setting that can afford it.
+_PROGRAM_MB = 128
 
 
 class Worker:
@@ -63,6 +65,7 @@ class Worker:
         self._leaving: dict[Partition, float] = {}  # With the end of their leases.
         self._lease_until = 0.0
         self._owner_until = 0.0  # No other worker can have its partitions before this.
+        self._session_s = min(settings.kafka.session_timeout_s, REBALANCE_S)
         self._outbox, self._control = Outbox(connection), Control(connection)
         self._heartbeat = Heartbeat(self.name, self._publish, self._describe)
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -98,7 +101,8 @@ class Worker:
         self._index = SqliteIndex(self._data_dir / "index", source, settings.worker.store_mb << 20)
         closing.callback(self._index.close)
         policy = settings.policy().model_dump_json().encode()
-        memory = settings.worker.memory_mb << 20
+        memory_mb = settings.worker.memory_mb
+        memory = max(memory_mb - _PROGRAM_MB, min(memory_mb, _PROGRAM_MB)) << 20
         self.world = World(
             *(settings, connection.topics, planner_for(policy)),
             answers=Answers(Cache(memory // 4), self._index),
@@ -219,17 +223,18 @@ class Worker:
             self._end_leases(time.time())
             if self.intake and any(each.unsaved for each in self.partitions.values()):
                 await self._checkpoint()
-            if self.intake and self._receivers:
+            lapsing = self._owner_until - time.time() < self._session_s * 3 / 4
+            if self.intake and self._receivers and lapsing:
                 await self._confirm_ownership()
 
-    async def _confirm_ownership(self) -> None:
+    async def _confirm_ownership(self) -> bool:
         """Kafka takes a commit only from a member, which it then keeps for a session."""
-        now, session_s = time.time(), min(self.settings.kafka.session_timeout_s, REBALANCE_S)
-        if self.partitions and self._owner_until - now < session_s * 3 / 4:
-            async with self._checkpointing:
-                offsets = {number: each.committed for number, each in self.partitions.items()}
-                if await self._group.commit(offsets):
-                    self._owner_until = now + session_s
+        began = time.time()
+        async with self._checkpointing:
+            offsets = {number: each.committed for number, each in self.partitions.items()}
+            if confirmed := bool(offsets) and await self._group.commit(offsets):
+                self._owner_until = began + self._session_s
+        return confirmed
 
     def _end_leases(self, now: float) -> None:
         for partition, until in list(self._leaving.items()):
@@ -253,11 +258,14 @@ class Worker:
 
     async def _save_index_positions(self) -> None:
         """Note that the index has this worker's own writes, so a restart need not read them."""
-        if self._index.changed and (warm := [p for p in self.partitions.values() if p.warm]):
+        warm = [p for p in self.partitions.values() if p.warm and leased_until(p) < time.time()]
+        if self._index.changed and warm:
             self._index.changed = False
             async with Reader(self._connection) as reader:
                 ends = await reader.ends(self._connection.topics.kept, [p.number for p in warm])
-            self._index.advance({p.number: ends[p.number] for p in warm if p.owned})
+            # If this worker was frozen and replaced, the topic has answers that the index lacks.
+            if await self._confirm_ownership():
+                self._index.advance({p.number: ends[p.number] for p in warm if p.owned})
 
     # The rest of the world
 
@@ -267,7 +275,7 @@ class Worker:
 
     def _observe(self, record: AuditRecord) -> None:
         self.metrics.observe(record)
-        if record.kind == "flight":
+        if record.kind == "flight" and (not record.attempts or record.attempts[-1].first):
             log.info(
                 "flight",
                 id=record.flight,

@@ -69,7 +69,7 @@ class Callers:
                     async with self._cluster.http.request(
                         "POST" if body else "GET", url, json=body, headers=headers, timeout=_PATIENT
                     ) as sent:
-                        response = Response(sent.status, sent.headers, await sent.read())
+                        response = Response(sent.status, sent.headers, await _read(sent))
                 except (aiohttp.ClientError, ConnectionError):
                     response = None
                 if response and response.status < 300:
@@ -151,6 +151,18 @@ class Callers:
             self._checker.asked(tenant, prompt := f"{name} v{version}")
             payload = {"entity": name, "version": version, "prompt": prompt}
             await self._send(tenant, f"/webhooks/{tenant}", payload, {"x-token": SECRET})
+
+
+async def _read(response):
+    """A stream that fails has an error event, and then no proper end."""
+    body = b""
+    try:
+        async for chunk in response.content.iter_any():
+            body += chunk
+    except aiohttp.ClientPayloadError:
+        if b'data: {"error"' not in body:
+            raise
+    return body
 
 
 class Failed(Exception):

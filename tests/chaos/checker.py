@@ -80,6 +80,9 @@ class Checker:
         self._calls.update(() if spoilt else prompts)
         self._acts.update(prompts if acts else ())
 
+    def spoilt(self, prompts):
+        self._calls.subtract(prompts)
+
     # What the callers saw
 
     def sent(self, kind, names):

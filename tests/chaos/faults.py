@@ -98,6 +98,6 @@ class Faults:
         self._provider.mood = None
 
     async def _provider_down(self):
-        await self._provider.simulator.stop()
+        await self._provider.stop()
         await self._last()
-        await self._provider.simulator.start()
+        await self._provider.start()

@@ -25,6 +25,15 @@ class Provider:
         self.simulator = Simulator(hook=self._hook, record=False, chunk_interval_s=0.05)
         self.mood = None
         self.slowest_s = 2
+        self._down = False
+
+    async def stop(self):
+        self._down = True
+        await self.simulator.stop()
+
+    async def start(self):
+        self._down = False
+        await self.simulator.start()
 
     async def _hook(self, call, request):
         acts = call.endpoint == "responses"
@@ -32,10 +41,16 @@ class Provider:
         if acts and mood in ("garbles", "fails"):
             mood = None  # A caller who is told of a plain failure may rightly ask again.
         spoilt = mood not in (None, "drips")
-        self._checker.called(call.number, call.inputs or [call.prompt], acts=acts, spoilt=spoilt)
+        prompts = call.inputs or [call.prompt]
+        self._checker.called(call.number, prompts, acts=acts, spoilt=spoilt)
         call.text = signed(call.prompt, call.number)
         # Some calls outlast a checkpoint, and so have their waiters in the table.
-        await asyncio.sleep(self.slowest_s * self._random.random() ** 4)
+        try:
+            await asyncio.sleep(self.slowest_s * self._random.random() ** 4)
+        except asyncio.CancelledError:
+            if self._down and not spoilt:
+                self._checker.spoilt(prompts)
+            raise
         return await getattr(self, f"_{mood}")(call, request) if mood else None
 
     async def _hangs(self, call, request):
@@ -55,6 +70,7 @@ class Provider:
     async def _resets(self, call, request):
         if call.stream:
             await send_frames(call, request, stream_frames(call)[:2])
+            await asyncio.sleep(self._random.choice([0, 0.2]))  # Callers may have seen them.
         return drop_connection(request)
 
     async def _garbles(self, call, request):

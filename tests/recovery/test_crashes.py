@@ -91,16 +91,22 @@ async def _has(cluster, id):
 @pytest.mark.long
 async def test_a_frozen_worker_that_wakes_up_makes_no_state_changing_call(carpool, gate):
     cluster, victim = await start_victim(carpool, partitions=1)
+    await cluster.produce(event("first", "", url=RESPONSES, body=acting("first")))
+    await all_committed(cluster)
+    await finals(cluster, 1)
     victim.signal(signal.SIGSTOP)
     # Its fetch is waiting at the broker, so it will find these when it wakes.
     prompts = [f"act {n}" for n in range(20)]
     await cluster.produce(*(event(p, p, url=RESPONSES, body=acting(p)) for p in prompts))
     successor = await cluster.add_worker()
-    replies = await finals(cluster, len(prompts))
+    replies = await finals(cluster, len(prompts) + 1)
     await successor.stop()  # An empty group takes a commit from anyone.
+    await asyncio.sleep(10)  # So that its upkeep is due, which notes how far its index reaches.
 
     victim.signal(signal.SIGCONT)
-    await cluster.produce(event("later", "later"))
+    await eventually(lambda: victim.log.read_text().count('"serving"') > 1)
+    await cluster.produce(*(event(p, p, url=RESPONSES, body=acting(p)) for p in prompts))
+    await cluster.produce(event("later", "", url=RESPONSES, body=acting("later")))
     await eventually(lambda: _has(cluster, "later"))
 
     assert {reply["status"] for reply in replies.values()} == {"ok"}
