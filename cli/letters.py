@@ -80,6 +80,11 @@ class Letters:
         letter = entry.letter
         if letter.kind == "malformed" and "\ufffd" in letter.event:
             raise Refusal("invalid_request", "The event was not UTF-8")
+        from_a_hook = any(each.caller.startswith("webhook:") for each in letter.waiters)
+        if letter.kind == "malformed" and from_a_hook:
+            # It holds the sender's payload, which must never be read as a request event.
+            why = "It is a webhook's payload. Mend the template, and have the sender redeliver it"
+            raise Refusal("invalid_request", why)
         request_id, caller, options, body, _, trace = wire.read_event(letter.event.encode())
         planner = planner_for(self._control.cluster.policy)
         # A reply for many ids would be lost on a waiter that did not ask for one.

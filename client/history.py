@@ -63,10 +63,14 @@ class Filter:
             return bool(record.requests) or any(self._matches(record, e) for e in record.left)
         return bool(record.requests or record.attempts or record.action)
 
+    def _names(self, found: str) -> bool:
+        # A webhook's unsigned delivery id is followed by the hash of its body.
+        return self.id in (found, read_input_id(found)[0]) or found.startswith(f"{self.id}@")
+
     def _matches(self, record: AuditRecord, outcome: Outcome) -> bool:
         caller = self.caller
         return (
-            (not self.id or self.id in (outcome.id, read_input_id(outcome.id)[0]))
+            (not self.id or self._names(outcome.id))
             and (
                 caller in ("", outcome.caller)
                 or (caller[-1] == "*" and outcome.caller.startswith(caller[:-1]))

@@ -119,7 +119,8 @@ class Gateway:
         try:
             resolve(path)
         except Refusal as unknown:
-            raise Refusal("not_found", f"{unknown}, {_ALSO_SERVED}") from None
+            hint = "" if path.startswith("/v1") else ". An OpenAI SDK's base URL ends in /v1"
+            raise Refusal("not_found", f"{unknown}, {_ALSO_SERVED}{hint}") from None
         _allow(request, "POST")
         return await self._calls.api(incoming, identity, path, deployment)
 

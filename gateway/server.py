@@ -52,7 +52,8 @@ class Server:
             try:
                 await web.TCPSite(runner, host, port, ssl_context=tls, backlog=4096).start()
             except OSError as error:
-                why = f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port."
+                cause = (error.strerror or "").rpartition(": ")[2]
+                why = f"Cannot listen on {host}:{port} ({cause}). Choose another --port."
                 raise SetupError(why) from None
             shown = f"[{host}]" if ":" in host else host
             self.url = f"{'https' if tls else 'http'}://{shown}:{runner.addresses[0][1]}"

@@ -9,7 +9,10 @@ from .audit import SERVED, Attempt, AuditRecord, Outcome
 from .embeddings import read_input_id
 from .wire import TICKET
 
+FILE_CALLER = "file-"  # Begins the names of `carpool embed` and `carpool batch`.
 _SHARED = SERVED[1:]
+# A file's inputs belong to no request. To claim the least, take them as sent in full calls.
+_FULL_CALL = 2048
 
 
 @dataclass(slots=True)
@@ -71,7 +74,11 @@ class Tally:
 
 def _part_of_a_call(outcome: Outcome) -> float:
     """A thousand embedding inputs in one request would have been one call, not a thousand."""
-    return 1 / (read_input_id(outcome.id)[2] or 1) if outcome.shape.startswith("packed:") else 1
+    if not outcome.shape.startswith("packed:"):
+        return 1
+    if outcome.caller.startswith(FILE_CALLER):
+        return 1 / _FULL_CALL
+    return 1 / (read_input_id(outcome.id)[2] or 1)
 
 
 class Duplicates:

@@ -95,12 +95,22 @@ class Fetcher:
                 self._work.add(Row(row.line, wire.encode(row.id), " ".join(keys), row.note))
                 for key, plan in zip(keys, row.plans, strict=True):
                     self._ask(key, plan)
+                    if key in self._pending and self._doubtful(plan.lane):
+                        await self._wait(0, 0)
                     if len(self._pending) >= in_flight or self._pending_bytes > _IN_FLIGHT_BYTES:
                         # Inputs that are sent together go to the provider together.
                         await self._wait(in_flight * 3 // 4, _IN_FLIGHT_BYTES * 3 // 4)
             if not self._summary.rows % _ROWS_PER_TURN:
                 self._check()
                 await asyncio.sleep(0)
+
+    def _doubtful(self, lane: Lane) -> bool:
+        """True once for a model that its route does not list. If it is misspelt, trying one row
+        leaves one dead letter and not thousands."""
+        listed = self._caller.control.cluster.catalogues.get(lane.route)
+        if "model_not_found" not in self._stoppers or not listed or lane.model in listed:
+            return False
+        return self._work.first_sight(f"model {lane.model}")
 
     def _ask(self, key: str, plan: Plan) -> None:
         self._summary.inputs += 1

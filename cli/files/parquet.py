@@ -23,7 +23,7 @@ def load() -> tuple[Any, Any]:
     try:
         return import_module("pyarrow"), import_module("pyarrow.parquet")
     except ImportError:
-        raise SetupError("Parquet needs pyarrow: pip install 'carpool[parquet]'") from None
+        raise SetupError("Parquet needs pyarrow: pip install pyarrow") from None
 
 
 def read_parquet(path: Path, wanted: Columns) -> Iterator[Text | Bad]:

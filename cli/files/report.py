@@ -63,7 +63,8 @@ class Report:
             self._say(f"{self._file}: line {line}: {why}")
 
     def resumable(self, work: Path) -> None:
-        self._say(f"The answers so far are in {work}. Run the same command again to resume.")
+        first = "Mend the rows that failed, and run" if self.listing else "Run"
+        self._say(f"Progress is kept in {work}. {first} the command again to resume.")
 
     def finish(self, as_json: bool) -> None:
         done = self.summary

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...schemas.environment import SetupError
+from ...schemas.tally import FILE_CALLER
 
 _FORMAT = 1
 _INDEX, _BODIES = "index.sqlite", "bodies"
@@ -59,7 +60,7 @@ class Work:
         self._db = _open(folder)
         self._db.execute("DELETE FROM answers WHERE error != ''")  # They get another try.
         if not (run := self._db.execute("SELECT * FROM run").fetchone()):
-            run = f"file-{secrets.token_hex(8)}", None, 0
+            run = f"{FILE_CALLER}{secrets.token_hex(8)}", None, 0
             self._db.execute("INSERT INTO run VALUES (?, ?, ?)", run)
         self.caller: str = run[0]
         self.next_offset: int | None = run[1]  # Replies before it are stored. None: none is due.

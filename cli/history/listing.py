@@ -68,11 +68,13 @@ def _has_rows(record: AuditRecord) -> bool:
 
 
 def _rows(record: AuditRecord) -> Iterator[Sequence[str]]:
-    details = record.model, record.fingerprint[:12], record.error.code if record.error else ""
+    code = record.error.code if record.error else ""
     for each in record.requests:
         if not each.caller.startswith(TICKET):
             who = record.tenant, each.caller, each.id
-            yield clock(record.at), *who, record.result_of(each), *details
+            result = record.result_of(each)
+            details = record.model, record.fingerprint[:12], "" if code == result else code
+            yield clock(record.at), *who, result, *details
 
 
 def _figures(tally: Tally) -> dict[str, object]:
@@ -126,7 +128,8 @@ def _title(record: AuditRecord) -> str:
         return f"answered from flight {record.flight}"
     if record.kind == "unanswered":
         return f"left flight {record.flight}" if record.flight else "not answered"
-    return f"{record.kind} {record.flight} {record.action or 'delivered'}"
+    action = "answered, and kept for reuse" if record.action == "cached" else record.action
+    return f"{record.kind} {record.flight} {action or 'delivered'}"
 
 
 def _facts(record: AuditRecord) -> Iterator[tuple[str, str]]:

@@ -11,7 +11,7 @@ from ..terminal import printable
 
 
 def clock(at: float) -> str:
-    return datetime.fromtimestamp(at).isoformat(" ", "milliseconds")
+    return datetime.fromtimestamp(at).astimezone().isoformat(" ", "milliseconds")
 
 
 def counted(number: int, noun: str) -> str:

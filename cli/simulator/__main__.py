@@ -24,14 +24,21 @@ def main() -> None:
         description="Serve a simulated OpenAI and Gemini on loopback, and print its URL.",
         argument_default=argparse.SUPPRESS,
     )
-    for name in ("port", "dimensions", "max-inputs"):
-        parser.add_argument(f"--{name}", type=int)
-    for name in ("latency-s", "chunk-interval-s", "calls-per-s", "burst", "tokens-per-min"):
-        parser.add_argument(f"--{name}", type=float)
+    for name, kind, meaning in (
+        ("port", int, "default: a free one"),
+        ("dimensions", int, "of vectors"),
+        ("max-inputs", int, "in one embeddings call"),
+        ("latency-s", float, "before each answer"),
+        ("chunk-interval-s", float, "between a stream's events"),
+        ("calls-per-s", float, "past this, 429"),
+        ("burst", float, "calls allowed at once"),
+        ("tokens-per-min", float, "past this, 429"),
+    ):
+        parser.add_argument(f"--{name}", type=kind, help=meaning)
     parser.add_argument("--retry-after-s", type=_seconds_or_none, help="seconds, or 'none'")
-    parser.add_argument("--rate-headers", action="store_true")
-    parser.add_argument("--models", nargs="+")
-    parser.add_argument("--api-key")
+    parser.add_argument("--rate-headers", action="store_true", help="send x-ratelimit-* headers")
+    parser.add_argument("--models", nargs="+", help="the names to list")
+    parser.add_argument("--api-key", help="refuse calls without this key")
     # Nothing outside this process could read the recorded calls.
     uvloop.run(_serve(Simulator(record=False, **vars(parser.parse_args()))))
 

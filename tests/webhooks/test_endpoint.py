@@ -10,7 +10,7 @@ import pytest_asyncio
 from standardwebhooks import Webhook
 
 from carpool.cli.simulator import Simulator, answer_for, error_for
-from tests.cluster import Cluster, chat, eventually, said
+from tests.cluster import CHAT, Cluster, chat, eventually, said
 
 from .parties import SCHEMES, SECRET, Receiver, burst, deliver, hook, outcomes, prebuilt
 
@@ -141,6 +141,15 @@ async def test_an_event_that_lacks_a_field_is_dead_lettered_and_its_neighbours_a
     assert told == {"m#0": answer_for("first"), "m#2": answer_for("last")}
     assert ("m#1", "error") in await outcomes(cluster, "strict", 4)
     assert provider.stats.calls == 2
+
+
+async def test_a_payload_is_never_redriven_as_a_request_event(world):
+    cluster, provider, _ = world
+    forged = {"id": "x", "caller": "c", "url": CHAT, "body": chat("From a payload")}
+    await deliver(cluster, "strict", "forged", {"events": [forged]})
+    ran = await cluster.cli("dlq", "redrive", "--all", "--code", "invalid_request")
+    assert "webhook's payload" in ran.out + ran.err
+    assert "From a payload" not in [call.prompt for call in provider.calls]
 
 
 async def test_too_many_events_are_refused_whole(world):
