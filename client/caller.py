@@ -131,6 +131,8 @@ class Caller:
             else:
                 self._send(exchange, index, input_id, each, trace)
         await self._complete(exchange, ids, plan.terms.timeout_s)
+        if not exchange.failure and embeddings.straddle(plans, _all(exchange)):
+            return wire.failure(embeddings.UNSETTLED, plan.fingerprint)
         return exchange.failure or _all(exchange)
 
     async def stream(

@@ -9,7 +9,7 @@ from ..schemas import embeddings
 from ..schemas.answer import from_reply
 from ..schemas.audit import AuditRecord, Outcome, Trail
 from ..schemas.cache import Cache
-from ..schemas.control import Message, Purge, Replaced
+from ..schemas.control import Cluster, Message, Purge, Replaced
 from ..schemas.errors import Fault
 from ..schemas.plan import Plan
 from ..schemas.wire import WireReply
@@ -21,6 +21,7 @@ class Repeats:
     def __init__(self, max_bytes: int, observe: Callable[[AuditRecord], None]) -> None:
         self._cache = Cache(max_bytes)
         self._trail = Trail()
+        self._cluster = Cluster()  # Only for its purges.
         self._observe = observe
 
     def find(self, plan: Plan, caller: str, request_id: str, trace: str) -> WireReply | None:
@@ -53,13 +54,16 @@ class Repeats:
         answer.flight = reply.flight or ""
         answer.tenant, answer.model = plan.lane.tenant, plan.lane.model
         answer.at, answer.until = reply.answered_at or 0, reply.reusable_until
-        self._cache.put(answer)
+        # Replies and purges come by different topics, so a purge can overtake its answer.
+        if not self._cluster.purged(answer):
+            self._cache.put(answer)
 
     def refused(self, tenant: str, outcome: Outcome, why: Fault, plan: Plan | None = None) -> None:
         self._trail.unanswered(tenant, outcome, why, time.time(), plan)
 
     def hear(self, message: Message) -> None:
         if isinstance(message, Purge):
+            self._cluster.apply(message, message.at)
             self._cache.drop(message.covers)
         elif isinstance(message, Replaced):
             self._cache.remove(message.fingerprint)

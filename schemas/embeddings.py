@@ -8,7 +8,7 @@ import msgspec
 
 from . import fingerprint
 from .dialects.base import Embedding, Vector, descend
-from .errors import Fault
+from .errors import Fault, fault
 from .plan import Plan
 from .wire import NO_BODY, WireReply, encode, failure
 
@@ -20,6 +20,8 @@ MIXED = Fault(
     "The vectors differ in width. If the model has changed under its name, run `carpool purge`",
     retryable=False,
 )
+
+UNSETTLED = fault("unavailable", "The model changed while the inputs were embedded", 1)
 
 
 def split(plan: Plan) -> list[bytes]:
@@ -68,6 +70,12 @@ def summarise(plan: Plan, replies: list[WireReply]) -> WireReply:
         reusable_until=None,
         body=NO_BODY,
     )
+
+
+def straddle(plans: list[Plan], replies: list[WireReply]) -> bool:
+    """Whether the inputs were embedded under different settings, as when an alias moves."""
+    pairs = zip(plans, replies, strict=True)
+    return len({plan.fingerprint == reply.fingerprint for plan, reply in pairs}) > 1
 
 
 def alike(plan: Plan, vectors: list[Vector]) -> bool:

@@ -34,7 +34,10 @@ class Source(BaseModel):
         default=None, description="On a result: orders an entity's events if `version` does not."
     )
     redrive_of: int | None = Field(
-        default=None, description="On a redriven delivery, the offset that it first had."
+        default=None,
+        ge=0,
+        lt=2**63,
+        description="On a redriven delivery, the offset that it first had.",
     )
 
     @property

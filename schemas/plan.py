@@ -218,7 +218,8 @@ class Planner:
                 plan.kept = route.embedding_ttl_s > 0
         else:
             assert isinstance(target.endpoint, Generation)
-            traits = target.endpoint.traits(body)
+            pinned = body if model == lane.model else body | {"model": lane.model}
+            traits = target.endpoint.traits(pinned)
             plan.acts = bool(traits.acts)
             plan.has_contract = traits.has_schema or "tools" in body or "functions" in body
             content = self._generation(plan, target.endpoint, body)
@@ -253,7 +254,13 @@ class Planner:
         packed = plan.terms.options.packed
         plan.shape = f"packed:{packed}" if packed else endpoint.shape(body)
         if len(inputs) > 1:
-            return canonical(self._without_ignored(plan, body))
+            content = canonical(self._without_ignored(plan, body))  # Refuses deep nesting.
+            # Each input becomes a request of its own, with a copy of all but the other inputs.
+            common = len(plan.terms.raw) + len(msgspec.json.encode(inputs[0].options))
+            if len(inputs) * common > MAX_BODY_BYTES:
+                why = "The fields beside the inputs are too large for this many inputs"
+                raise Refusal("too_large", why)
+            return content
         ((options, value, tokens),) = inputs
         try:
             plan.value = msgspec.json.encode(value)

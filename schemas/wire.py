@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import msgspec
 from msgspec import Meta, Raw
@@ -61,12 +62,14 @@ def valid_trace(traceparent: str) -> str:
 def sender_of(value: bytes) -> tuple[str, str, str]:
     """The tenant, caller and id of an event that was refused, as far as they can be read."""
     found = {"tenant": "default", "caller": "", "id": ""}
-    with suppress(*_UNREADABLE):
-        for name, raw in _fields(value).items():
-            if name in found and raw != NO_BODY:
+    # Unlike msgspec, json reads past NaN and half an emoji, which common encoders do write.
+    with suppress(ValueError, RecursionError):
+        event = json.loads(value.decode(errors="surrogateescape"), parse_int=float)
+        for name, given in cast(dict[str, Any], event).items() if isinstance(event, dict) else ():
+            if name in found and given is not None:
                 found[name] = ""
                 with suppress(*_UNREADABLE):
-                    found[name] = _name(raw)
+                    found[name] = _name(json.dumps(given))
     return found["tenant"], found["caller"], found["id"]
 
 

@@ -28,6 +28,9 @@ class Answers:
             return Cached(answer)
         return entry
 
+    def on_disk(self, key: str) -> bool:
+        return self._index.get(key) is not None
+
     def add(self, answer: Answer, value: bytes, kept: bool) -> None:
         """`value` is the answer as it is stored on `results`."""
         current = self.cache.get(answer.key)

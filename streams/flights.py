@@ -29,6 +29,7 @@ _NEVER_RAN = ("provider_unavailable", "provider_auth", "shed", "unavailable")
 _LINGER_S = 30
 _WAITER_BYTES = 700
 _FLIGHT_BYTES = 2500
+_VECTOR_BYTES = 4000  # Set aside for each input that a ticket will gather.
 _MAX_LEFT = 1000
 _MAX_EARLY_CANCELS = 1000
 
@@ -119,7 +120,8 @@ class Flights:
             first=first,
             began=began,
         )
-        self.charge(flight, _FLIGHT_BYTES + 2 * len(plan.body) + len(plan.value))
+        vectors = _VECTOR_BYTES * plan.inputs if plan.inputs > 1 else 0
+        self.charge(flight, _FLIGHT_BYTES + 2 * len(plan.body) + len(plan.value) + vectors)
         return flight
 
     def charge(self, flight: Flight, size: int) -> None:
@@ -336,7 +338,9 @@ class Flights:
         answer.pinned = plan.acts or bool(plan.terms.ticket)
         if ttl_s := _reuse_s(flight, answer):
             answer.until = now + ttl_s
-        self._post.store(answer, flight.kept)
+        # A refresh must also replace a copy on disk, or that would be served again later.
+        replaces = flight.refresh and self._world.answers.on_disk(flight.key)
+        self._post.store(answer, flight.kept or replaces)
         if flight.refresh and flight.key == plan.fingerprint:
             self._post.replaced(flight.key)
 

@@ -33,6 +33,7 @@ CREATE TABLE IF NOT EXISTS source (name TEXT);
 """
 _PUT = """
 INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (key) DO UPDATE SET
+    model = excluded.model,
     at = excluded.at, expires = excluded.expires, pinned = excluded.pinned, value = excluded.value
 """
 _EVICT = """

@@ -11,6 +11,7 @@ from ..schemas.plan import Plan
 from ..schemas.records import Record
 from .flight import KEEPER, Flight, Waiter
 from .journal import FlightEntry, RowData, held_record
+from .lanes import COLD
 from .partition import Partition
 
 Records = Mapping[int, Record | None]
@@ -57,8 +58,12 @@ def _resume_flight(
 ) -> None:
     planner, flights = partition.world.planner, partition.flights
     plan = planner.plan(row.options[entry.options], _body(entry, records))
-    # If the settings have changed, a shared answer must be stored under what was really asked.
-    key = plan.fingerprint if plan.key("", "") is plan.fingerprint and entry.shared else entry.key
+    key = entry.key
+    if entry.shared and plan.key("", "") != key:
+        # Under the new settings its waiters may not be asking the same, so each is read again.
+        for each in entry.waiters:
+            partition.backlog.park(COLD, each.offset)
+        return
     waiters = [
         Waiter(
             *(each.offset, each.caller, each.id, each.deadline),

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .partition import Partition
 
 BROKEN = fault("stream_broken", "Part of the answer was lost on its way")
+_MAX_GATHERED_BYTES = 256 * 2**20
 
 
 @dataclass(slots=True)
@@ -113,11 +114,23 @@ class Tickets:
         elif len(children.replies) < children.count:
             return
         elif children.count > 1:
-            whole = embeddings.gather(
-                flight.plan, [children.replies[n] for n in range(children.count)]
-            )
+            replies = [children.replies[n] for n in range(children.count)]
+            whole = self._gather(flight.plan, replies, now)
         children.served = whole.served or "called"
         flights.finish(flight, from_reply(whole), now)
+
+    def _gather(self, plan: Plan, replies: list[WireReply], now: float) -> WireReply:
+        # As text, a float takes about four times what it does in base64.
+        size = sum(len(each.body) for each in replies) * (1 if plan.shape == "base64" else 4)
+        if size > _MAX_GATHERED_BYTES:
+            why = f"The vectors would be over {_MAX_GATHERED_BYTES >> 20} MiB. Send fewer inputs."
+            return wire.failure(fault("too_large", why))
+        try:
+            if embeddings.straddle(self.plans(plan, now, now), replies):
+                return wire.failure(embeddings.UNSETTLED)
+        except Refusal as refusal:
+            return wire.failure(refusal.fault)
+        return embeddings.gather(plan, replies)
 
     def cancel(self, flight: Flight, now: float) -> None:
         """Withdraw the children that have not answered."""

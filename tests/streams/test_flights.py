@@ -193,6 +193,13 @@ def test_a_retry_under_a_key_keeps_its_own_later_deadline(driver):
     assert (first.outcome, retry.answer["prompt"]) == ("expired", "Why?")
 
 
+def test_an_alias_does_not_hide_that_a_model_reads_live_data():
+    driver = Driver(aliases={"news": "some-model:online"})
+    for _ in range(2):
+        driver.submit(chat("What is new?", model="news"))
+    assert len(driver.calls) == 2
+
+
 def test_a_backlog_past_the_memory_bound_waits_in_kafka_and_holds_up_no_other_lane():
     driver = Driver(memory=300_000)
     backlog = [driver.submit(f"Bulk {number}") for number in range(200)]

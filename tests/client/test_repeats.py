@@ -1,0 +1,28 @@
+"""A gateway's own cache."""
+
+import json
+import time
+
+from carpool.client.repeats import Repeats
+from carpool.schemas import wire
+from carpool.schemas.control import Purge
+from tests.cluster import CHAT, chat
+from tests.simulation.driver import Driver
+
+
+def test_a_reply_that_a_purge_overtook_is_not_kept():
+    driver = Driver()
+    driver.now = time.time()
+    sent = driver.submit("Why?")
+    driver.answer()
+    plan = driver.planner.plan(wire.write_options({"url": CHAT}), json.dumps(chat("Why?")).encode())
+
+    def is_kept(*heard):
+        repeats = Repeats(2**20, lambda record: None)
+        for message in heard:
+            repeats.hear(message)
+        repeats.keep(plan, sent.reply)
+        return repeats.find(plan, "gateway", "r", "") is not None
+
+    assert is_kept()
+    assert not is_kept(Purge(at=driver.now + 1, tenant="default"))
