@@ -22,7 +22,7 @@ from tests.cluster import eventually
 
 _TARGET_S = 15
 _FLAT_MEMORY = 1.1
-# Kafka frees disk a segment at a time, and the load follows the machine's speed.
+# Kafka frees disk a segment at a time.
 _FLAT_DISK = 1.25
 
 
@@ -57,7 +57,9 @@ class Result:
     @property
     def passed(self):
         flat = all(late <= early * _FLAT_MEMORY for early, late in self.levels("memory_mb"))
-        (_, half_way), (_, at_end) = self.levels("disk_mb")
+        # Retention keeps a span of time, so a machine that gets faster rightly uses more disk.
+        pairs = zip(self.levels("disk_mb"), self.levels("sent"), strict=True)
+        half_way, at_end = (disk[1] / max(1, sent[1] - sent[0]) for disk, sent in pairs)
         flat &= at_end <= half_way * _FLAT_DISK
         return self.verdict.passed and flat and self.served_again_s <= _TARGET_S
 

@@ -111,6 +111,7 @@ async def test_the_documented_topics_and_acls_are_enough(secured, provider, tmp_
                     await reader.partitions(topic)
 
 
+@pytest.mark.long
 async def test_a_worker_that_may_not_join_its_group_stops_and_says_so(secured, provider, tmp_path):
     async with administered(secured, provider, tmp_path, ("worker", "Read", "workers")) as cluster:
         log_in(cluster, "worker")
