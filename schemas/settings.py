@@ -244,7 +244,7 @@ class Webhook(Section):
 
 class Worker(Section):
     memory_mb: Count = Field(
-        default=512, description="For flights, waiters and the cache. The rest waits in Kafka."
+        default=512, description="For the whole process. The rest waits in Kafka."
     )
     store_mb: Count = Field(default=8192, description="Disk for vectors and long-lived answers.")
     max_calls: Count = Field(default=10_000, description="Provider calls at once.")

@@ -185,6 +185,8 @@ class Flights:
         else:
             flight.launched, flight.lease_until = True, 0
             if not flight.plan.is_ticket:
+                if flight.plan.acts:  # So that a former owner's release cannot apply to this call.
+                    flight.id = next(self._world.ids)
                 self._world.calls.submit(flight)
             elif not flight.children:
                 self._partition.tickets.launch(flight, now)

@@ -194,7 +194,10 @@ class Partition:
     def awaits(self, answer: Answer) -> bool:
         """Whether this is word of a flight that a former owner was left to finish."""
         flight = self.flights.by_key.get(answer.key)
-        return bool(flight and flight.id == answer.flight and not flight.launched)
+        if flight is None or flight.launched:
+            return False
+        in_time = answer.partition == self.number and flight.first < answer.through
+        return flight.id == answer.flight or in_time
 
     def on_result(self, answer: Answer, now: float) -> None:
         flight = self.flights.by_key[answer.key]

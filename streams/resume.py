@@ -77,6 +77,9 @@ def _resume_flight(
         raise Refusal("idempotency_conflict", "This key was already used for another request")
     flight = flight or _create(partition, key, entry, plan)
     flight.acting |= entry.acting
+    if flight.acting and flight.id != entry.id:
+        # Two owners each had a flight for it, and neither can say that the other did not act.
+        flight.id = next(partition.world.ids)
     flight.lease_until = max(flight.lease_until, entry.lease_until)
     flight.trace = flight.trace or waiters[0].trace
     for waiter in waiters:

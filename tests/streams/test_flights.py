@@ -171,6 +171,29 @@ def test_a_state_changing_call_that_may_have_run_is_not_sent_again_under_its_key
     assert len(driver.calls) == 1
 
 
+def test_a_replaced_worker_cannot_release_a_call_that_its_successor_made():
+    driver = Driver()
+    sent = driver.write({"url": "/v1/responses", "body": ACT})
+    (frozen,) = driver.workers
+    frozen.read(0)
+    frozen.checkpoint()
+    driver.restart()  # Its successor makes the call.
+    successors_rows = dict(driver.log.table[0])
+
+    frozen.calls.start(*frozen.calls.queued)
+    frozen.hand_over(0)
+    driver.log.table[0] = driver.log.table[0] | successors_rows
+    driver.workers.clear()
+    driver.new_worker().take_over(0)
+    frozen.calls.advance(*frozen.calls.running)  # Its commit failed, so it gives the flight up.
+    frozen.outbox.deliver_all()
+    driver.advance(0)
+    driver.advance(60)
+
+    assert sent.outcome == "outcome_unknown"
+    assert len(driver.calls) == 1
+
+
 def test_an_idempotency_key_lasts_a_day_and_through_restarts(driver):
     body = chat("Why?", temperature=1)
     driver.submit(body, idempotency_key="k")
