@@ -134,7 +134,7 @@ def redrive(
                 continue
             if entry.redriven_at and not again:
                 why = f"It was redriven at {_moment(entry.redriven_at)}; --again sends it anyway"
-            elif everything and entry.letter.reason.code == "outcome_unknown":
+            elif everything and letters.may_have_acted(entry.letter):
                 why = "Its call may have taken effect, so it is redriven only by its id"
             else:
                 try:

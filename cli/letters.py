@@ -72,6 +72,22 @@ class Letters:
                         letter = read_dead_letter(record.value or b"")
                         yield Entry(record.offset, letter, redriven.get(record.offset))
 
+    def may_have_acted(self, letter: DeadLetter) -> bool:
+        """Whether it changes state, and is not known to have been turned down."""
+        if letter.reason.code == "outcome_unknown":
+            return True
+        harmless = ("unsent", "throttled", "exhausted", "rejected")
+        # A ticket's letter lists no attempts.
+        if letter.kind == "malformed" or (
+            letter.attempts and all(each.result in harmless for each in letter.attempts)
+        ):
+            return False
+        try:
+            _, _, options, body, _, _ = wire.read_event(letter.event.encode())
+            return planner_for(self._control.cluster.policy).plan(options, body).acts
+        except Refusal:
+            return False  # `redrive` says why.
+
     async def redrive(self, entry: Entry, timeout_s: float) -> int:
         """Send a request for each waiter, and return how many. Raises Refusal if it is not valid.
 

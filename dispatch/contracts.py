@@ -19,7 +19,7 @@ def violation(contract: Contract, reading: Reading) -> str:
         # Some servers give no arguments at all to a function that takes none.
         if problem := _problem(arguments or "{}", contract.tools.get(name)):
             return f"The arguments of a tool call {problem}"
-    if contract.json and not reading.calls:
+    if contract.json and not reading.calls and not reading.other_calls:
         for text in reading.texts.values() or [""]:
             if problem := _problem(text, contract.schema):
                 return f"The contents of the answer {problem}"

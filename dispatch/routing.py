@@ -25,6 +25,10 @@ def chain(settings: Settings, plan: Plan) -> list[Step]:
         model = settings.aliases.get(fallback.model or "", fallback.model) or lane.model
         # Another model's vectors are in another space.
         allowed = model == lane.model or (not plan.batch and matches(model, tenant.models))
+        if not fallback.model:
+            # A server with one model loaded answers to any name, so `*` vouches for no vector.
+            served = settings.routes[fallback.route].models
+            allowed = matches(model, [each for each in served if each != "*" or not plan.batch])
         if allowed and tenant.may_use(fallback.route):
             steps.append(Step(fallback.route, model))
     return steps

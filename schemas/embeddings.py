@@ -9,8 +9,8 @@ import msgspec
 from . import fingerprint
 from .dialects.base import Embedding, Vector, descend
 from .errors import Fault, fault
-from .plan import Plan
-from .wire import NO_BODY, WireReply, encode, failure
+from .plan import Plan, Planner
+from .wire import NO_BODY, WireReply, change_options, encode, failure
 
 _read_vector = msgspec.json.Decoder(Vector).decode
 _INPUT_ID = re.compile(r"(.*)#(\d+)/(\d+)", re.DOTALL)
@@ -37,6 +37,12 @@ def split(plan: Plan) -> list[bytes]:
         encode(endpoint.merge(each.options, [each.value], model, None))
         for each in endpoint.inputs(body)
     ]
+
+
+def input_plans(planner: Planner, plan: Plan) -> list[Plan]:
+    """A request for each input, whose reply is a packed vector."""
+    options = change_options(plan.terms.raw, packed=plan.shape)
+    return [planner.plan(options, body) for body in split(plan)]
 
 
 def input_id(request_id: str, index: int, count: int) -> str:

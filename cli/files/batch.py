@@ -83,8 +83,7 @@ def _asked(
         raise invalid("A batch cannot stream")
     if not plan.inputs:
         return Asked(line, custom_id, [plan])
-    packed = wire.change_options(plan.terms.raw, packed=plan.shape)
-    plans = [planner.plan(packed, body) for body in embeddings.split(plan)]
+    plans = embeddings.input_plans(planner, plan)
     return Asked(line, custom_id, plans, f"{plan.shape} {request.url}")
 
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from ...schemas.environment import SetupError
-from .lines import NOT_DECODED, Bad, is_decoded
+from .lines import Bad
+
+# JSON can spell one, as `\ud800`, but it cannot be sent on.
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 
 
 class Text(NamedTuple):
@@ -53,10 +57,12 @@ def checked(line: int, row_id: object, text: object) -> Text | Bad:
         return Bad(line, "The id is missing")
     if isinstance(row_id, bool) or not isinstance(row_id, str | int):
         return Bad(line, "The id must be text or a whole number")
-    if not is_decoded(str(row_id)):
-        return Bad(line, NOT_DECODED)
+    if _HALF_CHARACTER.search(str(row_id)):
+        return Bad(line, "The id holds half a character")
     if text is None or (isinstance(text, str) and not text.strip()):
         return Bad(line, "The text is empty or missing", row_id)
     if not isinstance(text, str):
         return Bad(line, "The text is not a string", row_id)
-    return Text(line, row_id, text) if is_decoded(text) else Bad(line, NOT_DECODED, row_id)
+    if not text.isascii() and _HALF_CHARACTER.search(text):
+        return Bad(line, "The text holds half a character", row_id)
+    return Text(line, row_id, text)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -13,8 +12,6 @@ from ...schemas.environment import SetupError
 from ...schemas.events import MAX_BODY_BYTES
 
 T = TypeVar("T")
-_UNDECODED = re.compile("[\ud800-\udfff]")
-NOT_DECODED = "The text is not in the expected encoding. Name the file's with --encoding"
 
 
 class Bad(NamedTuple):
@@ -25,22 +22,14 @@ class Bad(NamedTuple):
     id: object = None
 
 
-def is_decoded(text: str) -> bool:
-    return text.isascii() or not _UNDECODED.search(text)
-
-
 def read_lines(path: Path, encoding: str) -> Iterator[str]:
-    """Bytes that cannot be decoded spoil only their own line: see `is_decoded`."""
     try:
-        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-        with path.open(encoding=codec, errors="surrogateescape") as file:
+        with path.open(encoding=encoding) as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_BODY_BYTES), ""), 1):
-                # Half of UTF-16 reads as valid UTF-8, with a NUL beside each letter.
-                if number == 1 and (4 * line.count("\0") > len(line) or not is_decoded(line)):
-                    raise UnicodeError
                 if len(line) == MAX_BODY_BYTES:
                     raise SetupError(f"{path}: line {number} is over {MAX_BODY_BYTES >> 20} MiB")
-                yield line
+                # Files that were joined with `cat` have a byte order mark at each seam.
+                yield line.removeprefix("\ufeff")
     except LookupError:
         raise SetupError(f"--encoding: {encoding!r} is not a text encoding") from None
     except UnicodeError:
@@ -52,22 +41,16 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
         raise SetupError(f"Cannot read {path}: {error.strerror}") from None
 
 
-def filled_lines(path: Path, encoding: str) -> Iterator[tuple[int, str] | Bad]:
+def filled_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(read_lines(path, encoding), 1):
-        # Files that were joined with `cat` have a byte order mark at each seam.
-        line = line.removeprefix("\ufeff").removesuffix("\n")
         if line.strip():
-            yield (number, line) if is_decoded(line) else Bad(number, NOT_DECODED)
+            yield number, line.removesuffix("\n")
 
 
 def read_objects(
     path: Path, encoding: str, decode: Callable[[str], object]
 ) -> Iterator[tuple[int, dict[str, Any]] | Bad]:
-    for index, row in enumerate(filled_lines(path, encoding)):
-        if isinstance(row, Bad):
-            yield row
-            continue
-        number, line = row
+    for index, (number, line) in enumerate(filled_lines(path, encoding)):
         if not index and (line.strip() in ("{", "[") or re.match(r"\s*\[\s*\{", line)):
             raise SetupError(
                 f"{path} is not JSONL, which has one whole object on each line. "

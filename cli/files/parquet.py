@@ -44,7 +44,7 @@ def read_parquet(path: Path, wanted: Columns) -> Iterator[Text | Bad]:
 
 def _plain(value: object) -> object:
     if isinstance(value, bytes):  # Some writers do not mark their strings as such.
-        return value.decode(errors="surrogateescape")
+        return value.decode()
     return str(value) if isinstance(value, UUID | Decimal | date) else value
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import typer
 
 from ...schemas import wire
+from ..terminal import printable
 from .job import Summary
 
 _LISTED = 50
@@ -53,8 +54,7 @@ class Report:
 
     def _say(self, text: str, end: str = "\n") -> None:
         # A provider's message may quote a row, and a row may hold terminal codes.
-        plain = "".join(each if each.isprintable() else " " for each in text)
-        sys.stderr.write(f"{_ERASE if self._terminal else ''}{plain}{end}")
+        sys.stderr.write(f"{_ERASE if self._terminal else ''}{printable(text)}{end}")
         sys.stderr.flush()
 
     def failed(self, line: int, why: str) -> None:

@@ -35,8 +35,8 @@ def read_texts(
         case "parquet":
             yield from read_parquet(path, wanted)
         case "lines":
-            for row in filled_lines(path, encoding):
-                yield row if isinstance(row, Bad) else Text(row[0], *row)
+            for number, line in filled_lines(path, encoding):
+                yield Text(number, number, line)
         case _:
             raise SetupError(
                 f"The name {path} does not end in any of {' '.join(FORMATS)}. If it is in one of "

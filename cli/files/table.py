@@ -8,6 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from ...schemas.environment import SetupError
 from ...schemas.events import MAX_BODY_BYTES
 from .columns import Columns, Text, checked, same_name
 from .lines import Bad, read_lines
@@ -29,7 +30,7 @@ def read_table(path: Path, encoding: str, wanted: Columns) -> Iterator[Text | Ba
     csv.field_size_limit(MAX_BODY_BYTES)
     lines = read_lines(path, encoding)
     top = list(islice(lines, _HEADER_WITHIN))
-    header = _find_header(top, wanted.text)
+    header = _find_header(top, wanted)
     names, width = header.names, len(header.names)
     columns = wanted.among(names, path)
     text_at, id_at = names.index(columns.text), columns.id and names.index(columns.id)
@@ -40,7 +41,10 @@ def read_table(path: Path, encoding: str, wanted: Columns) -> Iterator[Text | Ba
             yield row
             continue
         line, cells = row
-        if not _filled(cells) or [cell.removeprefix("\ufeff") for cell in cells[:width]] == names:
+        repeated = [cell.removeprefix("\ufeff") for cell in cells[:width]] == names
+        # In a lone column, the column's name is a text, and `""` is how an empty one is written.
+        lone_cell = width == 1 and cells in (names, [""])
+        if (repeated or not _filled(cells)) and not lone_cell:
             continue
         number += 1
         if _filled(cells[width:]):
@@ -77,27 +81,39 @@ def _split(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True), list[str]())
 
 
-def _find_header(top: list[str], text_column: str) -> _Header:
-    """The widest line that names the text column and has only titles above it.
+def _find_header(top: list[str], wanted: Columns) -> _Header:
+    """The first line that names the text column and has only titles above it.
 
-    Failing that, the widest line of all, for the error to quote.
+    Failing that, the first line of all, for the error to quote.
     """
-    candidates: list[tuple[bool, int, int, _Header]] = []
+    candidates: list[_Header] = []
     for separator in _NO_SEPARATOR + _SEPARATORS:
         widest, after_gap = 0, True
         for number, line in enumerate(top, 1):
             names = _split(line, separator)
             # Under a line just as wide, this is a row that happens to say "text".
             under_titles = _filled(names) > widest or (widest == 1 and after_gap)
-            if _filled(names) and under_titles:
-                named = any(same_name(name, text_column) for name in names)
-                spaced = f"{separator} " in line
+            names_both = all(_has(names, each) for each in (wanted.text, wanted.id or "id"))
+            if _filled(names) and (under_titles or names_both):
+                spaced = line.count(f"{separator} ") == line.count(separator) > 0
                 while not names[-1].strip():
                     names.pop()
-                header = _Header(number, separator, spaced, names)
-                candidates.append((named, len(names) if named else 0, -number, header))
+                candidates.append(_Header(number, separator, spaced, names))
             remark = _filled(names) == 1 and line.startswith(("#", "sep="))
             widest, after_gap = max(widest, _filled(names) - remark), not _filled(names)
-    if not candidates:
-        return _Header(0, _NO_SEPARATOR, False, [])
-    return max(candidates, key=lambda each: (*each[:3], len(each[3].names)))[3]
+    candidates.sort(key=lambda each: (each.line, -len(each.names)))
+    named = [each for each in candidates if _has(each.names, wanted.text)]
+    if not named:
+        return candidates[0] if candidates else _Header(0, _NO_SEPARATOR, False, [])
+    first, wide = named[0], next((each for each in named if len(each.names) > 1), named[0])
+    # The column's name alone is a title above a header, or the header above a row that says it.
+    if wide is not first and not _has(wide.names, wanted.id or "id"):
+        raise SetupError(
+            f"Line {first.line} and line {wide.line} could each be the header. "
+            f"Remove the title, or quote text with {wide.separator!r}"
+        )
+    return wide
+
+
+def _has(names: list[str], column: str) -> bool:
+    return any(same_name(name, column) for name in names)

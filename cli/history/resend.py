@@ -14,7 +14,7 @@ import msgspec
 
 from ...client.connection import Connection
 from ...dispatch.accounts import Accounts
-from ...schemas import embeddings, wire
+from ...schemas import embeddings
 from ...schemas.answer import Answer
 from ...schemas.control import Cluster
 from ...schemas.dialects.base import Embedding, Generation, obj, unpack
@@ -139,10 +139,7 @@ class Resend:
         return report_gaps(self._archive, self._gaps) and not self._verdicts["failed"]
 
     def _split(self, plan: Plan) -> list[Plan]:
-        if plan.inputs < 2:
-            return [plan]
-        options = wire.change_options(plan.terms.raw, packed=plan.shape)
-        return [self._planner.plan(options, body) for body in embeddings.split(plan)]
+        return embeddings.input_plans(self._planner, plan) if plan.inputs > 1 else [plan]
 
     def _report(self, found: Comparison, as_json: bool) -> None:
         self._verdicts[found.verdict] += 1

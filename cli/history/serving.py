@@ -17,7 +17,7 @@ from ...client.connection import Connection
 from ...client.repeats import Repeats
 from ...gateway.app import Gateway
 from ...gateway.server import Server, tls_context
-from ...schemas import embeddings, wire
+from ...schemas import embeddings
 from ...schemas.answer import Answer
 from ...schemas.audit import AuditRecord
 from ...schemas.environment import SetupError
@@ -62,8 +62,7 @@ class Tape:
         if answer := self._take(plan, plan.shape) or self._take(plan, ""):
             return answer.reply("cached", plan.shape, plan.target.endpoint)
         if plan.inputs > 1:
-            options = wire.change_options(plan.terms.raw, packed=plan.shape)
-            replies = [self.play(self._planner.plan(options, b)) for b in embeddings.split(plan)]
+            replies = list(map(self.play, embeddings.input_plans(self._planner, plan)))
             return next((r for r in replies if r.error), None) or embeddings.gather(plan, replies)
         if (plan.fingerprint, "") in self._turns:
             why = "Every recorded answer to this request has been given, and it may not be shared"

@@ -32,7 +32,13 @@ def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
 
 
 def print_json(values: Iterable[object]) -> None:
-    sys.stdout.buffer.writelines(encode(value) + b"\n" for value in values)
+    print_bytes(b"".join(encode(value) + b"\n" for value in values))
+
+
+def print_bytes(data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:  # With PYTHONUNBUFFERED, a write may take only a part.
+        rest = rest[sys.stdout.buffer.write(rest) :]
     sys.stdout.buffer.flush()
 
 

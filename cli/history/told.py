@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 
 import msgspec
@@ -15,7 +14,7 @@ from ...schemas.dialects.base import Embedding, Generation, Reading, Target, Vec
 from ...schemas.errors import CODES, Fault, Refusal
 from ..terminal import printable
 from .archive import PACKED, Archive, Entry, place_of
-from .terminal import clock, counted, note, print_json
+from .terminal import clock, counted, note, print_bytes, print_json
 
 _JSON = "application/json"
 
@@ -47,7 +46,7 @@ def show(archive: Archive, as_json: bool, raw: bool) -> bool:
         if as_json:
             print_json([told])
         elif raw:
-            sys.stdout.buffer.write(told.body.encode())
+            print_bytes(told.body.encode())
         else:
             status = f"HTTP {told.http_status}" if told.http_status else "no reply"
             facts = clock(told.at), told.tenant, told.caller, told.id, told.outcome, status

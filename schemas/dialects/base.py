@@ -91,6 +91,7 @@ class Reading:
     cut: bool = False  # It marked the answer as cut off or refused.
     failed: bool = False  # It reported an error, in spite of HTTP 200.
     closing: bool = False  # From here on, an SDK would take the stream for a success.
+    other_calls: bool = False  # It called a tool that takes no JSON, in place of answering.
     tokens_in: int = 0
     tokens_out: int = 0
     texts: dict[int, str] = field(default_factory=dict[int, str])  # By choice.

@@ -106,6 +106,12 @@ class _Text(Generation):
                 text_of(tool.get("name")): obj(tool.get("parameters")) or None
                 for tool in _definitions(body)
                 if tool.get("type") == "function"
+            }
+            # Namespaces may reuse a name, so it does not say which schema applies.
+            | {
+                text_of(member.get("name")): None
+                for tool in objs(body.get("tools"))
+                for member in objs(tool.get("tools"))
             },
         )
 
@@ -173,6 +179,7 @@ class Chat(_Text):
     def _add_calls(self, reading: Reading, choice: int, message: Json) -> None:
         legacy = [{"index": 0, "function": call} for call in objs(message.get("function_call"))]
         for call in objs(message.get("tool_calls")) + legacy:
+            reading.other_calls |= bool(call.get("custom"))
             if function := obj(call.get("function")):
                 name, index = text_of(function.get("name")), call.get("index")
                 slot, call_id = (choice, count_of(index)), text_of(call.get("id"))
@@ -220,6 +227,8 @@ class Responses(_Text):
             kind = text_of(item.get("type"))
             if kind == "function_call":
                 reading.calls[0, index] = [text_of(item.get(k)) for k in ("name", "arguments")]
+            elif kind.startswith(_CALLER_TOOLS) and kind.endswith("_call"):
+                reading.other_calls = True
             elif kind == "message":
                 parts = objs(item.get("content"))
                 reading.cut |= any(part.get("type") == "refusal" for part in parts)

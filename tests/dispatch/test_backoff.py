@@ -169,6 +169,31 @@ async def test_a_short_pause_is_waited_out_if_there_is_time(timeout_s, route):
         assert (await rig.send(timeout_s=timeout_s)).route == route
 
 
+@pytest.mark.parametrize(
+    ("fallback", "models", "route"),
+    [
+        ("backup", ["bge-*"], "main"),
+        ("backup", ["*"], "main"),
+        ("backup", ["m"], "backup"),
+        ({"route": "backup", "model": "m"}, ["*"], "backup"),
+    ],
+)
+@simulated
+async def test_vectors_come_only_from_a_fallback_that_names_their_model(fallback, models, route):
+    main = {"fallback": [fallback], "max_attempts": 1}
+    async with Rig(Provider(on_main(lambda _: error(503))), 1, main, {"models": models}) as rig:
+        answer = await rig.embed("a")
+    assert (answer.route, answer.reusable) == (route, route == "backup")
+
+
+@simulated
+async def test_a_fallback_is_not_asked_for_a_model_that_it_does_not_serve():
+    provider = Provider(on_main(lambda _: error(503)))
+    async with Rig(provider, 1, {"fallback": ["backup"]}, {"models": ["llama3"]}) as rig:
+        await rig.send()
+    assert "backup" not in provider.routes
+
+
 @simulated
 async def test_a_bad_request_does_not_fall_back():
     async with Rig(provider := Provider(lambda _: error(400)), **FALLBACK) as rig:

@@ -3,9 +3,10 @@
 import pytest
 
 from carpool.dispatch.contracts import violation
+from carpool.schemas.dialects import resolve
 from carpool.schemas.dialects.base import Contract, Reading
 from tests.dispatch.limiters import script
-from tests.dispatch.rig import Provider, Rig, codes, completion, simulated
+from tests.dispatch.rig import Provider, Reply, Rig, codes, completion, simulated
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 ASKED = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
@@ -33,6 +34,21 @@ def test_json_answers(schema, texts, problem):
 
 
 @pytest.mark.parametrize(
+    ("url", "answer"),
+    [
+        (
+            "/v1/chat/completions",
+            {"choices": [{"message": {"tool_calls": [{"custom": {"input": "ls"}}]}}]},
+        ),
+        ("/v1/responses", {"output": [{"type": "custom_tool_call", "input": "ls"}]}),
+    ],
+)
+def test_calling_a_custom_tool_does_not_break_json_mode(url, answer):
+    resolve(url).endpoint.read(reading := Reading(), answer, streamed=False)
+    assert violation(Contract(json=True), reading) == ""
+
+
+@pytest.mark.parametrize(
     ("name", "arguments", "problem"),
     [
         ("count", '{"n": 1}', ""),
@@ -46,6 +62,16 @@ def test_tool_calls(name, arguments, problem):
     contract = Contract(json=True, tools={"count": SCHEMA, "ping": None})
     found = violation(contract, Reading(calls={0: [name, arguments]}))
     assert problem in found and bool(problem) == bool(found)
+
+
+@simulated
+async def test_a_function_in_a_namespace_was_offered():
+    group = {"type": "namespace", "name": "crm", "tools": [{"type": "function", "name": "find"}]}
+    body = {"input": "Q", "tools": [{"type": "function", "name": "ping"}, group]}
+    call = {"type": "function_call", "namespace": "crm", "name": "find", "arguments": "{}"}
+    async with Rig(provider := Provider(lambda _: Reply(body={"output": [call]}))) as rig:
+        answer = await rig.send(body, url="/v1/responses")
+    assert (codes([answer]), len(provider.calls)) == (["ok"], 1)
 
 
 def test_a_schema_cannot_have_a_file_read(tmp_path):

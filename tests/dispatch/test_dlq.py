@@ -123,6 +123,18 @@ async def test_every_kind_of_letter_is_redriven_or_skipped(carpool, provider, mo
     assert "actor" in await answers(cluster, 6)
 
 
+async def test_all_leaves_out_a_state_change_that_may_have_run(carpool, provider):
+    cluster = await carpool()
+    provider.hook = failing(504)
+    acting = {"model": "sim-chat", "input": "Act", "conversation": "c1"}
+    await cluster.produce(request("actor", acting, "/v1/responses"))
+    await cluster.events(cluster.topics.dead_letters, 1)
+    provider.hook = None
+    done = await dlq(cluster, "redrive", "--all")
+    assert not done["redriven"] and "may have taken effect" in done["skipped"][0]["why"]
+    assert provider.stats.calls == 1
+
+
 async def test_the_manuals_commands_give_a_late_request_a_new_deadline(carpool, provider):
     cluster = await carpool(route={"max_attempts": 1})
     late = request("late", chat("Q", model="new"), deadline="2001-01-01T00:00:00Z", timeout_s=0)
@@ -143,5 +155,5 @@ async def test_the_manuals_commands_give_a_late_request_a_new_deadline(carpool, 
 
 def test_the_manuals_settings_are_valid():
     blocks = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
-    settings = Settings.model_validate(tomllib.loads("\n".join(blocks)))
-    assert settings.routes["main"].fallback and settings.tenants["acme"].budget_usd
+    limits, money = (Settings.model_validate(tomllib.loads(block)) for block in blocks)
+    assert limits.routes["main"].fallback and money.tenants["acme"].budget_usd

@@ -40,6 +40,7 @@ def read(tmp_path):
         "Export of the help centre,\n,\n" + CSV,
         "Text\n\n" + CSV,
         "sep=,\n" + CSV,
+        "Report,2026-01-01\n" + CSV,
         CSV.replace("b,", "id,text\nb,"),
     ],
 )
@@ -60,11 +61,30 @@ def test_jsonl_reads_the_same_however_it_was_saved(read, content):
     assert read("TEXTS.JSONL", content) == ROWS
 
 
+@pytest.mark.parametrize(
+    ("separator", "text"),
+    [("\t", "We take voice, text, and video"), (",", "Call; text; or write"), (",", "a|text|b")],
+)
+def test_a_row_that_says_text_is_not_the_header(read, separator, text):
+    rows = [("1", text), ("2", text.replace("text", "fax"))]
+    assert read("a.csv", "\n".join(map(separator.join, [("id", "text"), *rows]))) == rows
+
+
+def test_a_header_that_could_be_either_of_two_lines_is_refused(read):
+    with pytest.raises(SetupError, match="Line 1 and line 3"):
+        read("a.csv", "text\nfirst\nimage, text, audio\nred, green, blue\n")
+
+
 def test_rows_without_ids_are_numbered(read):
     assert read("a.csv", "text\none, two\n\nthree; four\n") == [(1, "one, two"), (2, "three; four")]
     assert read("a.csv", "sep=,\n# Exported today\ntext\none\n") == [(1, "one")]
     assert read("a.jsonl", '{"text":"one"}\n{"text":" two"}\n') == [(1, "one"), (2, " two")]
     assert read("a.txt", "one\r\n\r\n two\u2028more\n") == [(1, "one"), (3, " two\u2028more")]
+
+
+def test_a_lone_column_loses_no_row_and_keeps_its_numbers(read):
+    assert read("a.csv", "text\nsms\ntext\nfax\n") == [(1, "sms"), (2, "text"), (3, "fax")]
+    assert read("a.csv", 'text\none\n""\nthree\n') == [(1, "one"), 3, (3, "three")]
 
 
 def test_ids_keep_their_spelling(read):
@@ -74,8 +94,8 @@ def test_ids_keep_their_spelling(read):
 
 
 def test_bad_rows_are_named_by_line_and_the_rest_is_read(read):
-    table = b'id,text\n1,"two\nlines"\n2,a,b\n3\n,x\n5,\n6,"a" b\n7,caf\xe9\n8,last\n'
-    assert read("a.csv", table) == [("1", "two\nlines"), 4, 5, 6, 7, 8, 9, ("8", "last")]
+    table = 'id,text\n1,"two\nlines"\n2,a,b\n3\n,x\n5,\n6,"a" b\n8,last\n'
+    assert read("a.csv", table) == [("1", "two\nlines"), 4, 5, 6, 7, 8, ("8", "last")]
     rows = [
         *('{"text":"x"}', '{"id":2}', '{"id":3,"text":7}', '{"id":[4],"text":"x"}', "5", "{"),
         *('{"id":7,"text":"\\ud800"}', "[" * 100_000, '{"id":9,"text":"last"}'),
@@ -104,6 +124,8 @@ def test_parquet_ids_and_gaps(read, tmp_path):
         ("a.csv", CSV, {"id": "key"}, "no column 'key'.*--id-column"),
         ("a.csv", CSV, {"encoding": "klingon"}, "not a text encoding"),
         ("a.txt", "one\ntwo\n".encode("utf-16"), {}, "--encoding utf-16"),
+        ("a.txt", b"caf\xe9\ntea\n", {}, "--encoding cp1252"),
+        ("a.txt", b"tea\ncaf\xe9\n", {}, "--encoding cp1252"),
         ("a.jsonl", '{"content":"x"}\n', {}, "--text-column.*'content'"),
         ("a.json", '[{"text":"x"}]', {}, "not JSONL"),
         ("a.parquet", "text", {}, "as Parquet"),
