@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import structlog
 
+from ..client import lenient
 from ..client.caller import Caller
 from ..client.connection import Connection, Unreachable
 from ..client.control import Control
@@ -68,6 +69,7 @@ async def embedded_broker(data_dir: Path, port: int) -> AsyncGenerator[Broker]:
 @asynccontextmanager
 async def kafka(settings: Settings, data_dir: Path, port: int = 0) -> AsyncGenerator[Parts]:
     """The configured cluster, else the data folder's broker, which is started if need be."""
+    lenient.install()  # Here and not in the client, whose users may have consumers of their own.
     async with AsyncExitStack() as stack:
         broker = None
         address = settings.kafka.bootstrap_servers or running_address(data_dir / "kafka")

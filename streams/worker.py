@@ -275,7 +275,9 @@ class Worker:
 
     def _observe(self, record: AuditRecord) -> None:
         self.metrics.observe(record)
-        if record.kind == "flight" and (not record.attempts or record.attempts[-1].first):
+        last = record.attempts[-1] if record.attempts else None
+        # One flight speaks for all the embedding inputs that a call answered.
+        if record.kind == "flight" and (record.error or not last or last.first):
             log.info(
                 "flight",
                 id=record.flight,
@@ -287,6 +289,7 @@ class Worker:
                 waiters=record.joined,
                 attempts=len(record.attempts),
                 ms=round(record.took_s * 1000),
+                **({"inputs": last.inputs} if last and last.inputs > 1 else {}),
                 **({"error": record.error.message} if record.error else {}),
             )
 
