@@ -19,6 +19,9 @@ app = faust.App(
     value_serializer="raw",
     topic_partitions=PARTITIONS,
     topic_disable_leader=True,
+    # Larger batches than Faust's defaults give, which is in its favour.
+    producer_linger=0.02,
+    producer_max_batch_size=2**18,
     web_bind="127.0.0.1",
 )
 requests = app.topic(f"{PREFIX}.requests")

@@ -78,6 +78,7 @@ async def _drive(cluster, pid, load, seed, count):
                 producer.poll(0)
                 await asyncio.sleep(0.05)
         took_s = time.perf_counter() - began[2]
+        producer.flush()
         await asyncio.sleep(0.5)  # The last audit records and commits count too.
     return rig.cpu_s(pid) - began[0], rig.cpu_s(broker) - began[1], took_s
 
