@@ -9,7 +9,7 @@ demo: $(VENV)/.runtime
 	$(VENV)/bin/carpool demo $(ARGS)
 
 test: $(VENV)/.dev
-	$(VENV)/bin/pytest $(ARGS)
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-long: $(VENV)/.dev
 	$(VENV)/bin/pytest -m long $(ARGS)

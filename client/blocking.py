@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Generator
 from concurrent.futures import Future
 from threading import Thread
@@ -50,6 +51,8 @@ class Client:
             return await work
 
         if not self._open:
+            if inspect.iscoroutine(work):
+                work.close()  # Or Python warns that it was never awaited.
             raise RuntimeError("The client is not open. Use it in `with`.")
         return asyncio.run_coroutine_threadsafe(run(), self._loop)
 

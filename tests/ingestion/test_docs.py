@@ -5,8 +5,6 @@ import shlex
 import tomllib
 from pathlib import Path
 
-import pyarrow.parquet
-
 from carpool.cli.simulator import answer_for
 from carpool.schemas.settings import Settings
 from tests.cluster import said
@@ -33,7 +31,8 @@ async def test_its_commands_run(rig):
     for line in "".join(blocks("sh")).splitlines():
         ran = await rig.cluster.cli(*shlex.split(line)[1:])
         assert ran.code == 0, ran.err
-    table = pyarrow.parquet.read_table(folder / "vectors.parquet").to_pydict()
-    assert table == {"id": ["a", "b"], "embedding": vectors_for(["First", "Second"])}
+    rows = jsonl(folder / "vectors.jsonl")
+    assert [row["id"] for row in rows] == ["a", "b"]
+    assert [row["embedding"] for row in rows] == vectors_for(["First", "Second"])
     (answer,) = jsonl(folder / "answers.jsonl")
     assert said(answer["response"]["body"]) == answer_for("Define entropy")
