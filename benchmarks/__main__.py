@@ -1,6 +1,7 @@
 """Runs the benchmarks on a broker of their own, and writes their tables and a chart."""
 
 import argparse
+import gc
 import importlib
 import json
 import logging
@@ -36,6 +37,9 @@ with tempfile.TemporaryDirectory() as scratch, Broker(Path(scratch, "kafka")) as
     for name in given.names or NAMES:
         (folder := Path(scratch, name)).mkdir()
         module = importlib.import_module(f"benchmarks.{name}")
+        # Or a collection of what is already loaded pauses the callers, and counts as latency.
+        gc.collect()
+        gc.freeze()
         rows = uvloop.run(module.run(broker.address, folder, given.seed, given.scale))
         print(f"## {name}\n\n{report.tables(rows)}", flush=True)
         result = {"seed": given.seed, "scale": given.scale, "rows": rows}
