@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import structlog
+from aiokafka.errors import KafkaError
 
 from ..client import lenient
 from ..client.caller import Caller
@@ -77,7 +78,10 @@ async def kafka(settings: Settings, data_dir: Path, port: int = 0) -> AsyncGener
             broker = await stack.enter_async_context(embedded_broker(data_dir, port))
             address = broker.address
         own = settings.kafka.model_copy(update={"bootstrap_servers": address})
-        yield Parts(Connection(own), broker)
+        try:
+            yield Parts(Connection(own), broker)
+        except KafkaError as error:
+            raise SetupError(f"Kafka at {address} stopped answering: {error!r}") from error
 
 
 async def _start_worker(

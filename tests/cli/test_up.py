@@ -5,8 +5,12 @@ import socket
 
 import aiohttp
 import pytest
+from aiokafka.errors import KafkaError
 
+from carpool.cli import parts
 from carpool.cli.simulator import answer_for
+from carpool.schemas.environment import SetupError
+from carpool.schemas.settings import Settings
 from tests.cli.running import free_port, run, running
 from tests.cli.running import home as home
 from tests.cluster import CHAT, chat, said
@@ -72,3 +76,10 @@ async def test_a_mistake_ends_in_one_line_that_names_it(home, flags, settings, e
     assert line.startswith("carpool: ")
     assert why in line
     assert not (home / "data" / "kafka").exists(), "It was found only after a broker had started"
+
+
+async def test_a_kafka_failure_during_a_command_is_a_plain_error(tmp_path):
+    settings = Settings.model_validate({"kafka": {"bootstrap_servers": "127.0.0.1:1"}})
+    with pytest.raises(SetupError, match="stopped answering"):
+        async with parts.kafka(settings, tmp_path):
+            raise KafkaError("no metadata")

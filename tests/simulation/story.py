@@ -53,7 +53,7 @@ class Story:
         for worker in driver.workers:
             self._tell(worker)
         # Long enough for a lease to run out, and short of a patient request's deadline.
-        for seconds in [0.2] * 20 + [60] * 5 + [3600] + [60] * 5:
+        for seconds in [0.2] * 20 + [60] * 5 + [3600] + [60] * 5 + [0.2] * 20:
             driver.advance(seconds)
             while any(each.calls.running or each.callbacks for each in driver.workers):
                 driver.answer()

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from carpool.cli.simulator import answer_for
+from carpool.client.connection import despite_outages
 from carpool.streams.broker import Broker
 from tests.cluster import Cluster, chat, eventually
 
@@ -145,7 +146,7 @@ async def test_a_callback_is_retried_under_one_id_through_a_kill_and_a_restart(
 
 
 async def duplicates(cluster):
-    records = await cluster.events(cluster.topics.audit)
+    records = await despite_outages(lambda: cluster.events(cluster.topics.audit))
     return [each[1] for record in records for each in record["requests"] if each[2] == "duplicate"]
 
 
