@@ -10,7 +10,6 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import AsyncExitStack, suppress
-from functools import lru_cache
 from typing import Self
 
 import msgspec
@@ -121,8 +120,7 @@ class Caller:
         self, plan: Plan, request_id: str, trace: str = ""
     ) -> list[WireReply] | WireReply:
         """Each input's reply, for `embeddings.vector_of`, or else the first failure."""
-        options, planner = _packed(plan.terms.raw, plan.shape), self.planner
-        plans = [planner.plan(options, body) for body in embeddings.split(plan)]
+        plans = embeddings.input_plans(self.planner, plan)
         ids = [embeddings.input_id(request_id, n, len(plans)) for n in range(len(plans))]
         exchange = Exchange(len(plans))
         for index, (input_id, each) in enumerate(zip(ids, plans, strict=True)):
@@ -274,8 +272,3 @@ class Caller:
 
 def _all(exchange: Exchange) -> list[WireReply]:
     return [reply for reply in exchange.replies if reply]
-
-
-@lru_cache(maxsize=256)
-def _packed(options: bytes, shape: str) -> bytes:
-    return wire.change_options(options, packed=shape)

@@ -136,7 +136,6 @@ class History:
         self._topic = connection.topics.audit
         self._seen = defaultdict[int, Seen](Seen)
         self._ends: dict[int, int] = {}
-        self.scanned = 0
         self.unreadable = 0  # From a newer release, or not Carpool's.
         self.trimmed = False  # Kafka has deleted records that may have been after `since`.
 
@@ -189,7 +188,6 @@ class History:
             await self._pace()
         records: list[AuditRecord] = []
         needle, narrow = self._wanted.needle, self._wanted.narrow
-        self.scanned += len(run)
         for each in run:
             if needle not in (value := each.value or b""):
                 continue

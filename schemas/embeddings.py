@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 import msgspec
 
@@ -41,8 +42,13 @@ def split(plan: Plan) -> list[bytes]:
 
 def input_plans(planner: Planner, plan: Plan) -> list[Plan]:
     """A request for each input, whose reply is a packed vector."""
-    options = change_options(plan.terms.raw, packed=plan.shape)
+    options = _packed(plan.terms.raw, plan.shape)
     return [planner.plan(options, body) for body in split(plan)]
+
+
+@lru_cache(maxsize=256)
+def _packed(options: bytes, shape: str) -> bytes:
+    return change_options(options, packed=shape)
 
 
 def input_id(request_id: str, index: int, count: int) -> str:

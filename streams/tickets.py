@@ -73,22 +73,22 @@ class Tickets:
             self._partition.flights.finish(flight, failed(refusal.fault), now)
 
     def plans(self, parent: Plan, deadline: float, now: float) -> list[Plan]:
-        many = parent.inputs > 1
+        split = parent.inputs > 1 and not parent.terms.options.source
         options = wire.change_options(
             parent.terms.raw,
             **dict.fromkeys(("idempotency_key", "job", "source", "grouped")),
             timeout_s=min(max(1, math.ceil(deadline - now)), self._world.settings.retention_s),
-            **({"packed": parent.shape} if many and not parent.terms.options.source else {}),
+            **({"packed": parent.shape} if split else {}),
         )
-        bodies = (
-            embeddings.split(parent) if many and not parent.terms.options.source else [parent.body]
-        )
+        bodies = embeddings.split(parent) if split else [parent.body]
         return [self._world.planner.plan(options, body) for body in bodies]
 
     def send(self, key: str, child_id: str, plan: Plan, trace: str, now: float) -> None:
         caller = self.caller(key)
-        owner = plan.key(caller, child_id)
         event = wire.write_event(child_id, caller, plan.terms.raw, plan.body, trace)
+        self._forward(plan.key(caller, child_id), event, now)
+
+    def _forward(self, owner: str, event: bytes, now: float) -> None:
         partition = partition_of(owner, self._world.planner.policy.partitions)
         self._post.forward(partition, owner, event, int(now * 1000))
 
@@ -145,10 +145,9 @@ class Tickets:
             return
         for index, plan in enumerate(plans):
             if index not in children.replies:
-                owner = plan.key(caller, child_id := children.id_of(index))
+                child_id = children.id_of(index)
                 event = wire.write_event(child_id, caller, options, b"null")
-                partition = partition_of(owner, self._world.planner.policy.partitions)
-                self._post.forward(partition, owner, event, int(now * 1000))
+                self._forward(plan.key(caller, child_id), event, now)
 
     def close(self, flight: Flight) -> None:
         for held in flight.children.held if flight.children else ():
