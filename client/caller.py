@@ -25,6 +25,7 @@ from ..schemas.topics import partition_of
 from ..schemas.wire import WireReply
 from .connection import Connection
 from .control import Control
+from .durable import DurableWrites
 from .exchange import BROKEN, Arrival, Exchange, Sent
 from .outbox import Outbox
 from .reader import Reader
@@ -60,6 +61,7 @@ class Caller:
         self.name = name or f"client-{secrets.token_hex(6)}"
         self.repeats = repeats
         self.outbox, self.control = Outbox(connection), Control(connection)
+        self.durable = DurableWrites(connection, self.outbox)
         self._reader = Reader(connection, following=True)
         self._sent: dict[str, Sent] = {}
         self._closing = AsyncExitStack()
@@ -74,6 +76,7 @@ class Caller:
                 raise SetupError("No worker has run on these topics yet. Start one first.")
             if unknown := set(self._tenants) - set(self.planner.policy.tenants):
                 raise SetupError(f"The workers have no tenant {min(unknown)!r}")
+            await self.durable.start()
             # Pinned before any request is sent, or an early reply would be missed.
             starts: dict[tuple[str, int], int] = {}
             for topic in map(self.connection.topics.replies, self._tenants):
@@ -166,9 +169,8 @@ class Caller:
         if not self.kafka_is_down:
             for plan, request_id in requests:
                 source = plan.terms.options.source
-                self.write(
-                    plan, f"webhook:{source.webhook}" if source else self.name, request_id, trace
-                )
+                caller = f"webhook:{source.webhook}" if source else self.name
+                self.write(plan, caller, request_id, trace, durably=True)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_KAFKA_DOWN_S):
                     return await self.outbox.flush()
@@ -198,13 +200,16 @@ class Caller:
         self._sent[request_id] = Sent(exchange, index, partition, plan)
         exchange.round = self.outbox.next_round
 
-    def write(self, plan: Plan, caller: str, request_id: str, trace: str) -> int:
+    def write(
+        self, plan: Plan, caller: str, request_id: str, trace: str, durably: bool = False
+    ) -> int:
         """Send a request as `caller`, and give its partition. Nobody here waits for the reply."""
         key, partition = plan.key(caller, request_id), plan.partition
         if key is not plan.fingerprint:
             partition = partition_of(key, self.planner.policy.partitions)
         event = wire.write_event(request_id, caller, plan.terms.raw, plan.body, trace)
-        self.outbox.send(self.connection.topics.requests, partition, key.encode(), event)
+        send = self.durable.send if durably else self.outbox.send
+        send(self.connection.topics.requests, partition, key.encode(), event)
         return partition
 
     def _command(self, partition: int, options: bytes, request_id: str) -> None:

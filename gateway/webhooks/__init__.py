@@ -101,7 +101,7 @@ class Webhooks:
             letter = DeadLetter(1, "malformed", time.time(), why, hook.tenant, payload)
             letter.waiters = [outcome]
             topic = caller.connection.topics.dead_letters
-            caller.outbox.send(topic, 0, hook.tenant.encode(), wire.encode(letter))
+            caller.durable.send(topic, 0, hook.tenant.encode(), wire.encode(letter))
             if caller.repeats:
                 caller.repeats.refused(hook.tenant, outcome, why)
         await caller.submit(found.requests, incoming.trace)
