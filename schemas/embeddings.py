@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import lru_cache
 
 import msgspec
@@ -16,6 +17,10 @@ from .wire import NO_BODY, WireReply, change_options, encode, failure
 _read_vector = msgspec.json.Decoder(Vector).decode
 _INPUT_ID = re.compile(r"(.*)#(\d+)/(\d+)", re.DOTALL)
 _DIMENSIONS = ("outputDimensionality", "output_dimensionality")
+# A step of rendering takes a few milliseconds: this is about 50,000 floats.
+_STEP_BYTES = 200_000
+# Stands for the rows in an answer. JSON itself never holds this byte.
+_ROWS = b"\0"
 MIXED = Fault(
     "bad_answer",
     "The vectors differ in width. If the model has changed under its name, run `carpool purge`",
@@ -42,8 +47,13 @@ def split(plan: Plan) -> list[bytes]:
 
 def input_plans(planner: Planner, plan: Plan) -> list[Plan]:
     """A request for each input, whose reply is a packed vector."""
+    return list(plan_inputs(planner, plan))
+
+
+def plan_inputs(planner: Planner, plan: Plan) -> Iterator[Plan]:
+    """`input_plans`, one at a time."""
     options = _packed(plan.terms.raw, plan.shape)
-    return [planner.plan(options, body) for body in split(plan)]
+    return (planner.plan(options, body) for body in split(plan))
 
 
 @lru_cache(maxsize=256)
@@ -63,14 +73,20 @@ def read_input_id(child_id: str) -> tuple[str, int, int]:
 def render_vectors(endpoint: Embedding, shape: str, vectors: list[Vector]) -> bytes:
     if shape.startswith("packed:"):
         return encode(vectors[0])
-    return encode(endpoint.render(shape, vectors))
+    rows = [_render_row(endpoint, shape, n, vector.packed) for n, vector in enumerate(vectors)]
+    tokens = sum(vector.tokens for vector in vectors)
+    return encode(endpoint.answer(shape, list(map(msgspec.Raw, rows)), tokens, vectors[0].model))
+
+
+def _render_row(endpoint: Embedding, shape: str, index: int, packed: bytes) -> bytes:
+    return encode(endpoint.row(shape, index, packed))
 
 
 def vector_of(reply: WireReply) -> Vector:
     return _read_vector(reply.body)
 
 
-def summarise(plan: Plan, replies: list[WireReply]) -> WireReply:
+def summarise(plan: Plan, replies: Sequence[WireReply]) -> WireReply:
     """The reply to the whole request, still without a body, from its inputs' replies."""
     ways = {reply.served for reply in replies}
     return msgspec.structs.replace(
@@ -92,13 +108,16 @@ def straddle(plans: list[Plan], replies: list[WireReply]) -> bool:
 
 def alike(plan: Plan, vectors: list[Vector]) -> bool:
     """Whether inputs that asked alike have one width. They may come from different calls."""
-    if len({len(vector.packed) for vector in vectors}) == 1:
+    return _widths_agree(plan, [len(vector.packed) for vector in vectors])
+
+
+def _widths_agree(plan: Plan, widths: list[int]) -> bool:
+    if len(set(widths)) == 1:
         return True
     endpoint = plan.target.endpoint
     assert isinstance(endpoint, Embedding)
     asked = [asked_width(each.value) for each in endpoint.inputs(fingerprint.parse(plan.body))]
-    sizes = (len(vector.packed) for vector in vectors)
-    return len(set(zip(asked, sizes, strict=True))) == len(set(asked))
+    return len(set(zip(asked, widths, strict=True))) == len(set(asked))
 
 
 def asked_width(value: object) -> str | None:
@@ -108,6 +127,7 @@ def asked_width(value: object) -> str | None:
 
 
 def gather(plan: Plan, replies: list[WireReply]) -> WireReply:
+    """The reply to the whole request. For many inputs, `gather_in_steps` lets others go on."""
     endpoint = plan.target.endpoint
     assert isinstance(endpoint, Embedding)
     vectors = [vector_of(reply) for reply in replies]
@@ -116,3 +136,49 @@ def gather(plan: Plan, replies: list[WireReply]) -> WireReply:
     whole = summarise(plan, replies)
     whole.body = msgspec.Raw(render_vectors(endpoint, plan.shape, vectors))
     return whole
+
+
+def gather_in_steps(
+    plan: Plan, replies: Sequence[WireReply], write: Callable[[bytes], object]
+) -> Generator[None, None, WireReply]:
+    """`gather`, pausing every few milliseconds. It holds only one step's vectors at a time.
+
+    The body goes to `write`, piece by piece, so the reply that is returned has none. If that reply
+    is a failure, nothing was written.
+    """
+    endpoint = plan.target.endpoint
+    assert isinstance(endpoint, Embedding)
+    if plan.shape.startswith("packed:"):
+        write(encode(vector_of(replies[0])))
+        return summarise(plan, replies)
+
+    widths: list[int] = []
+    tokens = 0
+    for step in _steps(replies):
+        widths += [len(vector.packed) for _, vector in step]
+        tokens += sum(vector.tokens for _, vector in step)
+        yield
+    if not _widths_agree(plan, widths):
+        return failure(MIXED, plan.fingerprint)
+
+    answer = endpoint.answer(plan.shape, [msgspec.Raw(_ROWS)], tokens, vector_of(replies[0]).model)
+    before, after = encode(answer).split(_ROWS)
+    for step in _steps(replies):
+        rows = (_render_row(endpoint, plan.shape, n, vector.packed) for n, vector in step)
+        write(before + b",".join(rows))
+        before = b","
+        yield
+    write(after)
+    return summarise(plan, replies)
+
+
+def _steps(replies: Sequence[WireReply]) -> Iterator[list[tuple[int, Vector]]]:
+    """The vectors with their indexes, a step's worth at a time."""
+    step: list[tuple[int, Vector]] = []
+    size = 0
+    for index, reply in enumerate(replies):
+        step.append((index, vector := vector_of(reply)))
+        size += max(len(vector.packed), _STEP_BYTES // 1000)
+        if size >= _STEP_BYTES or index == len(replies) - 1:
+            yield step
+            step, size = [], 0

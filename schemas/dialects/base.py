@@ -159,7 +159,12 @@ class Embedding(Endpoint):
         """
 
     @abstractmethod
-    def render(self, shape: str, vectors: list[Vector]) -> Json: ...
+    def row(self, shape: str, index: int, packed: bytes) -> Json:
+        """One vector as the caller gets it."""
+
+    @abstractmethod
+    def answer(self, shape: str, rows: list[Any], tokens: int, model: str) -> Json:
+        """The caller's whole answer, around these rows."""
 
 
 class Target(NamedTuple):

@@ -22,7 +22,6 @@ from .base import (
     Reading,
     Target,
     Traits,
-    Vector,
     count_of,
     descend,
     invalid,
@@ -199,9 +198,11 @@ class Embed(Embedding):
         packed = [pack(row["values"]) for row in data["embeddings"]]
         return packed, count_of(obj(data.get("usageMetadata")).get("promptTokenCount")), ""
 
-    def render(self, shape: str, vectors: list[Vector]) -> Json:
-        rows = [{"values": unpack(vector.packed)} for vector in vectors]
-        usage = {"usageMetadata": {"promptTokenCount": sum(vector.tokens for vector in vectors)}}
+    def row(self, shape: str, index: int, packed: bytes) -> Json:
+        return {"values": unpack(packed)}
+
+    def answer(self, shape: str, rows: list[Any], tokens: int, model: str) -> Json:
+        usage = {"usageMetadata": {"promptTokenCount": tokens}}
         return ({"embedding": rows[0]} if shape == "one" else {"embeddings": rows}) | usage
 
 

@@ -19,7 +19,6 @@ from .base import (
     Reading,
     Target,
     Traits,
-    Vector,
     count_of,
     descend,
     invalid,
@@ -294,19 +293,14 @@ class Embeddings(Embedding):
         tokens = count_of(usage.get("prompt_tokens") or usage.get("total_tokens"))
         return packed, tokens, text_of(data.get("model"))
 
-    def render(self, shape: str, vectors: list[Vector]) -> Json:
-        tokens = sum(vector.tokens for vector in vectors)
+    def row(self, shape: str, index: int, packed: bytes) -> Json:
         # The JSON encoder writes bytes as base64.
-        values = [v.packed if shape == "base64" else unpack(v.packed) for v in vectors]
-        return {
-            "object": "list",
-            "data": [
-                {"object": "embedding", "index": index, "embedding": value}
-                for index, value in enumerate(values)
-            ],
-            "model": vectors[0].model,
-            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-        }
+        value = packed if shape == "base64" else unpack(packed)
+        return {"object": "embedding", "index": index, "embedding": value}
+
+    def answer(self, shape: str, rows: list[Any], tokens: int, model: str) -> Json:
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"object": "list", "data": rows, "model": model, "usage": usage}
 
 
 _ENDPOINTS = {each.path: each for each in (Chat(), Responses(), Embeddings(), Images())}
