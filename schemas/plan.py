@@ -109,8 +109,9 @@ class Planner:
         self._rules = lru_cache(maxsize=1024)(self._rules_for)
         self._contested = {
             name
-            for name in policy.routes
-            if sum(tenant.may_use(name) for tenant in policy.tenants.values()) > 1
+            for name, route in policy.routes.items()
+            if route.shares_account
+            or sum(tenant.may_use(name) for tenant in policy.tenants.values()) > 1
         }
 
     def plan(self, options: bytes, body: bytes) -> Plan:
@@ -199,7 +200,7 @@ class Planner:
 
         if lane.route in self._contested and not route.allow_state:
             if name := target.endpoint.references(body):
-                why = f"{name} refers to state on a route that tenants share; see allow_state"
+                why = f"{name} refers to state in an account that tenants share; see allow_state"
                 raise Refusal("forbidden", why)
         elif len(self.policy.routes) > 1:
             plan.stateful = bool(target.endpoint.references(body))
@@ -242,8 +243,10 @@ class Planner:
             del body["stream"]
         if plan.target.model is None:
             del body["model"]  # It is hashed beside the body, with its alias pinned.
-        if plan.terms.sharing.whitespace == "edges":
-            endpoint.trim_prompts(body)
+        if plan.terms.sharing.whitespace == "exact":
+            # Unmarked, it would equal a trimmed prompt whose provider saw the whitespace.
+            return b"exact" + canonical(self._without_ignored(plan, body))
+        endpoint.trim_prompts(body)
         return canonical(self._without_ignored(plan, body))
 
     def _embedding(self, plan: Plan, endpoint: Embedding, body: Json) -> bytes:

@@ -95,7 +95,7 @@ class RouteRules(Section):
     )
     allow_state: bool = Field(
         default=False,
-        description="Let tenants that share this route refer to files and stored responses.",
+        description="Let tenants that share its account refer to files and stored responses.",
     )
 
     @property
@@ -106,6 +106,9 @@ class RouteRules(Section):
 class RoutePolicy(RouteRules):
     # A digest of the address, so that a route pointed elsewhere does not serve old answers.
     identity: str
+    # Another tenant reaches this route's account by another route. It is published only when
+    # true, because earlier releases refuse a policy with a field that they do not know.
+    shares_account: bool = Field(default=False, exclude_if=lambda shares: not shares)
 
 
 class Policy(Section):

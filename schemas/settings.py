@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from .accounts import account_of
 from .policy import (
     BUILT_IN_WORKLOADS,
     Policy,
@@ -166,10 +167,11 @@ class Route(RouteRules, Limits):
         own = self.limits.get(model, Limits()).model_dump(exclude_none=True)
         return Limits(**self.model_dump(include=set(Limits.model_fields)) | own)
 
-    def policy(self) -> RoutePolicy:
+    def policy(self, *, shares_account: bool = False) -> RoutePolicy:
         address = f"{self.kind} {self.base_url.rstrip('/')} {self.api_version}"
         return RoutePolicy(
             identity=hashlib.sha256(address.encode()).hexdigest()[:16],
+            shares_account=shares_account,
             **self.model_dump(include=set(RouteRules.model_fields)),
         )
 
@@ -364,13 +366,32 @@ class Settings(BaseSettings):
             *(hook.remember_days * DAY_S for hook in self.webhooks.values()),
         )
 
+    def _shares_account(self, name: str) -> bool:
+        """Whether a route looks like one tenant's own, but another tenant reaches its account.
+
+        Fallbacks need no thought: a tenant falls back only to routes that it may use.
+        """
+        route, tenants = self.routes[name], self.all_tenants.values()
+        if route.allow_state or sum(tenant.may_use(name) for tenant in tenants) != 1:
+            return False
+        account = account_of(route.base_url, route.api_key_env)
+        twins = [
+            other_name
+            for other_name, other in self.routes.items()
+            if account.may_be(account_of(other.base_url, other.api_key_env))
+        ]
+        return sum(any(map(tenant.may_use, twins)) for tenant in tenants) > 1
+
     def policy(self) -> Policy:
         return Policy(
             partitions=self.kafka.partitions,
             sharing=self.sharing,
             workloads=self.all_workloads,
             aliases=self.aliases,
-            routes={name: route.policy() for name, route in self.routes.items()},
+            routes={
+                name: route.policy(shares_account=self._shares_account(name))
+                for name, route in self.routes.items()
+            },
             tenants={
                 name: TenantRules(
                     **tenant.model_dump(include=set(TenantRules.model_fields) - {"workload"}),

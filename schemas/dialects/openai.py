@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 from urllib.parse import quote
 
 import msgspec
@@ -10,6 +10,7 @@ import msgspec
 from ..errors import Fault
 from ..fingerprint import Json
 from ..settings import Route
+from . import openai_tools
 from .base import (
     Contract,
     Dialect,
@@ -31,21 +32,12 @@ from .base import (
     unpack,
 )
 
-# Tools that cannot act at the provider. Any other type might, so it is assumed to.
-_CALLER_TOOLS = ("function", "custom", "namespace", "computer", "local_shell", "apply_patch")
-_READING_TOOLS = ("web_search", "file_search", "clock")
 _STORED = (
     *("file_id", "file_ids", "vector_store_ids", "container_id", "skill_id"),
-    *("comparison_response_id", "cached_content", "cachedContent"),
+    *("comparison_response_id", "cached_content", "cachedContent", "approval_request_id"),
 )
 # `extra_body` is where Gemini's OpenAI-compatible endpoint takes its own fields.
 _MAY_REFER = ("messages", "input", "prompt_cache_options", "extra_body")
-
-
-def _definitions(body: Json) -> list[Json]:
-    """The caller's tools as flat `{type, name, parameters}`, from any of the three spellings."""
-    tools = [tool | obj(tool.get(text_of(tool.get("type")))) for tool in objs(body.get("tools"))]
-    return tools + [{"type": "function"} | legacy for legacy in objs(body.get("functions"))]
 
 
 def _trim_messages(messages: object) -> None:
@@ -60,6 +52,8 @@ def _trim_messages(messages: object) -> None:
 class _Text(Generation):
     """What chat completions and Responses have in common."""
 
+    turns: ClassVar[str]  # The field that holds the conversation.
+
     def output_format(self, body: Json) -> Json:
         raise NotImplementedError
 
@@ -73,44 +67,47 @@ class _Text(Generation):
                 or body.get("max_output_tokens")
             ),
         )
-        if "tools" in body or "functions" in body:
-            self._add_tools(traits, body)
+        added = openai_tools.added(body.get(self.turns))
+        if added or "tools" in body or "functions" in body:
+            self._add_tools(traits, body, openai_tools.listed(body) + added)
         online = text_of(body.get("model")).endswith(":online")
         if online or body.get("web_search_options") is not None:
             traits.tools.append("web_search")
         return traits
 
-    def _add_tools(self, traits: Traits, body: Json) -> None:
-        tools = _definitions(body)
+    def _add_tools(self, traits: Traits, body: Json, tools: list[Json]) -> None:
         choice = body.get("tool_choice", body.get("function_call"))
         only_function = len(tools) == 1 and tools[0].get("type") == "function"
         named = obj(choice).get("type", "function") == "function" and isinstance(choice, dict)
         forced = named or (choice == "required" and only_function)
         traits.has_schema |= forced
-        for tool in tools:
-            kind = text_of(tool.get("type"))
-            if kind.startswith(_READING_TOOLS):
+        members = openai_tools.members(tools)
+        if any(map(openai_tools.may_act, tools + members)):
+            traits.acts = "a hosted tool that may act"
+        for tool in tools + members:
+            if (kind := text_of(tool.get("type"))).startswith(openai_tools.READING_TOOLS):
                 traits.tools.append("web_search" if kind.startswith("web_search") else kind)
-            elif not kind.startswith(_CALLER_TOOLS):
-                traits.acts = "a hosted tool that may act"
-            elif not forced and choice != "none":
-                traits.tools.append(text_of(tool.get("name")) or kind)
+        if not forced and choice != "none":
+            # A namespace's name stands for its functions.
+            for tool in tools:
+                if (kind := text_of(tool.get("type"))).startswith(openai_tools.CALLER_TOOLS):
+                    traits.tools.append(text_of(tool.get("name")) or kind)
 
     def contract(self, body: Json) -> Contract:
         wanted = self.output_format(body)
+        listed, added = openai_tools.listed(body), openai_tools.added(body.get(self.turns))
         return Contract(
             json=wanted.get("type") in ("json_object", "json_schema"),
             schema=obj(wanted.get("schema")) or None,
             tools={
                 text_of(tool.get("name")): obj(tool.get("parameters")) or None
-                for tool in _definitions(body)
+                for tool in listed
                 if tool.get("type") == "function"
             }
-            # Namespaces may reuse a name, so it does not say which schema applies.
+            # Namespaces and later items may reuse a name, so it does not say which schema applies.
             | {
-                text_of(member.get("name")): None
-                for tool in objs(body.get("tools"))
-                for member in objs(tool.get("tools"))
+                text_of(tool.get("name")): None
+                for tool in added + openai_tools.members(listed + added)
             },
         )
 
@@ -149,6 +146,7 @@ def _add_usage(reading: Reading, usage: Json) -> None:
 
 class Chat(_Text):
     path = "/v1/chat/completions"
+    turns = "messages"
 
     def output_format(self, body: Json) -> Json:
         wanted = obj(body.get("response_format"))
@@ -193,6 +191,7 @@ class Chat(_Text):
 
 class Responses(_Text):
     path = "/v1/responses"
+    turns = "input"
 
     def output_format(self, body: Json) -> Json:
         return obj(obj(body.get("text")).get("format"))
@@ -203,6 +202,8 @@ class Responses(_Text):
             traits.acts = "a conversation"
         elif body.get("background"):
             traits.acts = "a background job"
+        elif any(item.get("type") == "mcp_approval_response" for item in objs(body.get("input"))):
+            traits.acts = "an approval of a hosted tool's call"
         return traits
 
     def trim_prompts(self, body: Json) -> None:
@@ -226,7 +227,7 @@ class Responses(_Text):
             kind = text_of(item.get("type"))
             if kind == "function_call":
                 reading.calls[0, index] = [text_of(item.get(k)) for k in ("name", "arguments")]
-            elif kind.startswith(_CALLER_TOOLS) and kind.endswith("_call"):
+            elif kind.startswith(openai_tools.CALLER_TOOLS) and kind.endswith("_call"):
                 reading.other_calls = True
             elif kind == "message":
                 parts = objs(item.get("content"))

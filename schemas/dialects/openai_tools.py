@@ -1,0 +1,66 @@
+"""Finding the tools of an OpenAI request, wherever it declares them."""
+
+from __future__ import annotations
+
+from typing import cast
+
+from ..fingerprint import Json
+from .base import obj, objs, text_of
+
+# Tools that cannot act at the provider. Any other type might, so it is assumed to.
+CALLER_TOOLS = ("function", "custom", "namespace", "computer", "local_shell", "apply_patch")
+READING_TOOLS = ("web_search", "file_search", "clock")
+# `remove` lists tools that are taken away. The others hold the caller's own data or schemas.
+_NOT_DECLARATIONS = ("remove", "arguments", "input_schema", "parameters", "schema", "annotations")
+
+
+def may_act(tool: Json) -> bool:
+    return not text_of(tool.get("type")).startswith(CALLER_TOOLS + READING_TOOLS)
+
+
+def listed(body: Json) -> list[Json]:
+    """The request's own list as flat `{type, name, parameters}`, from any of three spellings."""
+    tools = [_flat(tool) for tool in objs(body.get("tools"))]
+    return tools + [{"type": "function"} | legacy for legacy in objs(body.get("functions"))]
+
+
+def added(items: object) -> list[Json]:
+    """The tools that input items or messages add. New kinds of item appear often, so none is
+    looked for by name."""
+    found: list[Json] = []
+    for item in objs(items):
+        if item.get("type", "message") != "message" or "tools" in item:
+            _search(item, found)
+    return found
+
+
+def members(tools: list[Json]) -> list[Json]:
+    """The tools inside namespaces, at any depth."""
+    found: list[Json] = []
+    while tools := [_flat(member) for tool in tools for member in objs(tool.get("tools"))]:
+        found += tools
+    return found
+
+
+def _flat(tool: Json) -> Json:
+    """Chat completions nest a tool's fields under the name of its type."""
+    kind = tool.get("type")
+    return tool | obj(tool.get(text_of(kind))) | {"type": kind}
+
+
+def _search(item: Json, found: list[Json]) -> None:
+    # Each value, and whether it lies under a field such as `tools`.
+    pending: list[tuple[object, bool]] = [(item, False)]
+    while pending:
+        value, among_tools = pending.pop()
+        if isinstance(value, list):
+            pending += [(each, among_tools) for each in cast(list[object], value)]
+        elif node := obj(value):
+            if node.get("type") == "mcp" or (among_tools and "type" in node):
+                found.append(_flat(node))
+                continue
+            pending += [
+                (each, among_tools or name.endswith(("tool", "tools")))
+                for name, each in node.items()
+                if name not in _NOT_DECLARATIONS
+            ]
