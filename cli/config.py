@@ -158,8 +158,8 @@ def upstream_route(url: str) -> dict[str, Any]:
     if not parts or parts.scheme not in ("http", "https") or not parts.hostname:
         raise SetupError("--upstream must be an address such as http://127.0.0.1:11434/v1")
     google, bare = parts.hostname == _GOOGLE, not parts.path.strip("/")
-    # One company's key must not go to another just because its variable is set.
-    usual = _OPENAI_KEYS if parts.hostname in (_OPENAI, *_LOOPBACKS) else ()
+    # One company's key must not go to another, or to a local program, because its variable is set.
+    usual = _OPENAI_KEYS if parts.hostname == _OPENAI else ()
     key = _first_set((UPSTREAM_KEY, *(_GEMINI_KEYS if google else usual)))
     if google and not parts.path.rstrip("/").endswith("/openai"):
         return {"main": {"kind": "gemini", "base_url": f"https://{_GOOGLE}", "api_key_env": key}}

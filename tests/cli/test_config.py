@@ -34,7 +34,9 @@ def test_flags_win_over_variables_and_variables_over_the_file(home, monkeypatch)
     ("upstream", "variable"),
     [
         ("https://api.openai.com/v1", "OPENAI_API_KEY"),
-        ("http://localhost:4000", "OPENAI_API_KEY"),
+        ("http://localhost:4000", None),
+        ("http://127.0.0.1:11434/v1", None),
+        ("http://[::1]:8080", None),
         ("https://generativelanguage.googleapis.com/v1beta/openai/", "GEMINI_API_KEY"),
         ("https://provider.example/v1", None),
     ],
