@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from contextlib import suppress
 from functools import lru_cache
 from hashlib import sha256
@@ -9,11 +11,20 @@ from ipaddress import ip_address
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from aiohttp import HttpVersion11
 from aiohttp.web import BaseRequest
 
 from ..schemas.environment import SetupError, secret
 from ..schemas.errors import Refusal
 from ..schemas.settings import Settings
+
+# What proxies, tunnels and CDNs add. `Via` is judged by its value.
+_PROXY_HEADER = re.compile(
+    r"(x-)?forwarded(-.*)?|.*-(real|client|connecting)-ip|client-ip|cdn-loop|cf-ray"
+    r"|(x-original|x-envoy|x-proxy|tailscale|ngrok)-.*",
+    re.IGNORECASE,
+)
+_WORKERS_VIA = re.compile(r"1\.1 carpool-\w+")
 
 
 class Identity(NamedTuple):
@@ -71,6 +82,11 @@ class Access:
             raise Refusal("unauthorized", "The API key is missing, or is not one of Carpool's")
         return identity
 
+    def check_page(self, request: BaseRequest) -> None:
+        """The dashboard's page holds no data, and must load in order to ask for a key."""
+        if not self._admin and not self._keys:
+            _check_direct(request)
+
     def check_admin(self, request: BaseRequest) -> None:
         if not self._admin and not self._has_tenants:
             return _check_local(request)
@@ -78,6 +94,28 @@ class Access:
             raise Refusal("unauthorized", "Set gateway.admin_key_env to open the dashboard")
         if _hashed(_key_of(request)) != self._admin:
             raise Refusal("unauthorized", "The admin key is missing or wrong")
+
+
+class MetricsAccess:
+    """Metrics name routes and dollars, and a worker's say as much as a gateway's."""
+
+    def __init__(self, settings: Settings, *, gateway: bool) -> None:
+        self._gateway = gateway
+        self._keyed = any(tenant.key_variables for tenant in settings.tenants.values())
+        # A worker needs the key for nothing else, so it starts without.
+        variable = settings.gateway.admin_key_env
+        admin = variable and os.environ.get(variable, "").strip()
+        self._admin = admin and _hashed(admin)
+
+    def check(self, request: BaseRequest) -> None:
+        if self._admin and _hashed(_key_of(request)) == self._admin:
+            return
+        if self._keyed and self._admin:
+            raise Refusal("unauthorized", "The admin key is missing or wrong")
+        if self._keyed:
+            raise Refusal("unauthorized", "Set gateway.admin_key_env, and its variable here")
+        if self._gateway:
+            _check_local(request)
 
 
 def _key_of(request: BaseRequest) -> str:
@@ -98,3 +136,26 @@ def _check_local(request: BaseRequest) -> None:
     host, origin = headers.get("host", "localhost"), headers.get("origin")
     if not _names_loopback(host) or (origin is not None and origin.partition("://")[2] != host):
         raise Refusal("forbidden", "Without API keys, only programs on this machine may call")
+    _check_direct(request)
+
+
+def _check_direct(request: BaseRequest) -> None:
+    """A proxy on this machine would make everyone who can reach it look local."""
+    headers = request.headers
+    if (
+        # By default nginx adds no header, but long spoke only HTTP/1.0, which no SDK does.
+        request.version < HttpVersion11
+        or any(map(_is_proxy_header, headers))
+        # A worker's own is let through, to be told if its route points at Carpool itself.
+        or not all(map(_WORKERS_VIA.fullmatch, headers.getall("via", ())))
+    ):
+        raise Refusal(
+            "forbidden",
+            "Without API keys, Carpool refuses requests that came through a proxy or use HTTP/1.0. "
+            "Give a tenant an api_key_env.",
+        )
+
+
+@lru_cache(maxsize=256)
+def _is_proxy_header(name: str) -> bool:
+    return bool(_PROXY_HEADER.fullmatch(name))

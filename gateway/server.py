@@ -11,11 +11,13 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ..schemas.environment import SetupError
+from ..schemas.errors import Refusal
 from ..schemas.metrics import Registry
 from ..schemas.settings import Gateway
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 _PROBES = frozenset(("/healthz", "/readyz", "/metrics"))
+METRICS_REFUSED = "Carpool does not show its metrics to this caller"
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Server:
     registry: Registry = field(default_factory=Registry)
     checks: list[Callable[[], bool]] = field(default_factory=list[Callable[[], bool]])
     handler: Handler | None = None
+    check_metrics: Callable[[web.BaseRequest], None] | None = None  # Raises Refusal.
     started: bool = False
     url: str = ""
     _runner: web.ServerRunner | None = None
@@ -71,12 +74,21 @@ class Server:
     def _handle(self, request: web.BaseRequest) -> Awaitable[web.StreamResponse]:
         if self.handler and request.path not in _PROBES:
             return self.handler(request)
-        return self._probe(request.path)
+        return self._probe(request)
 
-    async def _probe(self, path: str) -> web.Response:
-        if path == "/metrics":
-            metrics = generate_latest(self.registry)
-            return web.Response(body=metrics, headers={"content-type": CONTENT_TYPE_LATEST})
+    def _metrics(self, request: web.BaseRequest) -> web.Response:
+        try:
+            if self.check_metrics:
+                self.check_metrics(request)
+        except Refusal as refusal:
+            status = 401 if refusal.fault.code == "unauthorized" else 403
+            return web.Response(status=status, text=f"{METRICS_REFUSED}. {refusal}\n")
+        metrics = generate_latest(self.registry)
+        return web.Response(body=metrics, headers={"content-type": CONTENT_TYPE_LATEST})
+
+    async def _probe(self, request: web.BaseRequest) -> web.Response:
+        if (path := request.path) == "/metrics":
+            return self._metrics(request)
         if path == "/healthz" or (path == "/readyz" and self.ready):
             return web.Response(text="ok\n")
         if path == "/readyz" or not self.started:

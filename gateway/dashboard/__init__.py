@@ -60,8 +60,8 @@ class Dashboard:
         await end(*(watch.task for watch in self._watches.values()))
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        # The page itself holds no data, and must load in order to ask for the key.
         if file := _FILES.get(request.path):
+            self._access.check_page(request)
             name, kind = file
             return web.Response(text=_read(name), content_type=kind, headers=_HEADERS)
         self._access.check_admin(request)
