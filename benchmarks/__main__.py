@@ -33,7 +33,8 @@ logging.disable()
 most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
 resource.setrlimit(resource.RLIMIT_NOFILE, (most if most > 0 else 65_536, most))
 given.out.mkdir(parents=True, exist_ok=True)
-with tempfile.TemporaryDirectory() as scratch, Broker(Path(scratch, "kafka")) as broker:
+# With no password, because librdkafka and plain Faust connect too.
+with tempfile.TemporaryDirectory() as scratch, Broker(Path(scratch, "kafka"), auth=False) as broker:
     for name in given.names or NAMES:
         (folder := Path(scratch, name)).mkdir()
         module = importlib.import_module(f"benchmarks.{name}")

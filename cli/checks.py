@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -18,7 +18,7 @@ from ..client.control import Control
 from ..dispatch.callbacks import Receiver
 from ..dispatch.http import Http, Lost, NotSent
 from ..gateway.access import Access
-from ..gateway.server import Server, tls_context
+from ..gateway.server import METRICS_REFUSED, Server, tls_context
 from ..gateway.webhooks import Webhooks
 from ..schemas.dialects import DIALECTS
 from ..schemas.dialects.base import obj
@@ -110,7 +110,8 @@ async def _port(settings: Settings, host: str, port: int, http: Http) -> str:
         with suppress(NotSent, Lost, OverflowError):
             url = f"http://{f'[{host}]' if ':' in host else host}:{port}/metrics"
             async with http.open(url, {}, None, 2, 2) as response:
-                if b"# TYPE carpool_" in await response.read(MAX_BODY_BYTES):
+                body = await response.read(MAX_BODY_BYTES)
+                if b"# TYPE carpool_" in body or body.startswith(METRICS_REFUSED.encode()):
                     return f"Carpool is running at {host}:{port}"
         raise
 
@@ -171,25 +172,25 @@ async def _cluster(settings: Settings, data_dir: Path) -> list[Finding]:
         fetched = all(jar.cached() for jar in jars.pinned())
         first = "" if fetched else ", after fetching Kafka from Maven Central"
         return [Finding("kafka", "ok", f"`carpool up` will start the embedded broker{first}")]
-    own = settings.model_copy(
-        update={"kafka": settings.kafka.model_copy(update={"bootstrap_servers": address})}
-    )
+    own = settings.kafka.model_copy(update={"bootstrap_servers": address})
+
+    async def run(check: Callable[[Settings, Connection], Awaitable[str]]) -> str:
+        return await check(settings, Connection(own, broker_folder=data_dir / "kafka"))
+
     findings: list[Finding] = []
     for name, check in (("kafka", _kafka), ("topics", _topics), ("workers", _workers)):
-        findings.append(await _finding(name, check(own)))
+        findings.append(await _finding(name, run(check)))
         if findings[-1].status != "ok":
             break
     return findings
 
 
-async def _kafka(settings: Settings) -> str:
-    connection = Connection(settings.kafka)
+async def _kafka(_: Settings, connection: Connection) -> str:
     async with connection.admin():
         return f"{connection.address} answers"
 
 
-async def _topics(settings: Settings) -> str:
-    connection = Connection(settings.kafka)
+async def _topics(settings: Settings, connection: Connection) -> str:
     async with connection.admin() as admin:
         missing = topic_setup.wanted_topics(settings, connection).keys() - await admin.list_topics()
     if missing and settings.kafka.create_topics:
@@ -198,8 +199,8 @@ async def _topics(settings: Settings) -> str:
     return f"{connection.topics.prefix}.* are as Carpool needs them"
 
 
-async def _workers(settings: Settings) -> str:
-    control = Control(Connection(settings.kafka))
+async def _workers(settings: Settings, connection: Connection) -> str:
+    control = Control(connection)
     try:
         await control.start()
     finally:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import socket
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -19,14 +18,15 @@ from ..client import lenient
 from ..client.caller import Caller
 from ..client.connection import Connection, Unreachable
 from ..client.control import Control
-from ..gateway.access import Access
+from ..gateway.access import Access, MetricsAccess
 from ..gateway.app import Gateway
 from ..gateway.metrics import Metrics
 from ..gateway.server import Server, tls_context
 from ..schemas.environment import SetupError
 from ..schemas.settings import Settings
-from ..streams.broker import Broker, running_address
+from ..streams.broker import running_address
 from .config import need_routes
+from .embedded import Embedded, embedded_broker, make_private
 from .options import KAFKA_PORT, LOOPBACK
 
 if TYPE_CHECKING:
@@ -40,15 +40,15 @@ _READY_S = 120
 @dataclass
 class Parts:
     connection: Connection
-    broker: Broker | None = None  # If this process started it.
+    embedded: Embedded | None = None  # If this process started it.
     worker: Worker | None = None
     url: str = ""
 
     def check(self) -> None:
         if self.worker and self.worker.failure.done():
             self.worker.failure.result()
-        if self.broker and not self.broker.alive():
-            raise SetupError("The embedded broker has stopped. Its log is in the data folder.")
+        if self.embedded and self.embedded.keeper.done():
+            self.embedded.keeper.result()
 
     async def until(self, done: Callable[[], bool], poll_s: float = 0.02) -> None:
         """Wait, but raise if a part fails meanwhile."""
@@ -58,28 +58,22 @@ class Parts:
 
 
 @asynccontextmanager
-async def embedded_broker(data_dir: Path, port: int) -> AsyncGenerator[Broker]:
-    broker = Broker(data_dir / "kafka", port)
-    try:
-        await asyncio.to_thread(broker.start)
-        yield broker
-    finally:
-        await asyncio.to_thread(broker.stop)
-
-
-@asynccontextmanager
 async def kafka(settings: Settings, data_dir: Path, port: int = 0) -> AsyncGenerator[Parts]:
-    """The configured cluster, else the data folder's broker, which is started if need be."""
+    """The configured cluster, else the data folder's broker, which is started if need be.
+
+    That broker takes `port` if it is free.
+    """
     lenient.install()  # Here and not in the client, whose users may have consumers of their own.
     async with AsyncExitStack() as stack:
-        broker = None
+        embedded = None
         address = settings.kafka.bootstrap_servers or running_address(data_dir / "kafka")
         if not address:
-            broker = await stack.enter_async_context(embedded_broker(data_dir, port))
-            address = broker.address
+            starting = embedded_broker(data_dir, port, or_any_port=True)
+            embedded = await stack.enter_async_context(starting)
+            address = embedded.broker.address
         own = settings.kafka.model_copy(update={"bootstrap_servers": address})
         try:
-            yield Parts(Connection(own), broker)
+            yield Parts(Connection(own, broker_folder=data_dir / "kafka"), embedded)
         except KafkaError as error:
             raise SetupError(f"Kafka at {address} stopped answering: {error!r}") from error
 
@@ -89,6 +83,7 @@ async def _start_worker(
 ) -> Worker:
     from ..streams.worker import Worker  # Faust is slow to load, and only a worker needs it.
 
+    make_private(data_dir)
     worker = parts.worker = Worker(settings, parts.connection, data_dir)
     stack.push_async_callback(worker.stop)
     await worker.start()
@@ -104,14 +99,12 @@ async def serving(
     *,
     worker: bool = True,
     gateway: bool = True,
-    kafka_port: int | None = None,
+    kafka_port: int = KAFKA_PORT,
 ) -> AsyncGenerator[Parts]:
     """Enter once a request sent now would be served. On leaving, each part drains in turn."""
     if worker:
         need_routes(settings)
-    if kafka_port is None:
-        kafka_port = KAFKA_PORT if _is_free(KAFKA_PORT) else 0
-    server = Server()
+    server = Server(check_metrics=MetricsAccess(settings, gateway=gateway).check)
     async with AsyncExitStack() as stack:
         tls = None
         if gateway:
@@ -158,7 +151,7 @@ async def calling(settings: Settings, data_dir: Path, tenant: str) -> AsyncGener
         if not settings.kafka.bootstrap_servers and not running_address(data_dir / "kafka"):
             need_routes(settings)  # Before the wait for a broker.
         parts = await stack.enter_async_context(kafka(settings, data_dir))
-        if parts.broker or not await _has_worker(parts.connection):
+        if parts.embedded or not await _has_worker(parts.connection):
             need_routes(settings)
             worker = await _start_worker(stack, parts, settings, data_dir)
             async with asyncio.timeout(_READY_S):
@@ -178,11 +171,3 @@ async def _has_worker(connection: Connection) -> bool:
         return False
     finally:
         await control.close()
-
-
-def _is_free(port: int) -> bool:
-    try:
-        socket.create_server((LOOPBACK, port)).close()
-    except OSError:
-        return False
-    return True

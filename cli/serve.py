@@ -66,25 +66,32 @@ def broker(
         int, typer.Option(ge=0, le=65535, help="Kafka's. 0 takes a free one.")
     ] = KAFKA_PORT,
     data_dir: DataDir = None,
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Let in every user of this machine. For tests.")
+    ] = False,
 ) -> None:
     """Run the embedded Apache Kafka broker: one node, on loopback."""
     import asyncio
     from contextlib import suppress
 
-    from ..streams.broker import BrokerError
     from . import process
     from .config import data_folder
-    from .parts import embedded_broker
+    from .embedded import embedded_broker
 
     async def main() -> None:
         with suppress(asyncio.CancelledError):
-            async with embedded_broker(data_folder(data_dir), port) as running:
-                typer.echo(f"Kafka is ready at {running.address}")
-                while running.alive():
-                    await asyncio.sleep(0.5)
-                raise BrokerError("The broker has stopped. Its log is in the data folder.")
+            async with embedded_broker(data_folder(data_dir), port, auth=not no_auth) as running:
+                lines = [f"Kafka is ready at {running.broker.address}"]
+                if not no_auth:
+                    lines.append(_client_line(running.broker.client_file))
+                typer.echo("\n".join(lines))
+                await running.keeper
 
-    process.run(main())
+    process.run(main(), log_level="info")
+
+
+def _client_line(file: Path) -> str:
+    return f"  Login      {file} (for kcat -F, and other Kafka clients)"
 
 
 def _serve(
@@ -109,8 +116,8 @@ def _serve(
     async def main() -> None:
         settings, folder = load_settings(config, upstream, workload), data_folder(data_dir)
         check_not_itself(settings, host, port)
-        # `--port 0` is for running several at once, and they would race for Kafka's usual port.
-        kafka_port = None if port else 0
+        # `--port 0` is for running beside others, so it leaves them Kafka's usual port too.
+        kafka_port = KAFKA_PORT if port else 0
         with suppress(asyncio.CancelledError):
             async with serving(
                 settings, folder, host, port, worker=worker, gateway=gateway, kafka_port=kafka_port
@@ -120,6 +127,8 @@ def _serve(
                 if gateway:
                     lines += [f"  Base URL   {parts.url}/v1", f"  Dashboard  {parts.url}/"]
                 lines.append(f"  Kafka      {parts.connection.address}")
+                if parts.embedded:
+                    lines.append(_client_line(parts.embedded.broker.client_file))
                 no_key = f"no key; {UPSTREAM_KEY} would give it one" if upstream else "no key"
                 for name, route in settings.routes.items() if worker else ():
                     key = f"key from {route.api_key_env}" if route.api_key_env else no_key

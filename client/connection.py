@@ -5,14 +5,16 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import aiokafka
 import structlog
 from aiokafka import admin as aiokafka_admin
 from aiokafka import conn, helpers
-from aiokafka.errors import KafkaError, TopicAuthorizationFailedError
+from aiokafka.errors import KafkaConnectionError, KafkaError, TopicAuthorizationFailedError
 
+from ..schemas import local_broker
 from ..schemas.environment import SetupError, secret
 from ..schemas.records import PIECE_BYTES
 from ..schemas.settings import Kafka
@@ -35,18 +37,67 @@ class Unreachable(SetupError):
     """No broker answers, or none accepts our credentials."""
 
 
+class _LocalClient(_aiokafka.AIOKafkaClient):
+    """Opens no connection unless this user's embedded broker is alive at its address."""
+
+    find_password: Callable[[], str | None]
+
+    @property
+    def _sasl_plain_password(self) -> str:
+        if password := self.find_password():
+            return password
+        raise KafkaConnectionError("The embedded broker is not running")
+
+
 class Connection:
-    def __init__(self, settings: Kafka) -> None:
+    def __init__(
+        self, settings: Kafka, *, broker_folder: Path | None = None, password: str | None = None
+    ) -> None:
+        """Settings with no login get that of this user's embedded broker, if they point at it.
+
+        `broker_folder` is one more place to look for it. `password` is for one that is starting.
+        """
         self.settings = settings
         self.address = settings.bootstrap_servers or DEFAULT_ADDRESS
         self.topics = Topics(settings.topic_prefix)
-        self._options: dict[str, Any] = {
+        self._broker_folder, self._given_password = broker_folder, password
+        plain = settings.security_protocol == "PLAINTEXT"
+        self._local_port = local_broker.local_port(self.address) if plain else None
+        self._logs_in_locally = False
+        self._usual: dict[str, Any] = {
             "bootstrap_servers": [server.strip() for server in self.address.split(",")],
             "client_id": "carpool",
             # A frozen broker holds up its partitions for this long.
             "request_timeout_ms": 15_000,
             **_security(settings),
         }
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        # Once is enough: while that broker is down, whatever has its port is not to be trusted.
+        self._logs_in_locally = self._logs_in_locally or bool(self._local_password())
+        if not self._logs_in_locally:
+            return self._usual
+        return self._usual | {
+            # `localhost` could also be ::1, where anyone may listen.
+            "bootstrap_servers": [f"{local_broker.HOST}:{self._local_port}"],
+            "security_protocol": "SASL_PLAINTEXT",
+            "sasl_mechanism": "PLAIN",
+            "sasl_plain_username": local_broker.USER,
+            "sasl_plain_password": "",  # See `_guard`.
+        }
+
+    def _local_password(self) -> str | None:
+        if self._given_password or not self._local_port:
+            return self._given_password
+        return local_broker.password_at(self._local_port, self._broker_folder)
+
+    def _guard(self, client: Any) -> Any:
+        """aiokafka reconnects by itself, so the password is looked up for each connection."""
+        if self._logs_in_locally:
+            inner = _inner_client(client)
+            inner.__class__, inner.find_password = _LocalClient, self._local_password
+        return client
 
     def new_consumer(self, **options: Any) -> Any:
         usual = {
@@ -55,7 +106,7 @@ class Connection:
             # A request in an aborted transaction was never made.
             "isolation_level": "read_committed",
         }
-        return _aiokafka.AIOKafkaConsumer(**self._options | usual | options)
+        return self._guard(_aiokafka.AIOKafkaConsumer(**self._options | usual | options))
 
     async def consumer(self, **options: Any) -> Any:
         return await self.start(self.new_consumer(**options))
@@ -63,11 +114,11 @@ class Connection:
     async def producer(self) -> Any:
         # Idempotence keeps a retried batch from overtaking the one after it.
         options = {"enable_idempotence": True, "max_batch_size": PIECE_BYTES}
-        return await self.start(_aiokafka.AIOKafkaProducer(**self._options | options))
+        return await self.start(self._guard(_aiokafka.AIOKafkaProducer(**self._options | options)))
 
     @asynccontextmanager
     async def admin(self) -> AsyncGenerator[Any]:
-        admin = await self.start(admin_api.AIOKafkaAdminClient(**self._options))
+        admin = await self.start(self._guard(admin_api.AIOKafkaAdminClient(**self._options)))
         try:
             yield admin
         finally:
@@ -81,9 +132,11 @@ class Connection:
             if not isinstance(error, KafkaError | OSError):
                 raise
             why = await self._why_refused() or error
+            only_own = "An embedded broker lets in only the user who runs it. "
             raise Unreachable(
                 f"Cannot reach Kafka at {self.address} over {self.settings.security_protocol}: "
-                f"{why}. Start `carpool up`, or check [kafka] in the settings."
+                f"{why}. {only_own if self._local_port else ''}"
+                "Start `carpool up`, or check [kafka] in the settings."
             ) from error
         return client
 
@@ -98,6 +151,15 @@ class Connection:
         except (KafkaError, OSError) as error:
             return str(error)
         return ""
+
+
+def is_embedded(cluster: dict[str, Any]) -> bool:
+    """Whether what an admin client's `describe_cluster` gave is the embedded broker."""
+    return [broker.get("rack") for broker in cluster["brokers"]] == [local_broker.RACK]
+
+
+def _inner_client(client: Any) -> Any:
+    return client.client if isinstance(client, _aiokafka.AIOKafkaProducer) else client._client
 
 
 async def despite_outages(work: Callable[[], Awaitable[T]]) -> T:
@@ -121,7 +183,7 @@ async def close(client: Any) -> None:
 
 async def _close(client: Any) -> None:
     sender, fetcher = getattr(client, "_sender", None), getattr(client, "_fetcher", None)
-    inner = client.client if sender else client._client
+    inner = _inner_client(client)
     # Left to itself, `stop` waits for a dead broker, or for a live one to take leave over TLS.
     for link in inner._conns.values():
         if writer := link._writer:

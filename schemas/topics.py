@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from zlib import crc32
 
+REDO_SUFFIX = ".redo"
+
 
 class Topics:
     def __init__(self, prefix: str) -> None:
@@ -16,6 +18,7 @@ class Topics:
         self.audit = f"{prefix}.audit"
         self.dead_letters = f"{prefix}.dead-letters"
         self.control = f"{prefix}.control"
+        self.redo = f"{prefix}{REDO_SUFFIX}"  # Only on the embedded broker.
         self.group = f"{prefix}.workers"
 
     def replies(self, tenant: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import structlog
 from aiokafka.errors import KafkaError, TopicAlreadyExistsError, for_code
 
-from ..client.connection import Connection, admin_api
+from ..client.connection import Connection, admin_api, is_embedded
 from ..schemas.environment import SetupError
 from ..schemas.records import PIECE_BYTES
 from ..schemas.settings import DAY_S, Settings
@@ -72,6 +72,9 @@ async def prepare(settings: Settings, connection: Connection, change: bool = Tru
     try:
         async with connection.admin() as admin:
             cluster = await admin.describe_cluster()
+            if is_embedded(cluster):
+                # With no replica, a row that guards a state-changing call must be on disk.
+                wanted[connection.topics.journal].config["flush.messages"] = "1"
             found = await _partition_counts(admin, wanted)
             if change and (missing := wanted.keys() - found.keys()):
                 copies = settings.kafka.replication_factor or min(3, len(cluster["brokers"]))
@@ -138,7 +141,8 @@ async def _check_configs(admin: Any, wanted: dict[str, Wanted], change: bool) ->
         if config["unclean.leader.election.enable"] == "true":
             raise SetupError(f"The topic {name} needs unclean.leader.election.enable=false")
         retention = need.get("retention.ms", config["retention.ms"])
-        if retention != config["retention.ms"] and change:
+        synced = need.get("flush.messages") in (None, config.get("flush.messages"))
+        if (retention != config["retention.ms"] or not synced) and change:
             # This call replaces all of a topic's own settings, so the others are sent again.
             own = {entry[0]: entry[1] for entry in entries if entry[3] == 1}
             (altered,) = await admin.alter_configs([resource(topic_type, name, own | need)])

@@ -2,26 +2,35 @@
 
 import fcntl
 import time
+from contextlib import suppress
 from pathlib import Path
-from typing import TextIO
 
+from ...schemas.local_broker import LOCK_FILE, link_for, running_address, try_lock
 from .errors import BrokerError
 
 FORMAT = 1
 _FORMAT_FILE = "broker.format"
-# Locked for as long as a broker lives, and holds its address once it serves.
-_LOCK_FILE = "broker.lock"
 # A broker whose parent was just killed needs a moment to die, and a restart should not fail on it.
 _LOCK_WAIT_S = 1.0
 
 
-def running_address(data_dir: Path) -> str | None:
-    """The address of the broker that serves from this folder, or None if none does yet."""
-    try:
-        with (data_dir / _LOCK_FILE).open() as lock:
-            return None if _try_lock(lock, fcntl.LOCK_SH) else lock.read().strip() or None
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+def write_private(file: Path, text: str) -> None:
+    file.touch(mode=0o600)
+    file.write_text(text)
+
+
+def withdraw(data_dir: Path, port: int) -> None:
+    """Stop clients from logging in: the port is free for others a moment before the lock is."""
+    with suppress(OSError, RuntimeError):
+        if (link := link_for(port)).readlink() == data_dir:
+            link.unlink()
+    with suppress(OSError), (data_dir / LOCK_FILE).open("r+") as lock:
+        lock.write(_last_port_note(port))
+        lock.truncate()
+
+
+def _last_port_note(port: int) -> str:
+    return f"last:{port}\n"
 
 
 class Claim:
@@ -31,8 +40,10 @@ class Claim:
     """
 
     def __init__(self, data_dir: Path) -> None:
-        data_dir.mkdir(parents=True, exist_ok=True)
-        self._lock = (data_dir / _LOCK_FILE).open("a+")
+        self._data_dir = data_dir
+        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        data_dir.chmod(0o700)
+        self._lock = (data_dir / LOCK_FILE).open("a+")
         self.fd = self._lock.fileno()
         try:
             self._acquire(data_dir)
@@ -43,11 +54,21 @@ class Claim:
         self._lock.seek(0)
         port = self._lock.read().strip().rpartition(":")[2]
         self.last_port = int(port) if port.isdecimal() else 0
-        self._lock.truncate(0)
+        self._note(_last_port_note(self.last_port))
 
-    def announce(self, address: str) -> None:
-        """Make `running_address` answer, for as long as the folder stays locked."""
-        self._lock.write(f"{address}\n")
+    def announce(self, address: str, port: int) -> None:
+        """Let this user's programs find the broker, for as long as the folder stays locked."""
+        # With no home folder to write to, commands still find it through their data folder.
+        with suppress(OSError, RuntimeError):
+            link = link_for(port)
+            link.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(self._data_dir)
+        self._note(f"{address}\n")
+
+    def _note(self, text: str) -> None:
+        self._lock.truncate(0)
+        self._lock.write(text)
         self._lock.flush()
 
     def close(self) -> None:
@@ -55,23 +76,19 @@ class Claim:
 
     def _acquire(self, data_dir: Path) -> None:
         deadline = time.monotonic() + _LOCK_WAIT_S
-        while not _try_lock(self._lock, fcntl.LOCK_EX):
+        while not try_lock(self._lock, fcntl.LOCK_EX):
             if time.monotonic() > deadline:
                 address = running_address(data_dir)
-                holder = f"the broker at {address}" if address else "a broker that is starting"
+                holder = (
+                    f"the broker at {address}"
+                    if address
+                    else "a broker that is starting or stopping"
+                )
                 raise BrokerError(
                     f"The data folder {data_dir} is in use by {holder}. "
                     "Stop that one, or choose another data folder."
                 )
             time.sleep(0.02)
-
-
-def _try_lock(file: TextIO, mode: int) -> bool:
-    try:
-        fcntl.flock(file, mode | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _check_format(data_dir: Path) -> None:

@@ -47,6 +47,7 @@ class JavaProcess:
                     stdout=file,
                     stderr=file,
                     pass_fds=inherit,
+                    umask=0o077,
                     process_group=self._watchdog.pid,
                 )
         except BaseException:

@@ -36,7 +36,7 @@ async def test_ctrl_c_leaves_no_process_and_a_restart_has_the_answers(provider):
 
         assert (ran.code, said(body)) == (0, answer_for("Hello"))
         labels = [line.split()[0] for line in ran.out.splitlines()]
-        assert labels == ["Carpool", "Base", "Dashboard", "Kafka", "Route"]
+        assert labels == ["Carpool", "Base", "Dashboard", "Kafka", "Login", "Route"]
         # Only Carpool's own log, which is JSON when it does not go to a terminal.
         assert {json.loads(line)["level"] for line in ran.err.splitlines()} <= {"info"}
     assert (served, provider.stats.calls) == (["called", "cached"], 1)

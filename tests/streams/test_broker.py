@@ -21,22 +21,26 @@ from confluent_kafka.admin import AdminClient, NewTopic
 
 from carpool.streams.broker import Broker, BrokerError, jars, running_address
 
-QUIET = {"log_level": 0}
+
+def options(folder: Path) -> dict[str, object]:
+    """What kcat would read from the broker's properties file."""
+    lines = (folder / "client.properties").read_text().splitlines()
+    return dict(line.split("=", 1) for line in lines) | {"log_level": 0}
 
 
-def create_topic(address: str) -> None:
-    admin = AdminClient({"bootstrap.servers": address, **QUIET})
+def create_topic(folder: Path) -> None:
+    admin = AdminClient(options(folder))
     admin.create_topics([NewTopic("notes", 1)])["notes"].result(20)
 
 
-def write(address: str, value: bytes, compression: str = "none") -> None:
-    producer = Producer({"bootstrap.servers": address, "compression.type": compression, **QUIET})
+def write(folder: Path, value: bytes, compression: str = "none") -> None:
+    producer = Producer(options(folder) | {"compression.type": compression})
     producer.produce("notes", value)
     assert producer.flush(20) == 0
 
 
-def read(address: str, count: int) -> list[bytes]:
-    with Consumer({"bootstrap.servers": address, "group.id": "reader", **QUIET}) as consumer:
+def read(folder: Path, count: int) -> list[bytes]:
+    with Consumer(options(folder) | {"group.id": "reader"}) as consumer:
         consumer.assign([TopicPartition("notes", 0, OFFSET_BEGINNING)])
         return [message.value() for message in consumer.consume(count, 20)]
 
@@ -69,19 +73,19 @@ def test_records_survive_a_stop_and_a_crash(tmp_path: Path):
     # Long enough to be compressed, so that the broker needs each codec's jar.
     values = {codec: codec.encode() * 100 for codec in ("gzip", "snappy", "lz4", "zstd")}
     with Broker(folder) as first:
-        create_topic(first.address)
+        create_topic(folder)
         for codec, value in values.items():
-            write(first.address, value, codec)
+            write(folder, value, codec)
     assert not first.alive()
 
     with Broker(folder) as second:
         assert second.address == first.address
-        write(second.address, b"just before the crash")
+        write(folder, b"just before the crash")
         os.kill(second.pid, signal.SIGKILL)
         assert eventually(lambda: not second.alive() and running_address(folder) is None)
 
         second.start()
-        assert read(second.address, 5) == [*values.values(), b"just before the crash"]
+        assert read(folder, 5) == [*values.values(), b"just before the crash"]
 
 
 def test_a_folder_has_one_broker_and_others_can_find_it(tmp_path: Path):
@@ -124,7 +128,7 @@ def test_the_broker_is_spared_ctrl_c_but_dies_with_its_parent(tmp_path: Path):
 
         os.killpg(parent.pid, signal.SIGINT)
         assert parent.stdout.readline() == "interrupted\n"
-        create_topic(running_address(tmp_path))
+        create_topic(tmp_path)
 
         parent.kill()
         assert eventually(lambda: all(gone(child) for child in children))
