@@ -40,6 +40,7 @@ class Outbox:
         self.next_round = 1  # What is sent now goes out in this round.
         self.acknowledged_round = 0
         self.size = 0  # Bytes that Kafka has not acknowledged.
+        self.ends: dict[tuple[str, int], int] = {}  # The offset after our last write to each.
 
     async def start(self) -> None:
         self._producer = await self._connection.producer()
@@ -126,7 +127,7 @@ class Outbox:
                 sent.append((place, batch.record_count(), acknowledged))
             while sent:
                 place, count, acknowledged = sent.popleft()
-                await acknowledged
+                self.ends[place] = (await acknowledged).offset + count
                 del queued[place][:count]
                 if not queued[place]:
                     del queued[place]

@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any, Self
 
 import structlog
 from aiokafka.errors import KafkaError
 
+from ..schemas import landmarks
 from ..schemas.environment import SetupError
+from ..schemas.landmarks import Landmark
 from ..schemas.records import Joiner, Record, piece_of
-from .connection import Connection, close, topic_partition
+from .connection import Connection, close, despite_outages, topic_partition
+from .disturbance import Disturbance
 
 log = structlog.get_logger()
 
 # More records at once would keep timers and replies waiting while they are handled.
 _RUN = 5000
+# What was written after a loss is at most this old, by its writer's clock, when that is noticed.
+_RECENT_S = 60
+
+Positions = dict[tuple[str, int], int]  # The next offset to read, by topic and partition.
 
 
 class Reader:
@@ -30,12 +39,16 @@ class Reader:
         self._connection = connection
         # A seek must wait out the fetch in flight, while a long wait keeps a follower idle.
         self._options = {"fetch_max_wait_ms": 1000 if following else 10}
+        if following:  # To hear of new leaders on partitions that it does not read.
+            self._options["metadata_max_age_ms"] = 10_000
         if max_bytes:
             self._options |= {"fetch_max_bytes": max_bytes, "max_partition_fetch_bytes": max_bytes}
         self._consumer: Any = None
 
     async def start(self) -> None:
-        self._consumer = await self._connection.consumer(**self._options)
+        consumer = self._connection.new_consumer(**self._options)
+        self._disturbance = Disturbance(consumer)
+        self._consumer = await self._connection.start(consumer)
 
     async def close(self) -> None:
         if self._consumer is not None:
@@ -100,7 +113,7 @@ class Reader:
     async def scan(
         self, topic: str, starts: Mapping[int, int], ends: Mapping[int, int], join: bool = True
     ) -> AsyncGenerator[list[Record]]:
-        """Runs of records, each from one partition, up to but not including `ends`."""
+        """Runs of records, each from one partition, before `ends` or to the end of the log."""
         wanted = {(topic, p): start for p, start in starts.items() if start < ends[p]}
         if not wanted:
             return
@@ -108,40 +121,109 @@ class Reader:
         try:
             while unfinished:
                 fetched = await self._consumer.getmany(*unfinished, timeout_ms=100)
+                flowing = bool(fetched)
                 for place, records in fetched.items():
-                    run = [each for each in records if each.offset < ends[place.partition]]
+                    span = range(starts[place.partition], ends[place.partition])
+                    # Asked for an offset that the log lacks, aiokafka goes to its beginning.
+                    flowing &= records[0].offset >= span.start
+                    run = [each for each in records if each.offset in span]
                     if run := [*filter(None, map(joiner.add, run))] if join else run:
                         yield run
+                if not flowing:
+                    last = await self.ends(topic, [place.partition for place in unfinished])
+                    ends = {**ends, **{p: min(ends[p], end) for p, end in last.items()}}
                 for place in list(unfinished):
                     # Compaction and transactions leave gaps, so the last record may be missing.
-                    if await self._consumer.position(place) >= ends[place.partition]:
+                    position = await self._consumer.position(place)
+                    if max(position, starts[place.partition]) >= ends[place.partition]:
                         unfinished.remove(place)
                         self._consumer.pause(place)
         finally:
             self._consumer.pause(*set(unfinished) & self._consumer.assignment())
 
     async def follow(
-        self, starts: Mapping[tuple[str, int], int], join: bool = True
+        self,
+        starts: Mapping[tuple[str, int], int],
+        join: bool = True,
+        relocate: Callable[[], Awaitable[Positions]] | None = None,
     ) -> AsyncGenerator[tuple[str, list[Record]]]:
-        """Runs of records with their topic, for ever and through outages."""
-        self._seek(starts)
-        joiner = Joiner()
+        """Runs of records with their topic, for ever and through outages.
+
+        If a log loses its end, it goes back far enough to miss nothing that was written since, so
+        some records may come again. With `relocate`, the caller says where to go on.
+        """
+        positions, joiner = dict(starts), Joiner()
+        read: dict[tuple[str, int], list[Landmark]] = {place: [] for place in starts}
+        self._disturbance.watch(topic for topic, _ in starts)
+        self._seek(positions)
         while True:
             try:
-                fetched = await self._consumer.getmany(timeout_ms=60_000, max_records=_RUN)
+                fetched = await self._consumer.getmany(timeout_ms=1000, max_records=_RUN)
             except KafkaError as error:
                 log.warning("Kafka refused a read; retrying", error=repr(error))
                 await asyncio.sleep(1)
                 continue
+            went_back = any(run[0].offset < positions[place] for place, run in fetched.items())
+            if self._disturbance.seen or went_back:
+                self._disturbance.seen = False
+                locate = relocate or partial(self._relocate, dict(starts), read)
+                self._seek(positions := await despite_outages(locate))
+                continue
             for place, records in fetched.items():
+                positions[place] = records[-1].offset + 1
+                if not relocate:
+                    landmarks.extend(read[place], records[-1])
                 yield place.topic, [*filter(None, map(joiner.add, records))] if join else records
+
+    async def _relocate(
+        self, starts: Positions, read: dict[tuple[str, int], list[Landmark]]
+    ) -> Positions:
+        positions: Positions = {}
+        async with Reader(self._connection) as reader:
+            for topic in {topic for topic, _ in starts}:
+                known = {
+                    number: read[name, number] or [Landmark(start - 1, checksum=None)]
+                    for (name, number), start in starts.items()
+                    if name == topic
+                }
+                surviving = await reader.surviving(topic, known)
+                times = dict.fromkeys(known, time.time() - _RECENT_S)
+                for number, recent in (await reader.offsets_at(topic, times)).items():
+                    place, kept = (topic, number), surviving[number]
+                    positions[place] = kept[-1].offset + 1 if kept else min(starts[place], recent)
+                    read[place] = kept or [Landmark(positions[place] - 1, checksum=None)]
+        return positions
+
+    async def surviving(
+        self, topic: str, read: Mapping[int, Sequence[Landmark]]
+    ) -> dict[int, list[Landmark]]:
+        """Each partition's landmarks, without those that were lost with the end of its log."""
+        if not read:
+            return {}
+        beginnings, ends = await self.beginnings(topic, read), await self.ends(topic, read)
+        kept = {p: [each for each in read[p] if each.offset < ends[p]] for p in read}
+        doubtful = set(kept)
+        # One that retention has deleted cannot be checked, and nothing before it is left to read.
+        while doubtful := {p for p in doubtful if kept[p] and kept[p][-1].offset >= beginnings[p]}:
+            found = await self.records_at(topic, {p: kept[p][-1].offset for p in doubtful})
+            doubtful = {p for p in doubtful if not kept[p][-1].matches(found.get(p))}
+            for partition in doubtful:
+                kept[partition].pop()
+        return kept
+
+    async def records_at(self, topic: str, offsets: Mapping[int, int]) -> dict[int, Record]:
+        """At most one record of each partition, as it is: a piece stays a piece."""
+        starts = {partition: offset for partition, offset in offsets.items() if offset >= 0}
+        ends = {partition: offset + 1 for partition, offset in starts.items()}
+        return {run[0].partition: run[0] async for run in self.scan(topic, starts, ends, False)}
 
     async def fetch(
         self, topic: str, partition: int, offsets: Sequence[int], max_bytes: float = float("inf")
     ) -> dict[int, Record | None]:
         """The records at these offsets, lowest first, until `max_bytes` have been read.
 
-        None stands for a record that Kafka no longer has.
+        None stands for a record that Kafka no longer has. If the log has ever lost its end, an
+        offset may hold another record than it did, which only the caller can tell.
         """
         found: dict[int, Record | None] = {}
         wanted = sorted(set(offsets), reverse=True)

@@ -85,6 +85,7 @@ class AuditRecord(msgspec.Struct, omit_defaults=True, gc=False):
     attempts: list[Attempt] = []
     retries: int = 0
     validation: str = ""  # `passed` or `failed`, if there was a contract to check.
+    child_id: str = ""  # The id of a ticket's child requests.
 
     def describe(self, answer: Answer) -> None:
         self.model, self.route = answer.model or self.model, answer.route or self.route

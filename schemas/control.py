@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from datetime import UTC, datetime
+from functools import lru_cache
+from hashlib import sha256
 from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
@@ -50,6 +52,7 @@ class Report(_Message):
     backlog: dict[str, int] = {}  # By lane: requests that wait in Kafka for memory.
     flights: int = 0
     waiters: int = 0
+    policy: str = ""  # The digest of its settings. Empty once it is stopping.
 
 
 class Ledger(_Message):
@@ -111,6 +114,11 @@ def key_of(message: Message) -> bytes:
     return msgspec.json.encode([type(message).__name__, *name])
 
 
+@lru_cache(maxsize=4)
+def policy_digest(policy: bytes) -> str:
+    return sha256(policy).hexdigest()[:16]
+
+
 def budget_account(tenant: str, period: str, now: float) -> str:
     pattern = {"day": "%Y-%m-%d", "month": "%Y-%m", "total": "total"}[period]
     return f"budget {tenant} {datetime.fromtimestamp(now, UTC):{pattern}}"
@@ -167,6 +175,10 @@ class Cluster:
         for worker in [name for name, at in self._heard.items() if now - at > ALIVE_S]:
             del self.reports[worker], self._heard[worker]
         return list(self.reports.values())
+
+    def policy_is_live(self, now: float) -> bool:
+        """Whether any worker still runs with the published settings."""
+        return any(each.policy == policy_digest(self.policy) for each in self.workers(now))
 
     def serving(self, now: float, partitions: int) -> bool:
         return len({p for report in self.workers(now) for p in report.partitions}) >= partitions

@@ -21,6 +21,7 @@ CODES: dict[str, tuple[int, bool]] = {
     "rate_limited": (429, True),
     "quota_exhausted": (429, False),
     "internal": (500, False),
+    "lost": (500, True),
     "provider_error": (502, True),
     "provider_auth": (502, False),
     "provider_unavailable": (502, True),

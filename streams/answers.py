@@ -9,8 +9,14 @@ from ..schemas.cache import Cache, Cached
 from ..schemas.control import Purge
 
 
+class IndexLost(Exception):
+    """The index was damaged. Every partition is cold until it has been loaded again."""
+
+
 class Index(Protocol):
-    def get(self, key: str) -> Answer | None: ...
+    def get(self, key: str) -> Answer | None:
+        """Raises IndexLost, since not finding an answer could repeat a call."""
+        ...
 
     def put(self, answer: Answer, value: bytes) -> None: ...
 
@@ -28,8 +34,11 @@ class Answers:
             return Cached(answer)
         return entry
 
-    def on_disk(self, key: str) -> bool:
-        return self._index.get(key) is not None
+    def may_be_on_disk(self, key: str) -> bool:
+        try:
+            return self._index.get(key) is not None
+        except IndexLost:
+            return True
 
     def add(self, answer: Answer, value: bytes, kept: bool) -> None:
         """`value` is the answer as it is stored on `results`."""

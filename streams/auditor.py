@@ -40,6 +40,7 @@ class Auditor(Trail):
             attempts=flight.attempts,
             retries=max(0, len(flight.attempts) - 1),
             validation=flight.validation,
+            child_id=flight.children.id if flight.children else "",
         )
         if answer:
             record.describe(answer)

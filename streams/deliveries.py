@@ -1,8 +1,7 @@
 """Webhook deliveries: drop redeliveries, let a burst settle, ask once, and deliver the result.
 
 Each entity is a ticket that asks for one delivery at a time and calls back for one at a time,
-which keeps its results in order. Two kinds of mark outlast it: which deliveries were received,
-and which was the last to be asked for.
+which keeps its results in order. Its marks outlast it.
 """
 
 from __future__ import annotations
@@ -15,20 +14,21 @@ import msgspec
 
 from ..dispatch.callbacks import PUT_OFF
 from ..schemas import wire
-from ..schemas.answer import Answer, from_reply
+from ..schemas.answer import from_reply
 from ..schemas.audit import AuditRecord, DeadLetter
 from ..schemas.errors import Fault, Refusal, fault
 from ..schemas.events import Source
 from ..schemas.fingerprint import digest
 from ..schemas.plan import Lane, Plan
-from ..schemas.records import Record
-from ..schemas.settings import DAY_S, Webhook
+from ..schemas.records import PIECE_BYTES, Record
+from ..schemas.settings import Webhook
 from ..schemas.wire import Parts, WireReply
-from .flight import Waiter
+from .flight import Waiter, name_of
 from .flights import EXPIRED
 from .journal import Held
 from .lanes import COLD
-from .tickets import BROKEN
+from .marks import Asked, Marks, Place, Receipt, repeats_bytes
+from .tickets import BROKEN, RESEND_AFTER_S
 from .world import Callback
 
 if TYPE_CHECKING:
@@ -47,7 +47,10 @@ class Delivery:
     request: Waiter
     source: Source
     hook: Webhook
-    held: list[Held]
+    receipt: Receipt
+    record: str  # Names its record: its offset, and what it holds.
+    child_id: str  # The same after a crash, so that asking twice is one request.
+    held: list[Held] = field(default_factory=list[Held])
     size: int = 0
     parts: Parts = field(default_factory=Parts)
     result: WireReply | None = None
@@ -55,21 +58,12 @@ class Delivery:
     done: bool = False
 
     @property
-    def order(self) -> int:
-        """Its place among its entity's events, when versions do not say."""
-        redrive_of = self.source.redrive_of
-        return self.request.offset if redrive_of is None else redrive_of
+    def offset(self) -> int:
+        return self.request.offset
 
     @property
-    def child_id(self) -> str:
-        """The same after a crash, so that asking twice is one request."""
-        return str(self.request.offset)
-
-    def precedes(self, version: float | None, order: int) -> bool:
-        own = self.source.version
-        if own is None or version is None:
-            return self.order < order
-        return (own, self.order) < (version, order)
+    def place(self) -> Place:
+        return self.receipt.place
 
     @property
     def lane(self) -> Lane:
@@ -83,6 +77,7 @@ class Entity:
     asking: Delivery | None = None
     telling: Delivery | None = None  # The latest with a result that the receiver has yet to take.
     trying: Delivery | None = None  # The one whose callback is on its way.
+    last_asked: Delivery | None = None
     burst_began: float = 0
     due: float = 0
     done: bool = False
@@ -91,18 +86,30 @@ class Entity:
     def deliveries(self) -> set[Delivery]:
         return {each for each in (self.next, self.asking, self.telling, self.trying) if each}
 
+    @property
+    def offset(self) -> int:
+        return max((each.offset for each in self.deliveries), default=-1)
+
 
 class Deliveries:
     def __init__(self, partition: Partition) -> None:
         self._partition, self._world = partition, partition.world
         self._post, self._timers = partition.post, partition.timers
+        self._marks = Marks(self._world.answers, self._post)
         self.entities: dict[str, Entity] = {}
 
     # Arriving
 
     def arrive(
-        self, plan: Plan, request: Waiter, record: Record, now: float, came_from: Lane | None
+        self,
+        plan: Plan,
+        request: Waiter,
+        record: Record,
+        now: float,
+        came_from: Lane | None,
+        held: bool,
     ) -> None:
+        """`held`: it comes from the journal, having been admitted before."""
         source, partition = plan.terms.options.source, self._partition
         assert source is not None
         hook = self._world.settings.webhooks.get(source.webhook)
@@ -110,35 +117,38 @@ class Deliveries:
             raise Refusal("invalid_request", f"This tenant has no webhook {source.webhook!r}")
         # Deliveries are marked as received in the order of the log, even those that are then
         # parked. A redelivery that overtook its original would pass for the latest event.
-        if COLD in partition.backlog.lanes and came_from != COLD:
+        if COLD in partition.backlog.lanes and came_from != COLD and not held:
             return partition.backlog.park(COLD, record.offset)
-        delivery = Delivery(plan, request, source, hook, [])
-        if source.redrive_of is None and self._is_redelivery(delivery, now):
-            self._pass_over(delivery, _REPEATED, now)
-        elif partition.admits(delivery.lane, record, came_from):
-            self._join_burst(delivery, record, now)
-
-    def _is_redelivery(self, delivery: Delivery, now: float) -> bool:
-        source, offset = delivery.source, delivery.request.offset
-        key = digest("received", delivery.hook.tenant, source.webhook, source.identity)
-        seen = self._world.answers.find(key, kept=True)
-        if seen and now < seen.answer.until:
-            return seen.answer.first != offset
-        self._mark(delivery, Answer(1, "mark", key=key, first=offset), now)
-        return False
-
-    def _join_burst(self, delivery: Delivery, record: Record, now: float) -> None:
-        key, hook = delivery.plan.terms.ticket, delivery.hook
+        key, name = plan.terms.ticket, name_of(request, plan)
+        own = f"{record.offset}:{name}"
         entity = self.entities.get(key) or Entity(key)
         others = entity.deliveries
-        if any(each.request.offset == record.offset for each in others):
+        if any(each.record == own for each in others):
             return  # Read twice.
-        rivals = [(each.source.version, each.order) for each in others]
-        if mark := self._world.answers.find(key, kept=True):
-            rivals.append((msgspec.json.decode(mark.answer.body), mark.answer.through))
-        if any(delivery.precedes(*rival) for rival in rivals):
-            return self._pass_over(delivery, _SUPERSEDED, now)
+        asked = self._marks.asked(key)
+        rivals = [each.place for each in others] + ([asked.place] if asked else [])
+        if source.redrive_of is None:
+            # A record in pieces is read only once it is whole, by when others have passed it.
+            in_order = came_from in (None, COLD) and len(record.value or b"") <= PIECE_BYTES
+            receipt = self._marks.receive(hook, request, own, rivals, in_order=in_order, now=now)
+        else:
+            receipt = Receipt(Place(source.version, source.redrive_of), own)
+        child_id = str(record.offset) if receipt.from_v1 else name
+        delivery = Delivery(plan, request, source, hook, receipt, own, child_id)
 
+        # A redelivery is dropped only if its original is accounted for: Kafka may have lost that.
+        is_redelivery, place = receipt.record != own, receipt.place
+        finished = asked and asked.place == place and asked.finished_by not in ("", own)
+        has_twin = finished or any(each.place == place for each in others)
+        if (has_twin and source.redrive_of is None) or (is_redelivery and receipt.from_v1):
+            self._pass_over(delivery, _REPEATED, now)
+        elif any(map(place.precedes, rivals)):
+            self._pass_over(delivery, _REPEATED if is_redelivery else _SUPERSEDED, now)
+        elif held or partition.admits(delivery.lane, record, came_from):
+            self._join_burst(entity, delivery, record, now)
+
+    def _join_burst(self, entity: Entity, delivery: Delivery, record: Record, now: float) -> None:
+        key, hook = entity.key, delivery.hook
         self._hold(delivery, record, _DELIVERY_BYTES + 2 * len(delivery.plan.body))
         self.entities[key] = entity
         if entity.next:
@@ -163,12 +173,9 @@ class Deliveries:
     def _begin(self, entity: Entity, now: float) -> Delivery:
         delivery = entity.next
         assert delivery is not None
-        entity.asking, entity.next = delivery, None
+        entity.asking, entity.last_asked, entity.next = delivery, delivery, None
         # Kafka has this before it has the result, so no crash lets an older result follow that.
-        version = wire.encode(delivery.source.version)
-        self._mark(
-            delivery, Answer(1, "mark", body=version, key=entity.key, through=delivery.order), now
-        )
+        self._marks.note_asked(entity.key, Asked(delivery.place), delivery.hook, now)
         return delivery
 
     def _ask(self, delivery: Delivery, now: float) -> None:
@@ -183,6 +190,11 @@ class Deliveries:
             return self._landed(delivery, wire.failure(refusal.fault), now, now)
         tickets.send(request.terms.ticket, delivery.child_id, child, request.trace, now)
 
+    def resend_soon(self, now: float) -> None:
+        for entity in self.entities.values():
+            if entity.asking:
+                self._timers.add(now + RESEND_AFTER_S, self._ask, entity.asking)
+
     def on_reply(
         self, entity: Entity, tenant: str, reply: WireReply, record: Record, now: float
     ) -> None:
@@ -191,7 +203,8 @@ class Deliveries:
             return
         if delivery is entity.next:  # A former owner had already asked.
             self._begin(entity, now)
-        if reply.status == "shed":  # The sender was told 202, and will not try again itself.
+        # The sender was told 202, and will not try again itself.
+        if reply.error and reply.error.code in ("shed", "lost"):
             return self._timers.add(now + _SHED_WAIT_S, self._ask, delivery)
         self._hold(delivery, record, 2 * len(record.value or b""))
         if reply.status == "part":
@@ -203,16 +216,18 @@ class Deliveries:
     def _landed(self, delivery: Delivery, result: WireReply, at: float, now: float) -> None:
         plan, request = delivery.plan, delivery.request
         source = delivery.source.model_dump(exclude_none=True, exclude={"redrive_of"})
-        source["sequence"] = delivery.order
+        source["sequence"] = delivery.place.order
         result = msgspec.structs.replace(result, id="", caller="", source=source)
         delivery.result, delivery.result_at = result, at
-        self._post.reply(plan.terms.tenant, request.caller, request.id, wire.tails(result))
+        tails = wire.tails(result)
+        self._post.reply(plan.terms.tenant, request.caller, request.id, tails, durably=True)
 
         told = [request.outcome(result.status if result.error else result.served or "called")]
         record = AuditRecord(1, "ticket", now, plan.terms.tenant, told, self._partition.number)
         record.fingerprint, record.flight = plan.fingerprint, result.flight or ""
         record.url, record.model = plan.terms.options.url, plan.lane.model
         record.describe(from_reply(result))
+        record.child_id = delivery.child_id
         self._partition.audit.records.append(record)
         if result.error:
             self._dead_letter(delivery, "webhook", result.error, now)
@@ -225,7 +240,7 @@ class Deliveries:
             entity.telling = delivery
             self._call_back(delivery, now)
         else:
-            self._release(delivery)
+            self._finish(entity, delivery, now)
         self._advance(entity, now)
 
     # Calling back
@@ -240,7 +255,10 @@ class Deliveries:
         payload = msgspec.structs.replace(delivery.result, id=request.id, caller=request.caller)
         # One id for all tries, but a new one for a redrive, whose result may differ.
         redrive = source.redrive_of is not None and request.offset
-        name = digest("callback", request.terms.tenant, source.webhook, source.identity, redrive)
+        identity = source.identity
+        if repeats_bytes(delivery.hook, source) and not delivery.receipt.from_v1:
+            identity += f"#{delivery.place.order}"
+        name = digest("callback", request.terms.tenant, source.webhook, identity, redrive)
         done = partial(self._called_back, entity, delivery)
         fields = source.webhook, f"msg_{name[:32]}", wire.encode(payload)
         self._world.call_back(Callback(*fields, lambda: not delivery.done, done))
@@ -263,15 +281,16 @@ class Deliveries:
                 why = fault("unavailable", f"The callback was not accepted: {failure}")
                 self._dead_letter(delivery, "callback", why, now)
             entity.telling = None
-            self._release(delivery)
+            self._finish(entity, delivery, now)
             self._advance(entity, now)
 
     # Bookkeeping
 
-    def _mark(self, delivery: Delivery, mark: Answer, now: float) -> None:
-        mark.tenant, mark.pinned = delivery.plan.terms.tenant, True
-        mark.at, mark.until = now, now + delivery.hook.remember_days * DAY_S
-        self._post.store(mark, kept=True)
+    def _finish(self, entity: Entity, delivery: Delivery, now: float) -> None:
+        if entity.last_asked is delivery:
+            asked = Asked(delivery.place, finished_by=delivery.record)
+            self._marks.note_asked(entity.key, asked, delivery.hook, now)
+        self._release(delivery)
 
     def _hold(self, delivery: Delivery, record: Record, size: int) -> None:
         delivery.held.append(held := Held.of(record))
@@ -297,7 +316,7 @@ class Deliveries:
         plan, request = delivery.plan, delivery.request
         event = wire.write_event(request.id, request.caller, plan.terms.raw, plan.body).decode()
         letter = DeadLetter(1, kind, now, why)
-        letter.tenant, letter.event, letter.offset = plan.terms.tenant, event, delivery.order
+        letter.tenant, letter.event, letter.offset = plan.terms.tenant, event, delivery.place.order
         letter.flight = (delivery.result and delivery.result.flight) or ""
         letter.waiters = [request.outcome("error")]
         self._post.dead_letter(letter)

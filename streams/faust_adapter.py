@@ -24,6 +24,7 @@ from ..client.outbox import Outbox
 from ..client.reader import Reader
 from ..client.tasks import end
 from ..schemas.environment import SetupError
+from .bookmark import Commit
 from .topic_setup import FIXED_COUNT
 
 log = structlog.get_logger()
@@ -120,6 +121,12 @@ class Group:
             store.data[key] = value
             store._key_partition[key] = partition  # So that Faust drops it with the partition.
 
+    async def flush_rows(self) -> None:
+        await self._outbox.flush()
+
+    def journal_end(self, partition: int) -> int:
+        return self._outbox.ends[self._topics.journal, partition]
+
     async def changelog_offsets(
         self, ask: Callable[[Reader, str, list[int]], Awaitable[dict[int, int]]], places: Any
     ) -> dict[Any, int]:
@@ -146,15 +153,16 @@ class Group:
 
     # Offsets
 
-    async def committed(self, partitions: set[int]) -> dict[int, int]:
+    async def committed(self, partitions: set[int]) -> dict[int, Commit]:
         places = [topic_partition(self._topics.requests, number) for number in partitions]
         found = await self._in_thread(self._consumer._coordinator.fetch_committed_offsets(places))
-        return dict.fromkeys(partitions, 0) | {
-            p.partition: max(0, at.offset) for p, at in found.items()
+        return dict.fromkeys(partitions, Commit()) | {
+            place.partition: Commit(max(0, at.offset), at.metadata or "")
+            for place, at in found.items()
         }
 
-    async def commit(self, offsets: Mapping[int, int]) -> bool:
-        places = {topic_partition(self._topics.requests, p): at for p, at in offsets.items()}
+    async def commit(self, commits: Mapping[int, Commit]) -> bool:
+        places = {topic_partition(self._topics.requests, p): at for p, at in commits.items()}
         generation, consumer = self._generation, self._consumer
 
         async def commit() -> bool:

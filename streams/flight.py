@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from ..dispatch.call import Call
 from ..schemas.audit import Outcome
-from ..schemas.plan import Lane, Terms
+from ..schemas.fingerprint import digest
+from ..schemas.plan import Lane, Plan, Terms
 from .journal import INLINE_BYTES, FlightEntry, Member, RowData, WaiterEntry
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class Waiter(Member):
     shape: str = ""
     trace: str = ""
     flight: Flight | None = None
+    sent_at: float = 0  # Its record's timestamp. Not known after a crash, nor needed.
 
     @property
     def identity(self) -> tuple[str, str, str]:
@@ -60,6 +62,8 @@ class Flight(Call):
     lane: Lane  # What its memory is charged to.
     first: int
     began: float
+    sent_at: float = 0  # Of the request that began it.
+    check: str = ""  # Of a large body, once it has been journalled.
     ranks: dict[int, dict[Waiter, None]] = field(default_factory=dict[int, dict[Waiter, None]])
     count: int = 0
     joined: int = 0
@@ -81,14 +85,38 @@ class Flight(Call):
     def waiters(self) -> Iterator[Waiter]:
         return chain.from_iterable(self.ranks.values())
 
+    @property
+    def offset(self) -> int:
+        return self.first
+
     def entry(self, data: RowData) -> FlightEntry:
         plan = self.plan
+        if len(plan.body) > INLINE_BYTES and not self.check:
+            self.check = body_check(plan.body)
         return FlightEntry(
-            *(self.key, self.id, plan.terms.tenant, self.first, self.began),
+            key=self.key,
+            id=self.id,
+            tenant=plan.terms.tenant,
+            first=self.first,
+            began=self.began,
             options=data.option_index(plan.terms.raw),
             waiters=[],
-            body=plan.body if len(plan.body) <= INLINE_BYTES else None,
+            body=None if self.check else plan.body,
             shared=self.key == plan.fingerprint,
             acting=self.acting,
             lease_until=self.lease_until,
+            sent_at=self.sent_at,
+            check=self.check,
+            child_id=self.children.id if self.children else "",
+            fingerprint=self.children.fingerprint if self.children else "",
         )
+
+
+def body_check(body: bytes) -> str:
+    return digest("body", content=body)[:24]
+
+
+def name_of(request: Waiter, plan: Plan) -> str:
+    """The same whenever and wherever one request event is read, and for no other event."""
+    fields = request.sent_at, request.caller, request.id, plan.terms.raw
+    return digest("event", *fields, content=plan.body)[:24]

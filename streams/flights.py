@@ -14,7 +14,8 @@ from ..schemas.errors import Fault, fault
 from ..schemas.plan import Lane, Plan
 from ..schemas.settings import DAY_S
 from ..schemas.wire import TICKET
-from .flight import KEEPER, Flight, Waiter
+from .answers import IndexLost
+from .flight import KEEPER, Flight, Waiter, name_of
 
 if TYPE_CHECKING:
     from .partition import Partition
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 EXPIRED = fault("expired", "The deadline passed before there was an answer")
 CANCELLED = fault("cancelled", "The request was cancelled")
 _SHED = fault("shed", "Too many requests wait for this answer", retry_after_s=1)
-_UNKNOWN = fault("outcome_unknown", "A worker stopped during this call, which may have run")
+UNKNOWN = fault("outcome_unknown", "A worker stopped during this call, which may have run")
 _NEVER_RAN = ("provider_unavailable", "provider_auth", "shed", "unavailable")
 
 # An SDK that has timed out is about to ask again.
@@ -55,9 +56,10 @@ class Flights:
         if (entry := self._world.answers.find(key, plan.kept)) is None:
             return False
         answer = entry.answer
-        if not self._was_in_time(waiter.offset, answer):
+        if not self.was_in_time(waiter, answer):
             if key != plan.fingerprint:  # The same request again, or the same idempotency key.
-                if now >= answer.until or (answer.error and plan.terms.options.redrive):
+                again = answer.error and (plan.terms.options.redrive or answer.error.code == "lost")
+                if now >= answer.until or again:
                     return False
             elif plan.terms.options.refresh or not answer.fresh(now, plan.ttl_s):
                 return False
@@ -67,12 +69,17 @@ class Flights:
             self.hit(entry, plan, waiter, now)
         return True
 
-    def _was_in_time(self, offset: int, answer: Answer) -> bool:
-        return offset < answer.through and answer.partition == self._partition.number
+    def was_in_time(self, asker: Waiter | Flight, answer: Answer) -> bool:
+        """Whether it was asked before this answer was given.
+
+        The time must say so too, since a log that has lost its end uses those offsets again.
+        """
+        here = answer.partition == self._partition.number
+        return here and asker.offset < answer.through and asker.sent_at <= answer.at
 
     def hit(self, entry: Cached, plan: Plan | None, waiter: Waiter, now: float) -> None:
         answer, served = entry.answer, "cached"
-        if plan and self._was_in_time(waiter.offset, answer):
+        if plan and self.was_in_time(waiter, answer):
             served = "called" if waiter.offset == answer.first else "joined"
         if (tails := entry.forms.get(form := (served, waiter.shape))) is None:
             tails = _tails(answer, plan, served, waiter.shape)
@@ -98,7 +105,9 @@ class Flights:
                 return self.conflict(plan, waiter, now)
             return self.join(flight, plan, waiter, now)
         flight = self.create(key, next(self._world.ids), plan, waiter.offset, now)
-        flight.trace = waiter.trace
+        flight.trace, flight.sent_at = waiter.trace, waiter.sent_at
+        if plan.is_ticket:
+            self._partition.tickets.expect(flight, name_of(waiter, plan), plan.fingerprint)
         self.join(flight, plan, waiter, now)
         if plan.terms.ticket:
             # Its work goes on if the caller hangs up, so that a retry finds the answer.
@@ -171,25 +180,31 @@ class Flights:
 
     def launch(self, flight: Flight, now: float) -> None:
         """Start its work, unless that is done already, or a former owner is still at it."""
-        if flight.launched or not self._partition.owned:
+        partition = self._partition
+        if flight.launched or not partition.owned or (flight.kept and not partition.warm):
             return
-        entry = self._world.answers.find(flight.key, flight.kept)
-        if entry and (
-            entry.answer.flight == flight.id or self._was_in_time(flight.first, entry.answer)
-        ):
+        try:
+            entry = self._world.answers.find(flight.key, flight.kept)
+        except IndexLost:
+            return  # It is launched when the partition is warm again.
+        if entry and (entry.answer.flight == flight.id or self.was_in_time(flight, entry.answer)):
             self.adopt(flight, entry, now)
         elif flight.lease_until > now:
             self._timers.add(flight.lease_until, self.launch, flight)
-        elif flight.acting:
-            self.finish(flight, failed(_UNKNOWN), now)
+        elif flight.acting or self._guard_may_be_lost(flight):
+            self.finish(flight, failed(UNKNOWN), now)
         else:
             flight.launched, flight.lease_until = True, 0
             if not flight.plan.is_ticket:
                 if flight.plan.acts:  # So that a former owner's release cannot apply to this call.
                     flight.id = next(self._world.ids)
                 self._world.calls.submit(flight)
-            elif not flight.children:
-                self._partition.tickets.launch(flight, now)
+            else:
+                partition.tickets.start(flight, now)
+
+    def _guard_may_be_lost(self, flight: Flight) -> bool:
+        acts = flight.plan.acts and not flight.plan.is_ticket
+        return acts and flight.first < self._partition.unguarded_before
 
     # Leaving
 
@@ -203,6 +218,8 @@ class Flights:
     def _expire(self, waiter: Waiter, now: float) -> None:
         flight = waiter.flight
         if flight and waiter.caller == KEEPER and flight.count == 1:
+            if not flight.launched and not self._partition.warm:  # It may have an answer.
+                return self._timers.add(now + 1, self._expire, waiter)
             self._partition.tickets.cancel(flight, now)
             return self.finish(flight, failed(EXPIRED), now)
         self.leave(waiter, EXPIRED, now)
@@ -341,7 +358,7 @@ class Flights:
         if ttl_s := _reuse_s(flight, answer):
             answer.until = now + ttl_s
         # A refresh must also replace a copy on disk, or that would be served again later.
-        replaces = flight.refresh and self._world.answers.on_disk(flight.key)
+        replaces = flight.refresh and self._world.answers.may_be_on_disk(flight.key)
         self._post.store(answer, flight.kept or replaces)
         if flight.refresh and flight.key == plan.fingerprint:
             self._post.replaced(flight.key)

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Mapping
+from asyncio import FIRST_COMPLETED
+from collections.abc import Callable, Mapping
 
 import structlog
 from aiokafka.errors import KafkaError
 
 from ..client.connection import Connection
 from ..client.outbox import Outbox
-from ..client.reader import Reader
+from ..client.reader import Positions, Reader
 from ..client.tasks import end
 from .lanes import COLD, LARGE
 from .partition import Partition
+from .takeover import check_requests
+from .world import World
 
 log = structlog.get_logger()
 
@@ -31,26 +34,36 @@ class Intake:
     """Runs between two rebalances."""
 
     def __init__(
-        self, connection: Connection, outbox: Outbox, partitions: Mapping[int, Partition]
+        self,
+        world: World,
+        connection: Connection,
+        outbox: Outbox,
+        partitions: Mapping[int, Partition],
     ) -> None:
-        self._connection, self._outbox, self._partitions = connection, outbox, partitions
+        self._world, self._connection = world, connection
+        self._outbox, self._partitions = outbox, partitions
         self._topic = connection.topics.requests
         self._reader = Reader(connection, following=True)
         self._parked = asyncio.Event()
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = 0.0
+        self._over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.reading = False
 
-    async def run(self) -> None:
+    async def run(self, on_reading: Callable[[], None]) -> None:
+        """Return once a partition has failed, and must be taken over again."""
         try:
             async with self._reader, Reader(self._connection) as rereader:
-                self._tick()
+                starts = await self._check_log(rereader)
+                self._tick()  # Before any call, which would otherwise be made for expired work.
                 self.reading = True
-                tasks = [
-                    asyncio.create_task(work) for work in (self._read(), self._reread(rereader))
-                ]
+                on_reading()
+                works = self._read(starts), self._reread(rereader)
+                tasks = [asyncio.create_task(work) for work in works]
                 try:
-                    await asyncio.gather(*tasks)
+                    done, _ = await asyncio.wait([self._over, *tasks], return_when=FIRST_COMPLETED)
+                    for each in done:
+                        each.result()
                 finally:
                     self.reading = False
                     await end(*tasks)
@@ -58,14 +71,32 @@ class Intake:
             if self._alarm:
                 self._alarm.cancel()
 
+    def stop(self) -> None:
+        if not self._over.done():
+            self._over.set_result(None)
+
     def lag(self) -> int:
         return self._reader.lag() if self.reading else 0
 
-    async def _read(self) -> None:
-        starts = {(self._topic, n): each.position for n, each in self._partitions.items()}
+    async def _check_log(self, reader: Reader) -> Positions:
+        """Where to read on, which is further back if Kafka has lost what was read."""
+        if read := {number: list(each.landmarks) for number, each in self._partitions.items()}:
+            surviving, restart_at = await check_requests(reader, self._world, read)
+            for number, partition in self._partitions.items():
+                partition.rewind(surviving[number], restart_at[number], time.time())
+        return {(self._topic, number): each.position for number, each in self._partitions.items()}
+
+    async def _relocate(self) -> Positions:
+        async with Reader(self._connection) as reader:
+            positions = await self._check_log(reader)
+        for partition in self._partitions.values():
+            partition.resend_children(time.time())
+        return positions
+
+    async def _read(self, starts: Positions) -> None:
         if not starts:
-            return
-        async for _, run in self._reader.follow(starts, join=False):
+            return await asyncio.shield(self._over)
+        async for _, run in self._reader.follow(starts, join=False, relocate=self._relocate):
             partition = self._partitions[run[0].partition]
             partition.take(run, now := time.time())
             if partition.timers.next_at < self._alarm_at:
@@ -94,6 +125,8 @@ class Intake:
     async def _unpark(self, reader: Reader, partition: Partition) -> bool:
         memory, progress = partition.world.memory, False
         for lane in list(partition.backlog.lanes):
+            if lane not in partition.backlog.lanes:
+                continue  # The partition has gone back meanwhile.
             room = memory.room(lane)
             # Waiting for a good deal of room makes each read worth its round trip. A piece of
             # a large request may be a reply that frees memory, so those are always read.
@@ -114,7 +147,9 @@ class Intake:
         now = time.time()
         try:
             for partition in self._partitions.values():
-                partition.timers.fire(now)
+                partition.tick(now)
+                if partition.backlog.lanes:
+                    self._parked.set()
         finally:
             soonest = min(
                 (each.timers.next_at for each in self._partitions.values()), default=now + 1

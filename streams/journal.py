@@ -47,6 +47,11 @@ class FlightEntry(msgspec.Struct, omit_defaults=True):
     shared: bool = False  # Its key is its fingerprint.
     acting: bool = False  # A state-changing attempt may have begun.
     lease_until: float = 0  # A former owner is finishing its attempt.
+    # Rows of release 0.1 lack the rest.
+    sent_at: float = 0  # The timestamp of the request that began it.
+    check: str = ""  # In place of a large body: tells it from others that come to be at `first`.
+    child_id: str = ""  # For a ticket.
+    fingerprint: str = ""  # For a ticket: the one that it had when its children were sent.
 
 
 class HeldEntry(msgspec.Struct, array_like=True):
@@ -107,10 +112,10 @@ class Held(Member):
 
     @classmethod
     def of(cls, record: Record) -> Held:
-        if len(record.value or b"") > INLINE_BYTES:
-            return cls(HeldEntry(record.offset))
-        fields = record.timestamp, record.key, record.value, list(record.headers)
-        return cls(HeldEntry(record.offset, *fields))
+        small = len(record.value or b"") <= INLINE_BYTES
+        entry = HeldEntry(record.offset, record.timestamp, record.key, headers=list(record.headers))
+        entry.value = record.value if small else None
+        return cls(entry)
 
     def write(self, data: RowData) -> int:
         data.held.append(self.entry)
@@ -137,6 +142,7 @@ class Journal:
         self._keys = keys
         self._fresh: list[Member] = []
         self._open: Row | None = None
+        self._rows: dict[Row, None] = {}
         self._dirty: dict[Row, float | None] = {}  # When each must be rewritten at the latest.
         self._replaced: list[bytes] = []
         self.add = self._fresh.append
@@ -156,6 +162,9 @@ class Journal:
         if member.row and (urgent or member.row not in self._dirty):
             self._dirty[member.row] = 0 if urgent else None
 
+    def rewrite_all(self) -> None:
+        self._dirty = dict.fromkeys(self._rows, 0)
+
     def replace(self, keys: Iterable[bytes]) -> None:
         """Delete a former owner's rows, once what they hold is in ours."""
         self._replaced += keys
@@ -168,6 +177,7 @@ class Journal:
         if fresh:
             if (row := self._open) and row.size < _SMALL_BYTES:
                 self._dirty.pop(row, None)
+                del self._rows[row]
                 fresh[:0] = [member for member in row.members if not member.done]
                 writes = self._fill(fresh, row.key)
             else:
@@ -187,6 +197,7 @@ class Journal:
         pending = iter(members)
         while member := next(pending, None):
             row = self._open = Row(reused or next(self._keys).encode(), [])
+            self._rows[row] = None
             data, reused = RowData(1), None
             while member:
                 member.row = row
@@ -201,6 +212,7 @@ class Journal:
         row.members = [member for member in row.members if not member.done]
         row.finished = 0
         if not row.members:
+            self._rows.pop(row, None)
             if row is self._open:
                 self._open = None
             return row.key, None

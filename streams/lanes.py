@@ -95,6 +95,8 @@ class Backlog:
 
     def remove(self, lane: Lane, offsets: Collection[int]) -> None:
         """Forget those of the peeked offsets that have been read."""
+        if lane not in self.lanes:  # The partition has gone back meanwhile.
+            return
         chunks, seen = self.lanes[lane], 0
         kept: list[Parked] = []
         while chunks and seen < _CHUNK:
@@ -111,3 +113,13 @@ class Backlog:
         chunks.extendleft(reversed(kept))
         if not chunks:
             del self.lanes[lane], self.counts[lane]
+
+    def forget_from(self, position: int) -> None:
+        """These offsets will be read again, and may hold other records by now."""
+        lanes, self.lanes, self.counts = self.lanes, {}, Counter[Lane]()
+        for lane, chunks in lanes.items():
+            for chunk in chunks:
+                self._journal.finish(chunk, urgent=True)
+                for offset in chunk.offsets:
+                    if offset < position:
+                        self.park(lane, offset)

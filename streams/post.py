@@ -27,7 +27,13 @@ class Post:
         self._reply_topics = {name: world.topics.replies(name) for name in world.reply_partitions}
 
     def reply(
-        self, tenant: str, caller: str, id: str, tails: list[bytes], also: list[str] | None = None
+        self,
+        tenant: str,
+        caller: str,
+        id: str,
+        tails: list[bytes],
+        also: list[str] | None = None,
+        durably: bool = False,
     ) -> None:
         key = caller.encode()
         if caller.startswith(TICKET):
@@ -37,8 +43,9 @@ class Post:
             partition, headers = partition_of(caller, self._world.reply_partitions[tenant]), ()
         else:
             return
+        send = self._world.send_durably if durably else self._send
         for tail in tails:
-            self._send(topic, partition, key, wire.address(id, caller, tail, also), None, headers)
+            send(topic, partition, key, wire.address(id, caller, tail, also), None, headers)
 
     def reply_all(self, waiters: Iterable[Waiter], tails: list[bytes]) -> None:
         """One reply for each waiter, or for each caller that takes many ids at once."""
@@ -61,7 +68,9 @@ class Post:
         answer.partition = self._partition
         value = write_answer(answer)
         topic = self._topics.kept if kept else self._topics.results
-        self._send(topic, self._partition, (answer.flight or answer.key).encode(), value)
+        # Losing a mark only lets a redelivery through.
+        send = self._world.send_durably if answer.pinned and answer.form != "mark" else self._send
+        send(topic, self._partition, (answer.flight or answer.key).encode(), value)
         if answer.form != "released":
             self._world.answers.add(answer, value, kept)
 
@@ -71,4 +80,6 @@ class Post:
 
     def dead_letter(self, letter: DeadLetter) -> None:
         letter.partition = self._partition
-        self._send(self._topics.dead_letters, 0, letter.tenant.encode(), wire.encode(letter))
+        # A webhook's sender was told 202, and this may be all that is left of its delivery.
+        send = self._world.send_durably if letter.kind in ("webhook", "callback") else self._send
+        send(self._topics.dead_letters, 0, letter.tenant.encode(), wire.encode(letter))

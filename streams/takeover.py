@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 
 import msgspec
@@ -15,78 +15,76 @@ from ..schemas.answer import Answer, read_answer
 from ..schemas.cache import MIN_STAY_S
 from ..schemas.control import Cluster
 from ..schemas.environment import SetupError
+from ..schemas.landmarks import Landmark
 from ..schemas.records import Record
-from .index import SqliteIndex
+from .bookmark import Bookmark, Commit
 from .journal import RowData, read_row
 from .partition import Partition
-from .resume import launch_resumed, resume
+from .resume import Stored, recover, stand_ins
 from .world import World
 
 # Enough to cover what a dead worker finished but had not yet taken out of the table.
 _RECENT_RESULTS = 10_000
-# Past this, other requests are served while long-lived answers go on loading.
-_WARM_UP_S = 2
 
 
 class Takeover:
     """For the partitions that a worker gains in one rebalance."""
 
-    def __init__(
-        self, world: World, connection: Connection, index: SqliteIndex, cluster: Cluster
-    ) -> None:
-        self._world, self._connection = world, connection
-        self._index, self._cluster = index, cluster
+    def __init__(self, world: World, connection: Connection, cluster: Cluster) -> None:
+        self._world, self._connection, self._cluster = world, connection, cluster
         self._topics = connection.topics
         self._ends: dict[tuple[str, int], int] = {}
-        self._loading: asyncio.Task[None] | None = None
         self._released: list[Answer] = []
         self.partitions: dict[int, Partition] = {}
 
     async def run(
-        self, positions: Mapping[int, int], rows_of: Callable[[int], dict[bytes, bytes]]
+        self,
+        commits: Mapping[int, Commit],
+        rows_of: Callable[[int], dict[bytes, bytes]],
+        leaving: Iterable[Partition],
     ) -> None:
-        """If this fails or is cancelled, no partition has been touched."""
-        rows = {number: _read_rows(rows_of(number)) for number in positions}
-        records: dict[int, dict[int, Record | None]] = {}
-        try:
-            async with Reader(self._connection) as reader:
-                for topic in (self._topics.results, self._topics.kept):
-                    ends = await reader.ends(topic, positions)
-                    self._ends |= {(topic, number): end for number, end in ends.items()}
-                self._loading = asyncio.create_task(despite_outages(self._load_kept))
-                await self._load_recent(reader)
-                last = await reader.ends(self._topics.requests, positions)
-                for number, own in rows.items():
-                    offsets = [offset for row in own.values() for offset in row.missing()]
-                    records[number] = await reader.fetch(self._topics.requests, number, offsets)
-            await asyncio.wait([self._loading], timeout=_WARM_UP_S)
-            if self._loading.done():
-                self._loading.result()
-        except BaseException:
-            if self._loading:
-                self._loading.cancel()
-            raise
-        for number, position in positions.items():
-            # A broker that lost power can have lost the end of a topic, but not the offsets.
-            partition = Partition(self._world, number, min(position, last[number]))
-            self.partitions[number] = partition
-            partition.warm = self._loading.done()
-            resume(partition, rows[number], records[number], time.time())
+        """If this fails or is cancelled, no partition has been touched. They begin cold.
+
+        `leaving` are partitions whose running calls this worker is still finishing.
+        """
+        rows = {number: _read_rows(rows_of(number)) for number in commits}
+        async with Reader(self._connection) as reader:
+            for topic in (self._topics.results, self._topics.kept):
+                ends = await reader.ends(topic, commits)
+                self._ends |= {(topic, number): end for number, end in ends.items()}
+            await self._load_recent(reader)
+            stored = await self._read_stored(reader, commits, rows)
+        leases = {f.id: f.lease_until for p in leaving for f in p.flights.by_key.values()}
+        for number, own in stored.items():
+            for entry in (each for row in own.rows.values() for each in row.flights.values()):
+                entry.lease_until = max(entry.lease_until, leases.get(entry.id, 0))
+            self.partitions[number] = recover(self._world, number, own, time.time())
         for answer in self._released:
-            if _awaits(partition := self.partitions[answer.partition], answer):
-                partition.on_result(answer, time.time())
+            self.partitions[answer.partition].on_result(answer, time.time())
 
-    async def settle(self) -> None:
-        """Finish loading, and take in what former owners finish, for as long as that matters."""
-        await asyncio.gather(self._warm_up(), self._follow_leases())
-
-    async def _warm_up(self) -> None:
-        assert self._loading is not None
-        await self._loading
-        for partition in self.partitions.values():
-            if not partition.warm:
-                partition.warm = True
-                launch_resumed(partition, time.time())
+    async def _read_stored(
+        self,
+        reader: Reader,
+        commits: Mapping[int, Commit],
+        rows: Mapping[int, dict[bytes, RowData]],
+    ) -> dict[int, Stored]:
+        topic, stored = self._topics.requests, dict[int, Stored]()
+        read = {number: Bookmark.of(commit).landmarks for number, commit in commits.items()}
+        surviving, restart_at = await check_requests(reader, self._world, read)
+        journal_ends = await reader.ends(self._topics.journal, commits)
+        for number, own in rows.items():
+            named = [offset for row in own.values() for offset in row.missing()]
+            records = await reader.fetch(topic, number, named)
+            others = stand_ins(self._world.planner, own.values(), records)
+            stored[number] = Stored(
+                commit=commits[number],
+                surviving=surviving[number],
+                restart_at=restart_at[number],
+                journal_end=journal_ends[number],
+                rows=own,
+                records=records | await reader.fetch(topic, number, others),
+            )
+        return stored
 
     def _ends_of(self, topic: str) -> dict[int, int]:
         return {number: end for (name, number), end in self._ends.items() if name == topic}
@@ -106,38 +104,11 @@ class Takeover:
         }
         async for run in reader.scan(topic, starts, ends):
             for record in run:
-                if (answer := self._load(record, kept=False)).form == "released":
+                if (answer := load(self._world, self._cluster, record, False)).form == "released":
                     self._released.append(answer)
 
-    async def _load_kept(self) -> None:
-        topic, index = self._topics.kept, self._index
-        ends, saved = self._ends_of(topic), index.positions()
-        if any(saved.get(number, 0) > end for number, end in ends.items()):
-            index.clear()  # The topic was deleted and made again.
-            saved = {}
-        async with Reader(self._connection) as reader:
-            beginnings = await reader.beginnings(topic, ends)
-            starts = {
-                number: max(start, saved.get(number, 0)) for number, start in beginnings.items()
-            }
-            async for run in reader.scan(topic, starts, ends):
-                for record in run:
-                    self._load(record, kept=True)
-                index.advance({run[-1].partition: run[-1].offset + 1})
-
-    def _load(self, record: Record, kept: bool) -> Answer:
-        value = record.value or b""
-        try:
-            answer = read_answer(value)
-        except msgspec.DecodeError as error:
-            raise SetupError(
-                f"A stored answer is in a format from a newer Carpool: {error}"
-            ) from None
-        if answer.form != "released" and not self._cluster.purged(answer):
-            self._world.answers.add(answer, value, kept)
-        return answer
-
-    async def _follow_leases(self) -> None:
+    async def follow_leases(self) -> None:
+        """Take in what former owners finish, for as long as that matters."""
         if (wait_s := max(map(leased_until, self.partitions.values())) - time.time()) <= 0:
             return
         with suppress(TimeoutError):
@@ -153,22 +124,39 @@ class Takeover:
         for record in run:
             partition, answer = self.partitions[record.partition], read_answer(record.value or b"")
             # Most of these are this worker's own, which it has already.
-            if partition.owned and _awaits(partition, answer):
-                partition.on_result(self._load(record, kept), time.time())
+            if partition.awaits(answer):
+                partition.on_result(load(self._world, self._cluster, record, kept), time.time())
+
+
+async def check_requests(
+    reader: Reader, world: World, read: Mapping[int, list[Landmark]]
+) -> tuple[dict[int, list[Landmark]], dict[int, int]]:
+    """The landmarks that `requests` still has, and where to read from if that is none.
+
+    Reading the whole log again would only tell the callers of old requests that they expired.
+    """
+    longest_s = max(world.settings.timeout_s, world.settings.job_timeout_s)
+    times = dict.fromkeys(read, time.time() - longest_s)
+    topic = world.topics.requests
+    return await reader.surviving(topic, read), await reader.offsets_at(topic, times)
+
+
+def load(world: World, cluster: Cluster, record: Record, kept: bool) -> Answer:
+    """Make a stored answer known to this worker, unless it has been purged."""
+    value = record.value or b""
+    try:
+        answer = read_answer(value)
+    except msgspec.DecodeError as error:
+        raise SetupError(f"A stored answer is in a format from a newer Carpool: {error}") from None
+    if answer.form != "released" and not cluster.purged(answer):
+        world.answers.add(answer, value, kept)
+    return answer
 
 
 def leased_until(partition: Partition) -> float:
     """Until when a former owner may be finishing one of its flights."""
     flights = partition.flights.by_key.values()
     return max((each.lease_until for each in flights if not each.launched), default=0)
-
-
-def _awaits(partition: Partition, answer: Answer) -> bool:
-    # The same flight may have been released in an earlier move, and leased again since.
-    return partition.awaits(answer) and (
-        answer.form != "released"
-        or answer.until == partition.flights.by_key[answer.key].lease_until > 0
-    )
 
 
 def _read_rows(rows: dict[bytes, bytes]) -> dict[bytes, RowData]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ..schemas import embeddings, wire
 from ..schemas.answer import failed, from_reply
 from ..schemas.errors import Fault, Refusal, fault
-from ..schemas.plan import Plan, Terms
+from ..schemas.plan import Plan
 from ..schemas.records import Record
 from ..schemas.settings import DAY_S
 from ..schemas.topics import partition_of
@@ -26,12 +26,16 @@ if TYPE_CHECKING:
 
 BROKEN = fault("stream_broken", "Part of the answer was lost on its way")
 _MAX_GATHERED_BYTES = 256 * 2**20
+# Time to read the replies that are already in Kafka, so that few children are sent needlessly.
+RESEND_AFTER_S = 2
 
 
 @dataclass(slots=True)
 class Children:
     id: str
     count: int
+    fingerprint: str  # The ticket's, when they were first sent.
+    sent: bool = False
     served: str = "called"
     deadline: float = 0
     replies: dict[int, WireReply] = field(default_factory=dict[int, WireReply])
@@ -53,18 +57,39 @@ class Tickets:
     def caller(self, key: str) -> str:
         return f"{TICKET}{self._partition.number}:{key}"
 
-    def expect(self, flight: Flight) -> Children:
-        # The same after a crash, so that children sent twice are the same requests.
-        flight.children = Children(str(flight.first), max(1, flight.plan.inputs))
+    def expect(self, flight: Flight, child_id: str, fingerprint: str) -> Children:
+        """`child_id` is the same after a crash, so that children sent twice are one request."""
+        count = max(1, flight.plan.inputs)
+        flight.children = Children(id=child_id, count=count, fingerprint=fingerprint)
         return flight.children
+
+    def start(self, flight: Flight, now: float) -> None:
+        assert flight.children is not None
+        if flight.children.sent:
+            self.resend_soon(flight, now)
+        else:
+            self.launch(flight, now)
+
+    def resend_soon(self, flight: Flight, now: float) -> None:
+        """Kafka may have lost a child or its reply, and only the ticket would ever miss them."""
+        self._partition.timers.add(now + RESEND_AFTER_S, self._resend, flight)
+
+    def _resend(self, flight: Flight, now: float) -> None:
+        children, plan = flight.children, flight.plan
+        assert children is not None
+        # Under other settings it would be another request, and could change state twice.
+        if flight.count and (children.fingerprint == plan.fingerprint or not plan.acts):
+            children.deadline = 0
+            self.launch(flight, now)
 
     def launch(self, flight: Flight, now: float) -> None:
         """Send the unanswered children, unless they already have the latest waiter's deadline."""
-        children = flight.children or self.expect(flight)
+        children = flight.children
+        assert children is not None
         deadline = max(waiter.deadline for waiter in flight.waiters)
         if deadline <= children.deadline:
             return
-        children.deadline = deadline
+        children.deadline, children.sent = deadline, True
         try:
             for index, plan in enumerate(self.plans(flight.plan, deadline, now)):
                 if index not in children.replies:
@@ -100,7 +125,9 @@ class Tickets:
         if reply.status == "expired" and not flight.plan.terms.options.job:
             # A retry may have joined since. Waiters expire by their own timers.
             return self.launch(flight, now)
-        children.held.append(held := Held(HeldEntry(record.offset)))
+        if reply.error and reply.error.code == "lost":
+            return self.resend_soon(flight, now)
+        children.held.append(held := Held(HeldEntry(record.offset, record.timestamp)))
         self._partition.journal.add(held)
         flights.charge(flight, 500 + len(record.value or b""))
         parts = children.parts.setdefault(index, Parts())
@@ -135,7 +162,7 @@ class Tickets:
     def cancel(self, flight: Flight, now: float) -> None:
         """Withdraw the children that have not answered."""
         children = flight.children
-        if children is None or len(children.replies) == children.count:
+        if children is None or not children.sent or len(children.replies) == children.count:
             return
         caller = self.caller(flight.key)
         options = wire.write_options({"kind": "cancel", "tenant": flight.plan.terms.tenant})
@@ -153,10 +180,15 @@ class Tickets:
         for held in flight.children.held if flight.children else ():
             self._partition.journal.finish(held)
 
-    def end(self, terms: Terms, why: Fault, now: float) -> None:
-        """Keep the outcome of a job that never had a flight, for its polls."""
+    def end_unless_known(self, key: str, tenant: str, why: Fault, now: float) -> None:
+        found = self._world.answers.find(key, kept=True)
+        if not (found and now < found.answer.until) and key not in self._partition.flights.by_key:
+            self.end(key, tenant, why, now)
+
+    def end(self, key: str, tenant: str, why: Fault, now: float) -> None:
+        """Keep the outcome of work that has no flight, for polls and retries."""
         answer = failed(why)
-        answer.key, answer.tenant, answer.pinned = terms.ticket, terms.tenant, True
+        answer.key, answer.tenant, answer.pinned = key, tenant, True
         answer.flight = next(self._world.ids)
         answer.at, answer.until = now, now + max(DAY_S, self._world.settings.job_timeout_s)
         self._post.store(answer, kept=True)
@@ -181,7 +213,7 @@ class Tickets:
         reply = WireReply(1, "", "", "pending", http_status=202)
         reply.fingerprint = flight.plan.fingerprint if flight else None
         if cancel:
-            self.end(terms, CANCELLED, now)
+            self.end(terms.ticket, terms.tenant, CANCELLED, now)
             reply = wire.failure(CANCELLED)
             partition.audit.unanswered(terms.tenant, asker.outcome("cancelled"), CANCELLED, now)
         else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from heapq import heapify, heappop, heappush
 from itertools import count
 from math import inf
@@ -11,6 +11,11 @@ from typing import Any, Protocol, TypeVar
 
 class Timed(Protocol):
     done: bool  # Once set, its timers no longer fire.
+
+    @property
+    def offset(self) -> int:
+        """Of the record that is to blame if one of its timers raises."""
+        ...
 
 
 T = TypeVar("T", bound=Timed)
@@ -37,8 +42,8 @@ class Timers:
     def next_at(self) -> float:
         return self._heap[0][0] if self._heap else inf
 
-    def fire(self, now: float) -> None:
+    def due(self, now: float) -> Iterator[tuple[Callable[[Any, float], None], Timed]]:
         while self._heap and self._heap[0][0] <= now:
             _, _, action, subject = heappop(self._heap)
             if not subject.done:
-                action(subject, now)
+                yield action, subject

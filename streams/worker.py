@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -18,14 +19,14 @@ from aiokafka.errors import KafkaError
 
 from ..client.connection import Connection, Unreachable, despite_outages
 from ..client.control import Control, publish
+from ..client.durable import DurableWrites
 from ..client.outbox import Outbox
-from ..client.reader import Reader
 from ..client.tasks import end
 from ..dispatch.callbacks import Receiver
 from ..dispatch.dispatcher import Dispatcher
 from ..schemas.audit import AuditRecord
 from ..schemas.cache import Cache
-from ..schemas.control import Message, Published, Purge, Report
+from ..schemas.control import Message, Published, Purge, Report, policy_digest
 from ..schemas.plan import planner_for
 from ..schemas.settings import Settings
 from . import topic_setup
@@ -36,17 +37,20 @@ from .flight import Flight
 from .heartbeat import Heartbeat
 from .index import SqliteIndex
 from .intake import Intake
+from .kept import Kept, in_steps
 from .lanes import Memory
 from .metrics import Metrics
 from .partition import Partition
 from .relay import Relay
-from .takeover import Takeover, leased_until
+from .takeover import Takeover, load
 from .world import Callback, World
 
 log = structlog.get_logger()
 
 _CHECKPOINT_S = 0.25
 _UPKEEP_S = 10
+# Past this, other requests are served while long-lived answers go on loading.
+_WARM_UP_S = 2
 # With Kafka down, a last checkpoint cannot succeed, and must not hold up a rebalance or an exit.
 _LAST_CHECKPOINT_S = 5
 # Python, its libraries and Kafka's buffers. It comes out of any setting that can afford it.
@@ -67,6 +71,9 @@ class Worker:
         self._owner_until = 0.0  # No other worker can have its partitions before this.
         self._session_s = min(settings.kafka.session_timeout_s, REBALANCE_S)
         self._outbox, self._control = Outbox(connection), Control(connection)
+        # The broker may sync each write of rows to disk, and replies must not wait behind that.
+        self._row_outbox = Outbox(connection)
+        self._policy = settings.policy().model_dump_json().encode()
         self._heartbeat = Heartbeat(self.name, self._publish, self._describe)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._serving: asyncio.Task[None] | None = None
@@ -94,31 +101,38 @@ class Worker:
         """Raises SetupError. Then watch `ready` and `failure`, and call `stop` in any case."""
         settings, connection, closing = self.settings, self._connection, self._closing
         layout = await topic_setup.prepare(settings, connection)
-        for part in (self._outbox, self._control):
+        for part in (self._outbox, self._row_outbox, self._control):
             closing.push_async_callback(part.close)
             await part.start()
+        await (durable := DurableWrites(connection, self._outbox)).start()
         source = f"{layout.cluster_id} {connection.topics.kept}"
-        self._index = SqliteIndex(self._data_dir / "index", source, settings.worker.store_mb << 20)
+        folder, store_bytes = self._data_dir / "index", settings.worker.store_mb << 20
+        self._index = SqliteIndex(folder, source, store_bytes, self._on_index_lost)
         closing.callback(self._index.close)
-        policy = settings.policy().model_dump_json().encode()
         memory_mb = settings.worker.memory_mb
         memory = max(memory_mb - _PROGRAM_MB, min(memory_mb, _PROGRAM_MB)) << 20
         self.world = World(
-            *(settings, connection.topics, planner_for(policy)),
+            *(settings, connection.topics, planner_for(self._policy)),
             answers=Answers(Cache(memory // 4), self._index),
             memory=Memory(memory * 3 // 4),
             ids=(f"{self.name}-{number}" for number in count(1)),
             reply_partitions=layout.reply_partitions,
             send=self._outbox.send,
+            send_durably=durable.send,
             calls=self.dispatcher,
             call_back=self._call_back,
             observe=self._observe,
+            warn=log.warning,
+            on_failure=self._on_partition_failed,
         )
+        load_kept = partial(load, self.world, self._control.cluster, kept=True)
+        self._kept = Kept(connection, self._outbox, self._index, self.partitions, load_kept)
         for purge in self._control.cluster.purges.values():
             self._index.purge(purge)
         self._control.listeners.append(self._hear)
-        self._publish(Published(policy=msgspec.Raw(policy)))
-        self._group = Group(connection, self._outbox, self._data_dir / "faust", self)
+        self._heartbeat.beat(self.dispatcher)  # First, or another worker would restore its own.
+        self._publish_policy()
+        self._group = Group(connection, self._row_outbox, self._data_dir / "faust", self)
         closing.push_async_callback(self._cancel_tasks)
         closing.push_async_callback(self.dispatcher.close)
         closing.push_async_callback(self._drain)
@@ -128,6 +142,7 @@ class Worker:
         for work in (self._heartbeat.run(self.dispatcher), self._keep_checkpointing()):
             self._spawn(work)
         self._spawn(self._keep_up())
+        self._spawn(self._keep_sweeping())
 
     async def stop(self) -> None:
         await self._closing.aclose()
@@ -138,7 +153,7 @@ class Worker:
         await self._stopping
         with suppress(TimeoutError, KafkaError, Unreachable):
             async with asyncio.timeout(1):
-                await self._save_index_positions()
+                await self._kept.save_positions(self._confirm_ownership)
         self.on_assigned(set(), unbroken=False)
         await self._group.stop()
         while self.dispatcher.running and time.time() < self._lease_until:
@@ -160,7 +175,7 @@ class Worker:
         self.dispatcher.hold(True)
         self.intake = None
         await end(self._serving)
-        if self.failure.done():  # The state is suspect, so the last checkpoint is the one to keep.
+        if self.failure.done():
             return
         if self._callbacks:  # A new owner would send them again.
             await asyncio.wait(self._callbacks, timeout=2)
@@ -188,16 +203,41 @@ class Worker:
 
     async def _serve(self) -> None:
         await asyncio.shield(self._listed)
-        if gained := self._assigned - self.partitions.keys():
-            takeover = Takeover(self.world, self._connection, self._index, self._control.cluster)
-            await takeover.run(await self._group.committed(gained), self._group.rows)
+        while True:
+            self.dispatcher.hold(True)
+            self.intake = None
+            await self._take_over()
+            log.info("serving", worker=self.name, partitions=sorted(self.partitions))
+            self.intake = Intake(self.world, self._connection, self._outbox, self.partitions)
+            self._heartbeat.hurry()
+            await self.intake.run(on_reading=partial(self.dispatcher.hold, False))
+
+    async def _take_over(self) -> None:
+        """Every assigned partition that is not held, or that has failed."""
+        while True:
+            for number in [n for n, each in self.partitions.items() if not each.owned]:
+                self._leaving[self.partitions.pop(number)] = time.time() + self.settings.grace_s
+            if not (gained := self._assigned - self.partitions.keys()):
+                return
+            async with self._checkpointing:  # One that is under way may still write their rows.
+                commits = await self._group.committed(gained)
+            await self._outbox.flush()
+            takeover = Takeover(self.world, self._connection, self._control.cluster)
+            await takeover.run(commits, self._group.rows, self._leaving)
             self.partitions |= takeover.partitions
-            self._spawn(takeover.settle())
-        log.info("serving", worker=self.name, partitions=sorted(self.partitions))
-        self.dispatcher.hold(False)
-        self.intake = Intake(self._connection, self._outbox, self.partitions)
-        self._heartbeat.hurry()
-        await self.intake.run()
+            self._spawn(takeover.follow_leases())
+            await asyncio.wait([self._spawn(self._kept.warm_up())], timeout=_WARM_UP_S)
+
+    def _on_partition_failed(self) -> None:
+        if self.intake:
+            self.intake.stop()
+
+    def _on_index_lost(self) -> None:
+        log.warning("the index is damaged; rebuilding it from Kafka", folder=str(self._data_dir))
+        for partition in self.partitions.values():
+            partition.warm = False
+        if not self._stopping:
+            self._spawn(self._kept.warm_up())
 
     # Checkpoints
 
@@ -210,6 +250,8 @@ class Worker:
     async def _run_checkpoint(self) -> bool:
         async with self._checkpointing:
             self._next_checkpoint = None
+            if self.failure.done():  # The state is suspect, so the last one is the one to keep.
+                return False
             exact, self._exact = self._exact, False
             partitions = list(self.partitions.values())
             return await checkpoint(partitions, self._group, self._outbox.flush, time.time(), exact)
@@ -252,20 +294,14 @@ class Worker:
             if not self.intake:  # Expired answers may yet be needed to resume.
                 continue
             self.world.answers.cache.expire(time.time())
-            self._index.expire(time.time())
+            await in_steps(self._index.expire(time.time()))
             with suppress(KafkaError, Unreachable, TimeoutError):
-                await self._save_index_positions()
+                await self._kept.save_positions(self._confirm_ownership)
 
-    async def _save_index_positions(self) -> None:
-        """Note that the index has this worker's own writes, so a restart need not read them."""
-        warm = [p for p in self.partitions.values() if p.warm and leased_until(p) < time.time()]
-        if self._index.changed and warm:
-            self._index.changed = False
-            async with Reader(self._connection) as reader:
-                ends = await reader.ends(self._connection.topics.kept, [p.number for p in warm])
-            # If this worker was frozen and replaced, the topic has answers that the index lacks.
-            if await self._confirm_ownership():
-                self._index.advance({p.number: ends[p.number] for p in warm if p.owned})
+    async def _keep_sweeping(self) -> None:
+        while True:
+            await in_steps(self._index.sweep())
+            await asyncio.sleep(_CHECKPOINT_S)
 
     # The rest of the world
 
@@ -310,7 +346,11 @@ class Worker:
     def _publish(self, message: Message) -> None:
         publish(self._outbox, self._connection, message)
 
+    def _publish_policy(self) -> None:
+        self._publish(Published(policy=msgspec.Raw(self._policy)))
+
     def _describe(self, report: Report) -> None:
+        report.policy = "" if self._stopping else policy_digest(self._policy)
         backlog = Counter[str]()
         for partition in self.partitions.values():
             report.flights += len(partition.flights.by_key)
@@ -322,6 +362,9 @@ class Worker:
     def _hear(self, message: Message) -> None:
         if isinstance(message, Report):
             self._heartbeat.hear(message, self.dispatcher)
+            # Gateways must not go on with the settings of a worker that has stopped or died.
+            if not self._stopping and not self._control.cluster.policy_is_live(time.time()):
+                self._publish_policy()
         elif isinstance(message, Purge):
             self.world.answers.purge(message)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ..schemas.audit import AuditRecord
@@ -28,6 +28,10 @@ class Send(Protocol):
         timestamp_ms: int | None = None,
         headers: Headers = (),
     ) -> None: ...
+
+
+class Warn(Protocol):
+    def __call__(self, event: str, /, **fields: object) -> object: ...
 
 
 class Calls(Protocol):
@@ -60,6 +64,12 @@ class World:
     ids: Iterator[str]  # Never repeated, by any worker.
     reply_partitions: dict[str, int]  # By tenant.
     send: Send
+    send_durably: Send  # For what must outlast a power cut, even on one node.
     calls: Calls
     call_back: Callable[[Callback], None]
     observe: Callable[[AuditRecord], None]
+    warn: Warn
+    # A record raised, so its partition is no longer `owned`, and must be taken over again.
+    on_failure: Callable[[], None]
+    # How often each record has raised, by partition and offset.
+    failures: dict[tuple[int, int], int] = field(default_factory=dict[tuple[int, int], int])

@@ -18,12 +18,13 @@ from tests.recovery.scenes import all_committed
 NO_JOURNAL = """
 from carpool.streams.faust_adapter import Group
 Group.write_row = lambda *_: None
+Group.journal_end = lambda *_, ends=iter(range(0, 2**62, 2**20)): next(ends) + 2**20
 """
 # As stock Faust does: offsets are committed for what has been read, whether or not it is safe.
 EAGER_COMMITS = """
 from carpool.streams import worker
 async def checkpoint(partitions, log, *_, **__):
-    return await log.commit({each.number: each.position for each in partitions})
+    return await log.commit({each.number: (each.position, '') for each in partitions})
 worker.checkpoint = checkpoint
 """
 

@@ -104,4 +104,4 @@ def _check_nothing_is_left(story):
             assert not partition.flights.by_key and not partition.flights.waiting
     # A replaced worker may write rows of finished work, which the next owner clears away.
     if "freeze" not in story.happened:
-        assert not any(story.driver.log.table.values())
+        assert not any(map(story.driver.log.table, story.driver.numbers))

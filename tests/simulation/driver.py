@@ -19,6 +19,10 @@ from .worker import Worker
 START = 1_800_000_000.0
 
 
+class Injected(Exception):
+    """Stands for a bug. Any other exception fails the test."""
+
+
 @dataclass(eq=False)
 class Sent:
     driver: "Driver"
@@ -63,10 +67,15 @@ class Driver:
         self.planner, self.topics = Planner(self.settings.policy()), Topics("carpool")
         self.now, self.memory, self.log = START, memory, Log(self.topics)
         self.numbers = range(partitions)
-        self.calls, self.called_back, self.workers = [], [], []
+        self.calls, self.called_back, self.workers, self.warnings = [], [], [], []
         self._ids, self._read = count(1), defaultdict(int)
         self._replies = defaultdict(list)
         self.restart()
+
+    def warn(self, event, exc_info=None, **fields):
+        if exc_info and not isinstance(exc_info, Injected):
+            raise exc_info
+        self.warnings.append(event)
 
     def new_worker(self, skew_s=0):
         self.workers.append(worker := Worker(self, f"w{next(self._ids)}", skew_s))
@@ -154,6 +163,7 @@ class Driver:
         return sum(map(len, self.log.records.values())), len(self.calls), parked
 
     def _run(self, worker):
+        worker.retake_failed()
         worker.warm_up()
         worker.tick()
         worker.follow_results()

@@ -3,24 +3,37 @@
 from collections import defaultdict, deque
 
 from carpool.schemas.records import Made
+from carpool.streams.bookmark import Commit
 
 
 class Log:
     def __init__(self, topics):
         self.topics = topics
         self.records = defaultdict(list)  # By topic and partition.
-        self.table = defaultdict(dict)  # By partition.
-        self.committed = defaultdict(int)
+        self.commits = defaultdict(list)  # By partition, oldest first.
         self.owners = {}
 
     def append(self, topic, partition, key, value, timestamp_ms, headers=()):
-        if topic != self.topics.journal:
-            records = self.records[topic, partition]
-            records.append(Made(partition, len(records), timestamp_ms, key, value, headers))
-        elif value is None:
-            self.table[partition].pop(key, None)
-        else:
-            self.table[partition][key] = value
+        records = self.records[topic, partition]
+        records.append(Made(partition, len(records), timestamp_ms, key, value, headers))
+
+    def committed(self, partition):
+        return self.commits[partition][-1] if self.commits[partition] else Commit()
+
+    def table(self, partition):
+        rows = {each.key: each.value for each in self.records[self.topics.journal, partition]}
+        return {key: value for key, value in rows.items() if value is not None}
+
+    def fetch(self, partition, offsets):
+        records = self.records[self.topics.requests, partition]
+        return {at: records[at] if at < len(records) else None for at in offsets}
+
+    def surviving(self, partition, landmarks):
+        end, kept = len(self.records[self.topics.requests, partition]), list(landmarks)
+        found = self.fetch(partition, [each.offset for each in kept if each.offset >= 0])
+        while kept and not (kept[-1].offset < end and kept[-1].matches(found.get(kept[-1].offset))):
+            kept.pop()
+        return kept
 
     def all(self, topic):
         return [each for (name, _), run in self.records.items() if name == topic for each in run]
@@ -33,6 +46,7 @@ class Outbox:
         self._log, self._clock = log, clock
         self.queues = defaultdict(deque)
         self._sent = 0
+        self.ends = {}
 
     def send(self, topic, partition, key, value, timestamp_ms=None, headers=()):
         self._sent += 1
@@ -43,6 +57,7 @@ class Outbox:
         queue = self.queues[place]
         for _ in range(min(count or len(queue), len(queue))):
             self._log.append(*place, *queue.popleft()[1])
+            self.ends[place] = len(self._log.records[place])
         if not queue:
             del self.queues[place]
 

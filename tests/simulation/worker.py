@@ -5,12 +5,12 @@ from itertools import count
 
 from carpool.schemas.answer import read_answer
 from carpool.schemas.cache import Cache
-from carpool.streams.answers import Answers
+from carpool.streams.answers import Answers, IndexLost
+from carpool.streams.bookmark import Bookmark
 from carpool.streams.checkpoint import checkpoint
 from carpool.streams.journal import read_row
 from carpool.streams.lanes import COLD, Memory
-from carpool.streams.partition import Partition
-from carpool.streams.resume import launch_resumed, resume
+from carpool.streams.resume import Stored, recover, stand_ins
 from carpool.streams.world import World
 
 from .calls import Calls
@@ -18,6 +18,17 @@ from .log import Outbox, Turn
 
 
 class Index(dict):
+    def __init__(self, on_lost):
+        self._on_lost, self.damaged = on_lost, False
+
+    def get(self, key):
+        if self.damaged:
+            self.damaged = False
+            self.clear()
+            self._on_lost()
+            raise IndexLost
+        return super().get(key)
+
     def put(self, answer, value):
         self[answer.key] = read_answer(value)
 
@@ -36,16 +47,20 @@ class Worker:
         self.partitions, self.leaving, self.callbacks = {}, {}, []
         self._followed = {}  # Where it has read to in `results` and `results.kept`.
         self._asked = self._running = None
+        self.index, self.disturbed = Index(self._on_index_lost), False
         self.world = World(
             *(driver.settings, driver.topics, driver.planner),
-            answers=Answers(Cache(2**24), Index()),
+            answers=Answers(Cache(2**24), self.index),
             memory=Memory(driver.memory),
             ids=(f"{name}-{number}" for number in count(1)),
             reply_partitions=dict.fromkeys(driver.settings.all_tenants, 1),
             send=self.outbox.send,
+            send_durably=self.outbox.send,
             calls=self.calls,
             call_back=self.callbacks.append,
             observe=lambda record: None,
+            warn=driver.warn,
+            on_failure=lambda: None,
         )
 
     def now(self):
@@ -54,28 +69,51 @@ class Worker:
     # Moves
 
     def take_over(self, number, warm=True):
-        log = self._log
+        log, topics = self._log, self._topics
         log.owners[number] = self
-        partition = self.partitions[number] = Partition(self.world, number, log.committed[number])
-        for topic in (self._topics.results, self._topics.kept):
+        for topic in (topics.results, topics.kept):
             self._followed[topic, number] = len(log.records[topic, number])
-        self._load(self._topics.results, number)
-        partition.warm = warm
+        self._load(topics.results, number)
+        rows = {key: read_row(value) for key, value in log.table(number).items()}
+        records = log.fetch(number, [offset for row in rows.values() for offset in row.missing()])
+        records |= log.fetch(number, stand_ins(self.world.planner, rows.values(), records))
+        stored = Stored(
+            commit=log.committed(number),
+            surviving=log.surviving(number, Bookmark.of(log.committed(number)).landmarks),
+            restart_at=0,
+            journal_end=len(log.records[topics.journal, number]),
+            rows=rows,
+            records=records,
+        )
+        self.partitions[number] = recover(self.world, number, stored, self.now())
         if warm:
-            self._load(self._topics.kept, number)
-        rows = {key: read_row(value) for key, value in log.table[number].items()}
-        requests = dict(enumerate(log.records[self._topics.requests, number]))
-        resume(partition, rows, requests, self.now())
+            self.warm_up()
+
+    def retake_failed(self):
+        for number in [n for n, each in self.partitions.items() if not each.owned]:
+            while self._running:
+                self.step_checkpoint()
+                self.outbox.deliver_all()
+            self.outbox.deliver_all()
+            self.leaving[self.partitions.pop(number)] = self.now() + self.world.settings.grace_s
+            if self._log.owners[number] is self:
+                self.take_over(number, warm=False)
+
+    def _on_index_lost(self):
+        for partition in self.partitions.values():
+            partition.warm = False
 
     def warm_up(self):
         for partition in self.partitions.values():
             if not partition.warm:
+                for number in self._driver.numbers:
+                    if (place := (self._topics.kept, number)) in self.outbox.queues:
+                        self.outbox.deliver(place)
                 self._load(self._topics.kept, partition.number)
-                partition.warm = True
-                launch_resumed(partition, self.now())
+                partition.warm_up(self.now())
 
     def _load(self, topic, number):
-        for record in self._log.records[topic, number][: self._followed[topic, number]]:
+        for record in self._log.records[topic, number]:
             self._add(read_answer(record.value), record, topic)
 
     def _add(self, answer, record, topic):
@@ -106,6 +144,11 @@ class Worker:
     # Steps
 
     def read(self, number, count=None):
+        if self.disturbed:
+            self.disturbed = False
+            for each in self.partitions.values():
+                each.rewind(self._log.surviving(each.number, each.landmarks), 0, self.now())
+                each.resend_children(self.now())
         partition = self.partitions[number]
         records = self._log.records[self._topics.requests, number][partition.position :]
         if records:
@@ -114,16 +157,16 @@ class Worker:
     def unpark(self):
         memory = self.world.memory
         for number, partition in self.partitions.items():
-            records = self._log.records[self._topics.requests, number]
             for lane in list(partition.backlog.lanes):
                 if memory.room(lane) > 0 and (lane != COLD or partition.warm):
-                    offsets = partition.backlog.peek(lane)[:2]
-                    partition.unpark(lane, {at: records[at] for at in offsets}, self.now())
+                    records = self._log.fetch(number, sorted(partition.backlog.peek(lane))[:2])
+                    partition.unpark(lane, records, self.now())
 
     def tick(self):
         for partition in self.partitions.values():
-            partition.timers.fire(self.now())
+            partition.tick(self.now())
         for partition, until in list(self.leaving.items()):
+            partition.flights.disown()
             partition.audit.flush()
             if not partition.flights.by_key:
                 del self.leaving[partition]
@@ -167,10 +210,17 @@ class Worker:
     def write_row(self, partition, key, value):
         self.outbox.send(self._topics.journal, partition, key, value)
 
-    async def commit(self, offsets):
+    async def flush_rows(self):
+        await self.outbox.flush()
+
+    def journal_end(self, partition):
+        return self.outbox.ends[self._topics.journal, partition]
+
+    async def commit(self, commits):
         await Turn()
         if any(self._log.owners[number] is not self for number in self.partitions):
             return False
-        own = {n: at for n, at in offsets.items() if self._log.owners[n] is self}
-        self._log.committed.update(own)
+        for number, commit in commits.items():
+            if self._log.owners[number] is self:
+                self._log.commits[number].append(commit)
         return True

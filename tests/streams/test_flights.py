@@ -178,11 +178,12 @@ def test_a_replaced_worker_cannot_release_a_call_that_its_successor_made():
     frozen.read(0)
     frozen.checkpoint()
     driver.restart()  # Its successor makes the call.
-    successors_rows = dict(driver.log.table[0])
+    successors_rows = driver.log.table(0)
 
     frozen.calls.start(*frozen.calls.queued)
     frozen.hand_over(0)
-    driver.log.table[0] = driver.log.table[0] | successors_rows
+    for key, value in successors_rows.items():
+        driver.log.append(driver.topics.journal, 0, key, value, 0)
     driver.workers.clear()
     driver.new_worker().take_over(0)
     frozen.calls.advance(*frozen.calls.running)  # Its commit failed, so it gives the flight up.
