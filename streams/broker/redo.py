@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import structlog
-from aiokafka.errors import CorruptRecordException
+from aiokafka.errors import CorruptRecordException, UnknownTopicOrPartitionError, for_code
 from aiokafka.record import memory_records
 
 from ...client.connection import Connection, admin_api
@@ -36,6 +36,7 @@ _MAX_UNSENT_BYTES = 32 << 20
 
 def set_aside(topics: Path, aside: Path) -> None:
     """Call before Kafka starts, which soon deletes old copies. A hard link takes no room."""
+    aside.mkdir(exist_ok=True)
     for partition in topics.glob(f"*{REDO_SUFFIX}-0"):
         for segment in segments_of(partition):
             link = aside / partition.name / segment.name
@@ -137,9 +138,12 @@ async def _kept_since(connection: Connection, topics: set[str]) -> dict[str, flo
     async with connection.admin() as admin:
         for response in await admin.describe_configs(resources):
             for code, _, _, name, entries in response.resources:
-                if not code:
-                    retention_ms = next(int(e[1]) for e in entries if e[0] == "retention.ms")
-                    found[name] = 0 if retention_ms < 0 else time.time() * 1000 - retention_ms
+                if code == UnknownTopicOrPartitionError.errno:
+                    continue
+                if code:
+                    raise for_code(code)(name)
+                retention_ms = next(int(e[1]) for e in entries if e[0] == "retention.ms")
+                found[name] = 0 if retention_ms < 0 else time.time() * 1000 - retention_ms
     return found
 
 

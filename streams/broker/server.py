@@ -70,7 +70,8 @@ class Broker:
         self.pid = 0  # the JVM's, once started
         self._port, self._preferred_port = (0, port) if or_any_port else (port, 0)
         self._properties = dict(properties or {})
-        self._auth = auth and "listeners" not in self._properties
+        self._embedded = "listeners" not in self._properties
+        self._auth = auth and self._embedded
         self._topics = self.data_dir / self._properties.get("log.dirs", "topics").partition(",")[0]
         self._cluster_id = cluster_id or urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         self._format_args = tuple(format_args)
@@ -136,8 +137,8 @@ class Broker:
             raise DiskFull(why)
         class_path = jars.fetch(self._check_cancelled)
         password = login.password_of(self.data_dir) if self._auth else None
-        aside = self.data_dir / "redo"
-        if self._topics.exists() and segments.needs_recovery(self._topics):
+        aside = self.data_dir / "redo"  # Exists from an unclean stop until recovery has ended.
+        if self._embedded and self._topics.exists() and segments.needs_recovery(self._topics):
             from . import redo  # Slow to load, and seldom needed.
 
             redo.set_aside(self._topics, aside)
@@ -146,7 +147,7 @@ class Broker:
         if aside.exists():
             # In a thread, because the caller's may be running an event loop already.
             with ThreadPoolExecutor() as pool:
-                pool.submit(asyncio.run, self._replay(aside, password)).result()
+                pool.submit(asyncio.run, self._recover(aside, password)).result()
         login.write_client_files(self.data_dir, self.address, password)
         claim.announce(self.address, port)
         self._port = port  # After a restart, its clients must find it where they left it.
@@ -187,25 +188,28 @@ class Broker:
         self.pid = kafka.pid
         self._wait(kafka, until=lambda: _READY in self._printed())
 
-    async def _replay(self, aside: Path, password: str | None) -> None:
+    async def _recover(self, aside: Path, password: str | None) -> None:
         from ...client.connection import Connection, despite_outages
         from ...client.tasks import end
         from ...schemas.settings import Kafka
-        from . import redo
+        from . import producer_ids, redo
 
         connection = Connection(Kafka(bootstrap_servers=self.address), password=password)
-        replay = asyncio.create_task(
-            despite_outages(lambda: redo.replay(connection, self._topics, aside))
-        )
+
+        async def recover() -> None:
+            await producer_ids.skip_a_block(connection)
+            await redo.replay(connection, self._topics, aside)
+
+        recovery = asyncio.create_task(despite_outages(recover))
         try:
-            while not replay.done():
+            while not recovery.done():
                 self._check_cancelled()
                 if not self.alive():
                     raise self._failure("Kafka exited while its lost records were being restored")
-                await asyncio.wait([replay], timeout=0.05)
-            replay.result()
+                await asyncio.wait([recovery], timeout=0.05)
+            recovery.result()
         finally:
-            await end(replay)
+            await end(recovery)
 
     def _printed(self) -> str:
         return self._output.read_text(errors="replace")
