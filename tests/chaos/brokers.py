@@ -11,12 +11,12 @@ from carpool.streams.broker import Broker
 HOST = "127.0.0.1"
 
 
-def free_ports(count):
+def free_ports(count, among=range(20_000, 30_000)):
     """Below the range that outgoing connections use, so a restarted broker finds its own free."""
     ports = []
     with ExitStack() as held:
         while len(ports) < count:
-            port = 20_000 + uuid.uuid4().int % 10_000
+            port = among[uuid.uuid4().int % len(among)]
             with suppress(OSError):
                 held.enter_context(socket.create_server((HOST, port)))
                 ports.append(port)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from carpool.client.connection import admin_api
+from carpool.client.connection import admin_api, is_embedded
 from carpool.schemas.environment import SetupError
 from carpool.streams import topic_setup
 from tests.chaos.brokers import Brokers
@@ -52,6 +52,23 @@ async def test_a_topic_that_could_lose_requests_is_refused(carpool, name, value)
 
     with pytest.raises(SetupError, match=rf"\.requests needs {name}"):
         await topic_setup.prepare(cluster.settings, cluster.connection, change=False)
+
+
+async def test_an_old_journal_on_the_embedded_broker_is_synced_from_now_on(carpool):
+    cluster = await carpool(workers=0, gateways=0, kafka_settings=ONE)
+    journal = cluster.topics.journal
+    old = topic_setup.wanted_topics(cluster.settings, cluster.connection)[journal].config
+    async with cluster.connection.admin() as admin:
+        if not is_embedded(await admin.describe_cluster()):
+            pytest.skip("Only the embedded broker is told to sync")
+        await admin.create_topics([admin_api.NewTopic(journal, 1, 1, topic_configs=old)])
+
+        async def has(config):
+            return config.items() <= (await config_of(admin, journal)).items()
+
+        await eventually(lambda: has(old))
+        await topic_setup.prepare(cluster.settings, cluster.connection)
+        await eventually(lambda: has(old | {"flush.messages": "1"}))
 
 
 async def test_more_replicas_than_brokers_is_explained(carpool):

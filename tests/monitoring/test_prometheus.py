@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import subprocess
+import tomllib
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tests.cluster import CHAT, chat, eventually
 from tests.monitoring.traffic import PRICES, MixedRun, event, scrape
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
+ADMIN_KEY = "what Compose gives it"
 pytestmark = [
     pytest.mark.real,
     pytest.mark.skipif(not shutil.which("promtool"), reason="needs prometheus and promtool"),
@@ -67,6 +69,7 @@ async def prometheus(cluster):
         assert changes == 1
     (folder / "prometheus.yml").write_text(config.replace("250ms", "1s", 1))
     shutil.copy(DEPLOY / "alerts.yml", folder)
+    (folder / "admin_key").write_text(ADMIN_KEY)
     with (log := folder / "prometheus.log").open("wb") as output:
         process = await asyncio.create_subprocess_exec(
             *("prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=prometheus"),
@@ -93,8 +96,18 @@ def grafana_queries():
             yield re.sub(r"\$__(rate_interval|range)", "5m", target["expr"]).replace("$route", ".*")
 
 
-def test_the_configuration_is_valid():
-    promtool("check", "config", DEPLOY / "prometheus.yml")
+def test_the_configuration_is_valid(tmp_path):
+    folder = shutil.copytree(DEPLOY, tmp_path / "deploy")
+    (folder / "admin_key").write_text(ADMIN_KEY)
+    promtool("check", "config", folder / "prometheus.yml")
+
+
+async def test_it_scrapes_parts_that_want_the_admin_key(carpool, monkeypatch):
+    monkeypatch.setenv("CARPOOL_API_KEY", "a tenant's")
+    monkeypatch.setenv("CARPOOL_ADMIN_KEY", ADMIN_KEY)
+    cluster = await carpool(**tomllib.loads((DEPLOY / "carpool.toml").read_text()))
+    async with prometheus(cluster) as server:
+        await server.until("sum(carpool_ready) == 2")
 
 
 def test_each_alert_fires_when_it_should():
