@@ -10,7 +10,7 @@ RUN python -m venv /opt/carpool \
 
 FROM python:3.14-slim
 RUN useradd --uid 10001 --create-home carpool \
-    && install --directory --owner carpool /var/lib/carpool
+    && install --directory --mode 700 --owner carpool /var/lib/carpool
 COPY --from=build /opt/carpool /opt/carpool
 ENV PATH=/opt/carpool/bin:$PATH \
     CARPOOL_CACHE_DIR=/opt/carpool/cache \

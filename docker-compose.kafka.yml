@@ -85,6 +85,9 @@ services:
       - ./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - ./deploy/alerts.yml:/etc/prometheus/alerts.yml:ro
       - prometheus-data:/prometheus
+    secrets:
+      - source: admin_key
+        target: /etc/prometheus/admin_key
 
   grafana:
     image: grafana/grafana:12.1.0
@@ -96,6 +99,10 @@ services:
       - grafana-data:/var/lib/grafana
     depends_on:
       - prometheus
+
+secrets:
+  admin_key:
+    environment: CARPOOL_ADMIN_KEY
 
 volumes:
   kafka-data:
