@@ -16,7 +16,7 @@ from ..client.control import Control, publish
 from ..client.outbox import Outbox
 from ..client.reader import Reader
 from ..schemas import wire
-from ..schemas.audit import DeadLetter, read_dead_letter
+from ..schemas.audit import DeadLetter, Outcome, read_dead_letter
 from ..schemas.control import Redriven
 from ..schemas.environment import SetupError
 from ..schemas.errors import Refusal
@@ -70,7 +70,9 @@ class Letters:
                 if not ids or record.offset in ids:
                     with suppress(msgspec.DecodeError, UnicodeDecodeError):  # Not Carpool's.
                         letter = read_dead_letter(record.value or b"")
-                        yield Entry(record.offset, letter, redriven.get(record.offset))
+                        # A note from before the letter is about another, which Kafka has lost.
+                        at = redriven.get(record.offset, 0)
+                        yield Entry(record.offset, letter, at if at >= letter.at else None)
 
     def may_have_acted(self, letter: DeadLetter) -> bool:
         """Whether it changes state, and is not known to have been turned down."""
@@ -113,18 +115,26 @@ class Letters:
             options = wire.change_options(options, source=again)
 
         events = [] if letter.waiters else [(request_id, caller, options, body, trace)]
-        reshaped: list[int] = []
+        reshaped: list[Outcome] = []
         for each in letter.waiters:
             if each.shape == plan.shape or source:
                 own = wire.change_options(options, key_name=each.key_name)
                 events.append((each.id, each.caller, own, body, each.traceparent))
             else:
-                reshaped.append(each.offset)
+                reshaped.append(each)
         # These want their vector in another form than the letter's request, so theirs are needed.
-        found = await self._requests.fetch(self._topics.requests, letter.partition, reshaped)
-        for record in filter(None, found.values()):
-            request_id, caller, options, body, _, trace = wire.read_event(record.value or b"")
-            events.append((request_id, caller, wire.change_options(options, **fresh), body, trace))
+        offsets = [each.offset for each in reshaped]
+        found = await self._requests.fetch(self._topics.requests, letter.partition, offsets)
+        for each in reshaped:
+            record = found.get(each.offset)
+            with suppress(Refusal):  # Kafka no longer has it, or has another in its place.
+                request_id, caller, options, body, _, trace = wire.read_event(
+                    (record and record.value) or b""
+                )
+                same_tenant = planner.terms(options).tenant == letter.tenant
+                if same_tenant and (caller, request_id) == (each.caller, each.id):
+                    options = wire.change_options(options, **fresh)
+                    events.append((request_id, caller, options, body, trace))
 
         for event in events:
             value = wire.write_event(*event)

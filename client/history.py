@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
@@ -88,7 +89,7 @@ class Seen:
     """
 
     def __init__(self) -> None:
-        self._pages: OrderedDict[int, bytearray] = OrderedDict()  # A flag for each offset.
+        self._pages: OrderedDict[int, array[int]] = OrderedDict()  # Who was at each offset.
         self._names: set[int] = set()
         self._older_names: set[int] = set()
 
@@ -100,7 +101,7 @@ class Seen:
         record.requests = [
             each
             for each in record.requests
-            if (each.offset < 0 or self._new_offset(each.offset))
+            if (each.offset < 0 or self._new_at_its_offset(each))
             # A request that was written or forwarded twice has two offsets.
             and (
                 (each.offset >= 0 and not answered)
@@ -108,15 +109,16 @@ class Seen:
             )
         ]
 
-    def _new_offset(self, offset: int) -> bool:
-        number, place = divmod(offset, _PAGE)
+    def _new_at_its_offset(self, outcome: Outcome) -> bool:
+        """A log that has lost its end gives the same offsets to other requests."""
+        number, place = divmod(outcome.offset, _PAGE)
         if (page := self._pages.get(number)) is None:
-            page = self._pages[number] = bytearray(_PAGE)
+            page = self._pages[number] = array("I", [0]) * _PAGE
             if len(self._pages) > _MAX_PAGES:
                 self._pages.popitem(last=False)
         self._pages.move_to_end(number)
-        seen, page[place] = page[place], 1
-        return not seen
+        seen, page[place] = page[place], hash((outcome.caller, outcome.id)) % 2**32 or 1
+        return seen != page[place]
 
     def _new_name(self, parts: tuple[str, ...]) -> bool:
         name = hash(parts)
@@ -207,8 +209,8 @@ async def look_up(
 ) -> list[AuditRecord]:
     """A request's story, oldest first. A ticket's includes the flights of its children."""
     records = await _first(History(connection, wanted, pace), limit)
-    for partition, offset in _tickets(records):
-        children = Filter(wanted.since, caller=f"{TICKET}{partition}:*", id=str(offset))
+    for partition, child_id in _tickets(records):
+        children = Filter(wanted.since, caller=f"{TICKET}{partition}:*", id=child_id)
         records += await _first(History(connection, children, pace), limit - len(records))
     return sorted(records, key=lambda record: record.at)
 
@@ -221,7 +223,12 @@ async def _first(history: History, limit: int) -> list[AuditRecord]:
     return records[:limit]
 
 
-def _tickets(records: Iterable[AuditRecord]) -> list[tuple[int, int]]:
-    """Children are named after their ticket's place. Each costs a scan, so a few must do."""
-    tickets = [record for record in records if record.kind == "ticket"]
-    return [(t.partition, each.offset) for t in tickets for each in t.requests or t.left][:5]
+def _tickets(records: Iterable[AuditRecord]) -> list[tuple[int, str]]:
+    """Each one's partition and child id. Each costs a scan, so a few must do."""
+    children = (
+        (ticket.partition, ticket.child_id or str(each.offset))  # As release 0.1 named them.
+        for ticket in records
+        if ticket.kind == "ticket"
+        for each in ticket.requests or ticket.left
+    )
+    return list(dict.fromkeys(children))[:5]

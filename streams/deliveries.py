@@ -129,7 +129,8 @@ class Deliveries:
         rivals = [each.place for each in others] + ([asked.place] if asked else [])
         if source.redrive_of is None:
             # A record in pieces is read only once it is whole, by when others have passed it.
-            in_order = came_from in (None, COLD) and len(record.value or b"") <= PIECE_BYTES
+            whole = len(record.value or b"") <= PIECE_BYTES
+            in_order = whole and not held and came_from in (None, COLD)
             receipt = self._marks.receive(hook, request, own, rivals, in_order=in_order, now=now)
         else:
             receipt = Receipt(Place(source.version, source.redrive_of), own)

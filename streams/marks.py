@@ -14,7 +14,7 @@ from ..schemas.answer import Answer
 from ..schemas.events import Source
 from ..schemas.fingerprint import digest
 from ..schemas.settings import DAY_S, Webhook
-from .answers import Answers
+from .answers import Answers, IndexLost
 from .flight import Waiter
 from .post import Post
 
@@ -48,7 +48,14 @@ class Latest(msgspec.Struct, array_like=True):
 
     receipt: Receipt
     digest: str | None
+    offset: int
     sent_at: float
+
+    def follows(self, request: Waiter, in_order: bool) -> bool:
+        """Whether a delivery that has no receipt was nonetheless sent before this one."""
+        if in_order:  # It is being read again, and Kafka has lost its receipt.
+            return request.offset < self.offset and request.sent_at < self.sent_at
+        return request.sent_at <= self.sent_at
 
 
 class Asked(msgspec.Struct, array_like=True):
@@ -66,6 +73,15 @@ _read_asked = msgspec.json.Decoder(Asked | float | None).decode
 def repeats_bytes(hook: Webhook, source: Source) -> bool:
     """Whether this delivery may be a new event, even if its bytes have been seen before."""
     return hook.scheme in _MAY_REPEAT_BYTES and bool(source.digest and source.entity)
+
+
+def came_late(mark: Answer, answers: Answers) -> bool:
+    """Whether a former owner wrote this mark after its successor had written a later one."""
+    try:
+        current = answers.find(mark.key, kept=True) if mark.first >= 0 else None
+    except IndexLost:
+        return False
+    return bool(current and mark.at < current.answer.until and mark.first < current.answer.first)
 
 
 class Marks:
@@ -93,32 +109,35 @@ class Marks:
         if repeats := repeats_bytes(hook, source):
             has_id = request.id != source.digest
             key = digest(*received, request.id if has_id else record, "again")
-        if (mark := self._find(key, now)) and mark.body:
-            return _read_receipt(mark.body)
-
-        latest_key = digest("latest", request.terms.ticket)
+        mark, latest_key = self._find(key, now), digest("latest", request.terms.ticket)
         found = self._find(latest_key, now) if source.entity else None
-        latest = found and _read_latest(found.body)
-        orders = [each.order for each in rivals] + ([latest.receipt.place.order] if latest else [])
-        highest = max(orders, default=-1)
+        latest = _read_latest(found.body) if found else None
+        latest_order = latest.receipt.place.order if latest else -1
+        highest = max([latest_order, *(each.order for each in rivals)])
 
         # A mark of release 0.1 has no body, and holds the offset of the original.
-        if (old := self._find(usual_key, now) if repeats else mark) and not old.body:
+        old = self._find(usual_key, now) if repeats and not mark else mark
+        if old and not old.body:
             same_record = old.first == request.offset and request.sent_at <= old.at + 1
             if same_record or not repeats or old.first >= highest:
                 place = Place(source.version, old.first)
                 return Receipt(place, record if same_record else "", from_v1=True)
 
-        if repeats and latest and latest.digest == source.digest:
-            receipt = latest.receipt
-        elif latest and not in_order and request.sent_at <= latest.sent_at:
-            receipt = Receipt(Place(source.version, request.offset), record)
+        if mark:
+            receipt = _read_receipt(mark.body)
         else:
-            receipt = Receipt(Place(source.version, max(request.offset, highest + 1)), record)
-        # In this order, so that a delivery is never found as the latest without its receipt.
-        self._store(key, receipt, hook, now)
-        if source.entity and receipt.record == record and receipt.place.order > highest:
-            self._store(latest_key, Latest(receipt, source.digest, request.sent_at), hook, now)
+            if repeats and latest and latest.digest == source.digest and latest_order == highest:
+                receipt = latest.receipt
+            elif latest and latest.follows(request, in_order):
+                order = min(request.offset, latest_order - 1)
+                receipt = Receipt(Place(source.version, order), record)
+            else:
+                receipt = Receipt(Place(source.version, max(request.offset, highest + 1)), record)
+            self._store(key, receipt, hook, now)
+        # Also when it is read again, since a crash may have come between the two writes.
+        if source.entity and receipt.place.order > latest_order:
+            latest = Latest(receipt, source.digest, request.offset, request.sent_at)
+            self._store(latest_key, latest, hook, now, rank=receipt.place.order)
         return receipt
 
     def asked(self, entity: str) -> Asked | None:
@@ -135,7 +154,9 @@ class Marks:
         entry = self._answers.find(key, kept=True)
         return entry.answer if entry and now < entry.answer.until else None
 
-    def _store(self, key: str, body: msgspec.Struct, hook: Webhook, now: float) -> None:
+    def _store(
+        self, key: str, body: msgspec.Struct, hook: Webhook, now: float, rank: int = -1
+    ) -> None:
         mark = Answer(
             v=1,
             form="mark",
@@ -144,6 +165,7 @@ class Marks:
             tenant=hook.tenant,
             at=now,
             until=now + hook.remember_days * DAY_S,
+            first=rank,
             pinned=True,
         )
         self._post.store(mark, kept=True)

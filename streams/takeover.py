@@ -19,6 +19,7 @@ from ..schemas.landmarks import Landmark
 from ..schemas.records import Record
 from .bookmark import Bookmark, Commit
 from .journal import RowData, read_row
+from .marks import came_late
 from .partition import Partition
 from .resume import Stored, recover, stand_ins
 from .world import World
@@ -148,7 +149,8 @@ def load(world: World, cluster: Cluster, record: Record, kept: bool) -> Answer:
         answer = read_answer(value)
     except msgspec.DecodeError as error:
         raise SetupError(f"A stored answer is in a format from a newer Carpool: {error}") from None
-    if answer.form != "released" and not cluster.purged(answer):
+    late = answer.form == "mark" and came_late(answer, world.answers)
+    if answer.form != "released" and not late and not cluster.purged(answer):
         world.answers.add(answer, value, kept)
     return answer
 

@@ -125,7 +125,8 @@ class Tickets:
         if reply.status == "expired" and not flight.plan.terms.options.job:
             # A retry may have joined since. Waiters expire by their own timers.
             return self.launch(flight, now)
-        if reply.error and reply.error.code == "lost":
+        # Only a former owner can have cancelled a child, and it did not live to end the ticket.
+        if reply.error and reply.error.code in ("lost", "cancelled"):
             return self.resend_soon(flight, now)
         children.held.append(held := Held(HeldEntry(record.offset, record.timestamp)))
         self._partition.journal.add(held)

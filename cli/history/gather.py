@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
 from itertools import groupby, islice
 from operator import itemgetter
+from typing import NamedTuple
 
 import msgspec
 
@@ -16,6 +17,7 @@ from ...client.reader import Reader
 from ...schemas import wire
 from ...schemas.answer import read_answer
 from ...schemas.errors import Refusal
+from ...schemas.plan import planner_for
 from ...schemas.records import Record
 from ...schemas.topics import partition_of
 from .archive import Archive, Prompt, entries_of, place_of
@@ -32,12 +34,13 @@ _UNANSWERED = (
 # The latest request with each fingerprint is the likeliest to be kept still. A repeat that a
 # gateway answered was never written, but the request that began its flight was.
 _PLACES = """
-SELECT partition, offset, fingerprint FROM (
-    SELECT partition, offset, fingerprint, max(rank) FROM (
-        SELECT partition, offset, fingerprint, at AS rank FROM entries WHERE offset >= 0 AND asked
+SELECT partition, offset, fingerprint, tenant, at FROM (
+    SELECT partition, offset, fingerprint, tenant, at, max(rank) FROM (
+        SELECT partition, offset, fingerprint, tenant, at, at AS rank FROM entries
+        WHERE offset >= 0 AND asked
         UNION ALL
-        SELECT a.partition, a.offset, e.fingerprint, 0 FROM entries e JOIN answers a USING (flight)
-        WHERE e.offset < 0
+        SELECT a.partition, a.offset, e.fingerprint, e.tenant, e.at, 0
+        FROM entries e JOIN answers a USING (flight) WHERE e.offset < 0
     ) GROUP BY fingerprint
 ) ORDER BY partition, offset
 """
@@ -120,17 +123,38 @@ async def _gather_prompts(archive: Archive, connection: Connection, reader: Read
     finally:
         await control.close()
     for partition, rows in groupby(archive.db.execute(_PLACES), itemgetter(0)):
-        while wanted := {offset: name for _, offset, name in islice(rows, _PROMPTS_AT_ONCE)}:
-            while wanted:
-                topic = connection.topics.requests
-                found = await reader.fetch(topic, partition, list(wanted), _PROMPT_BYTES)
-                for offset, record in found.items():
-                    fingerprint = wanted.pop(offset)
-                    with suppress(Refusal):  # Kafka no longer has it.
-                        _, _, options, body, _, _ = wire.read_event(
-                            (record.value if record else None) or b""
-                        )
-                        archive.add_prompt(fingerprint, Prompt(options, body))
+        while places := [_Place(*row[1:]) for row in islice(rows, _PROMPTS_AT_ONCE)]:
+            while places:
+                topic, offsets = connection.topics.requests, [each.offset for each in places]
+                found = await reader.fetch(topic, partition, offsets, _PROMPT_BYTES)
+                for place in places:
+                    if prompt := _prompt(place, found.get(place.offset), archive.policy):
+                        archive.add_prompt(place.fingerprint, prompt)
+                places = [each for each in places if each.offset not in found]
+
+
+class _Place(NamedTuple):
+    offset: int
+    fingerprint: str
+    tenant: str
+    audited_at: float
+
+
+def _prompt(place: _Place, record: Record | None, policy: bytes) -> Prompt | None:
+    """Nothing if Kafka no longer has it, even if another request has come to be in its place."""
+    with suppress(Refusal):
+        _, _, options, body, _, _ = wire.read_event((record and record.value) or b"")
+        assert record is not None
+        sent_before = record.timestamp / 1000 <= place.audited_at
+        if (
+            sent_before
+            and (msgspec.json.decode(options).get("tenant") or "default") == place.tenant
+        ):
+            return Prompt(options, body)
+        # The clock of its producer may be ahead.
+        if planner_for(policy).plan(options, body).fingerprint == place.fingerprint:
+            return Prompt(options, body)
+    return None
 
 
 async def _since(

@@ -99,6 +99,16 @@ class Driver:
             self._read[tenant] = len(records)
         return self._replies
 
+    def cut(self, topic, partition, count):
+        """The log loses its last records. `offsets` stands for the group's commits."""
+        if topic == "offsets":
+            del self.log.commits[partition][-count:]
+            return
+        self.replies()
+        del self.log.records[topic, partition][-count:]
+        for tenant in self._read:
+            self._read[tenant] = len(self.log.records[self.topics.replies(tenant), 0])
+
     def audit(self):
         for worker in self.workers:
             worker.checkpoint()

@@ -1,16 +1,20 @@
 """One seeded run: mixed requests, every step in a random order, and faults between any two."""
 
 import random
+import sys
 
 from carpool.schemas import wire
+from carpool.schemas.topics import partition_of
 from tests.cluster import CHAT, chat
 
 from .checks import check
-from .driver import Driver
+from .driver import Driver, Injected
 
 MAX_WAITERS = 6
 SKEW_S = 0.3
 _STEPS = 700
+# These can be entered by the garbage collector, which ignores what they raise.
+_NOT_INTAKE = ("<genexpr>", "checkpoint")
 _HOOK = {
     "scheme": "github",
     "secret_env": "UNUSED",
@@ -30,17 +34,21 @@ class Story:
             memory=chance.choice([60_000, 2**28]),
             sharing=sharing | {"max_waiters": MAX_WAITERS},
             tenants={"a": {}, "b": {}},
-            webhooks={"hook": _HOOK},
+            webhooks={"hook": _HOOK, "home": _HOOK | {"scheme": "hmac", "header": "x-signature"}},
             grace_s=chance.choice([1, 3600]),
         )
         self.driver.new_worker(self._skew())
         faults = [self.crash, self.freeze, self.move]
         self.faults = chance.sample(faults, chance.randint(0, len(faults)))
+        rare = [self.lose_tails, self.raise_in_intake, self.damage_index, self.fill_disk]
+        self.rare_faults = [fault for fault in rare if chance.random() < 0.4]
+        self.exposed = set()  # Requests that were written before Kafka lost something.
         self.sent, self.cancelled, self.frozen, self.happened = [], set(), [], set()
 
     def run(self):
         steps = {self.request: 12, self.repeat: 2, self.cancel: 0.5, self.wait: 8, self.work: 100}
         steps |= {self.thaw: 2} | dict.fromkeys(self.faults, 1)
+        steps |= {self.change_state: 1} | dict.fromkeys(self.rare_faults, 0.5)
         for step in self.chance.choices(list(steps), list(steps.values()), k=_STEPS):
             step()
         self._calm()
@@ -100,10 +108,22 @@ class Story:
                 event["source"] = source | {"delivery": f"d{len(self.sent)}"}
         self.sent.append(self.driver.write(event, chance.choice(self.driver.numbers)))
 
+    def change_state(self):
+        """A home-made sender, whose events have no id, no version and often the same bytes."""
+        driver, state = self.driver, self.chance.choice(["open", "closed", "shut" + "x" * 5000])
+        source = {"webhook": "home", "entity": "door", "delivery": state[:4], "digest": state[:4]}
+        event = {"id": state[:4], "caller": "webhook:home", "tenant": "a", "timeout_s": 20_000}
+        event |= {"url": CHAT, "body": chat(state), "source": source}
+        ticket = driver.planner.terms(wire.write_options({"tenant": "a", "source": source})).ticket
+        driver.now += 0.001
+        self.sent.append(driver.write(event, partition_of(ticket, len(driver.numbers))))
+
     def repeat(self):
         """As a producer does that has missed an acknowledgement."""
         if self.sent:
             driver, sent = self.driver, self.chance.choice(self.sent[-10:])
+            if sent.event["caller"] == "webhook:home":
+                return  # It would count as a new event.
             place = driver.topics.requests, self.chance.choice(driver.numbers)
             driver.log.append(*place, None, wire.encode(sent.event), int(sent.at * 1000))
 
@@ -139,7 +159,8 @@ class Story:
         elif roll < 0.9 and worker.callbacks:
             worker.call_back(chance.choice(["", "", "HTTP 500"]))
         else:
-            chance.choice([worker.tick, worker.unpark, worker.follow_results, worker.warm_up])()
+            steps = [worker.tick, worker.unpark, worker.follow_results, worker.warm_up]
+            chance.choice([*steps, worker.retake_failed])()
         if chance.random() < 0.02:
             self._tell(worker)
         for partition in worker.partitions.values():
@@ -157,9 +178,9 @@ class Story:
         for number in self._lost(worker):
             worker.disown(number)
 
-    def _replace(self):
+    def _replace(self, gone=None):
         driver = self.driver
-        gone = driver.workers.pop(self.chance.randrange(len(driver.workers)))
+        driver.workers.remove(gone := gone or self.chance.choice(driver.workers))
         driver.new_worker(self._skew())
         for number in set(gone.partitions) - set(self._lost(gone)):
             self._give(number)
@@ -185,5 +206,74 @@ class Story:
         self.happened.add("move")
         number = self.chance.choice(self.driver.numbers)
         self._tell(owner := self.driver.log.owners[number])
+        owner.retake_failed()
         owner.hand_over(number)
         self._give(number)
+
+    def _stop_everything(self):
+        self.happened.add("crash")
+        driver, self.frozen = self.driver, []
+        driver.workers.clear()
+        for _ in range(2):
+            driver.new_worker(self._skew())
+
+    def lose_tails(self):
+        """Any logs lose their ends, and new requests may take those offsets before anyone looks."""
+        chance, driver = self.chance, self.driver
+        self.happened.add("loss")
+        self.exposed.update(self.sent)
+        for worker in (*driver.workers, *self.frozen):
+            worker.finish_checkpoint()
+        share = chance.choice([0.1, 0.5, 1])
+        for place in [*driver.log.records, *(("offsets", n) for n in driver.numbers)]:
+            if chance.random() < share:
+                driver.cut(*place, count=chance.choice([1, 3, 10, 1000]))
+                self.happened.add(f"loss of {place[0]}")
+        for _ in range(chance.choice([0, 0, 15])):
+            self.request()
+        if chance.random() < 0.5:
+            self._stop_everything()
+            for number in driver.numbers:
+                self._give(number)
+        for worker in (*driver.workers, *self.frozen):
+            worker.disturbed = True
+
+    def raise_in_intake(self):
+        """A bug strikes in whichever function a worker calls some time from now."""
+        self.happened |= {"bug", "crash"}
+        worker, countdown = self.chance.choice(self.driver.workers), self.chance.randrange(150)
+
+        def strike(frame, event, _):
+            nonlocal countdown
+            ours = frame.f_globals["__name__"].startswith("carpool.")
+            countdown -= event == "call" and ours and frame.f_code.co_name not in _NOT_INTAKE
+            if countdown < 0:
+                raise Injected(frame.f_code.co_qualname)
+
+        for _ in range(3):
+            self.request()
+        sys.setprofile(strike)
+        try:
+            for number in worker.partitions:
+                worker.read(number)
+            worker.unpark()
+            for partition in worker.partitions.values():
+                partition.tick(worker.now())
+        except Injected:  # No record was to blame, so the worker stops.
+            self._replace(worker)
+        finally:
+            sys.setprofile(None)
+
+    def damage_index(self):
+        self.chance.choice(self.driver.workers).index.damaged = True
+
+    def fill_disk(self):
+        """Kafka takes part of what is being written and then nothing, until all is restarted."""
+        for worker in self.driver.workers:
+            for place in list(worker.outbox.queues):
+                if self.chance.random() < 0.5:
+                    worker.outbox.deliver(place, self.chance.randint(1, 3))
+        self._stop_everything()
+        self.driver.now += 0.5
+        for number in self.driver.numbers:
+            self._give(number)

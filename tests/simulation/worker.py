@@ -5,12 +5,14 @@ from itertools import count
 
 from carpool.schemas.answer import read_answer
 from carpool.schemas.cache import Cache
+from carpool.schemas.control import Cluster
 from carpool.streams.answers import Answers, IndexLost
 from carpool.streams.bookmark import Bookmark
 from carpool.streams.checkpoint import checkpoint
 from carpool.streams.journal import read_row
 from carpool.streams.lanes import COLD, Memory
 from carpool.streams.resume import Stored, recover, stand_ins
+from carpool.streams.takeover import load
 from carpool.streams.world import World
 
 from .calls import Calls
@@ -91,9 +93,7 @@ class Worker:
 
     def retake_failed(self):
         for number in [n for n, each in self.partitions.items() if not each.owned]:
-            while self._running:
-                self.step_checkpoint()
-                self.outbox.deliver_all()
+            self.finish_checkpoint()
             self.outbox.deliver_all()
             self.leaving[self.partitions.pop(number)] = self.now() + self.world.settings.grace_s
             if self._log.owners[number] is self:
@@ -114,19 +114,16 @@ class Worker:
 
     def _load(self, topic, number):
         for record in self._log.records[topic, number]:
-            self._add(read_answer(record.value), record, topic)
-
-    def _add(self, answer, record, topic):
-        if answer.form != "released":
-            self.world.answers.add(answer, record.value, topic == self._topics.kept)
+            load(self.world, Cluster(), record, kept=topic == self._topics.kept)
 
     def follow_results(self):
         for (topic, number), start in self._followed.items():
+            start = 0 if self.disturbed else start
             records, partition = self._log.records[topic, number], self.partitions.get(number)
             self._followed[topic, number] = len(records)
             for record in records[start:] if partition else ():
                 if partition.awaits(answer := read_answer(record.value)):
-                    self._add(answer, record, topic)
+                    load(self.world, Cluster(), record, kept=topic == self._topics.kept)
                     partition.on_result(answer, self.now())
 
     def hand_over(self, number):
@@ -199,6 +196,11 @@ class Worker:
             steps.send(None)
         except StopIteration as end:
             asked.succeeded, self._running = end.value, None
+
+    def finish_checkpoint(self):
+        while self._running:
+            self.step_checkpoint()
+            self.outbox.deliver_all()
 
     def checkpoint(self, exact=False):
         asked = self.ask_checkpoint()
