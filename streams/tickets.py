@@ -6,11 +6,13 @@ They are owned by an idempotency key, a job's name, or the identity of a many-in
 from __future__ import annotations
 
 import math
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
+from io import BytesIO
 from typing import TYPE_CHECKING
 
 from ..schemas import embeddings, wire
-from ..schemas.answer import failed, from_reply
+from ..schemas.answer import Answer, failed, from_reply
 from ..schemas.errors import Fault, Refusal, fault
 from ..schemas.plan import Plan
 from ..schemas.records import Record
@@ -28,6 +30,11 @@ BROKEN = fault("stream_broken", "Part of the answer was lost on its way")
 _MAX_GATHERED_BYTES = 256 * 2**20
 # Time to read the replies that are already in Kafka, so that few children are sent needlessly.
 RESEND_AFTER_S = 2
+# A step takes a few milliseconds.
+_INPUTS_PER_STEP, _STEPS_PER_TURN, _TURN_S = 100, 4, 0.0001
+
+# Work that gives way between its steps, and may end in the ticket's answer.
+Steps = Generator[None, None, Answer | None]
 
 
 @dataclass(slots=True)
@@ -90,14 +97,32 @@ class Tickets:
         if deadline <= children.deadline:
             return
         children.deadline, children.sent = deadline, True
-        try:
-            for index, plan in enumerate(self.plans(flight.plan, deadline, now)):
-                if index not in children.replies:
-                    self.send(flight.key, children.id_of(index), plan, flight.trace, now)
-        except Refusal as refusal:
-            self._partition.flights.finish(flight, failed(refusal.fault), now)
+        self._in_steps(flight, self._send_children(flight, children, now), now)
 
-    def plans(self, parent: Plan, deadline: float, now: float) -> list[Plan]:
+    def _send_children(self, flight: Flight, children: Children, now: float) -> Steps:
+        for index, plan in enumerate(self.plans(flight.plan, children.deadline, now)):
+            if index not in children.replies:
+                self.send(flight.key, children.id_of(index), plan, flight.trace, now)
+            if _ends_a_step(index):
+                yield
+
+    def _in_steps(self, flight: Flight, steps: Steps, now: float) -> None:
+        """Do a ticket's long work a little at a time, so that others are served in between."""
+
+        def go_on(flight: Flight, now: float) -> None:
+            try:
+                for _ in range(_STEPS_PER_TURN):
+                    next(steps)
+                self._partition.timers.add(now + _TURN_S, go_on, flight)
+            except StopIteration as end:
+                if answer := end.value:
+                    self._partition.flights.finish(flight, answer, now)
+            except Refusal as refusal:
+                self._partition.flights.finish(flight, failed(refusal.fault), now)
+
+        go_on(flight, now)
+
+    def plans(self, parent: Plan, deadline: float, now: float) -> Iterator[Plan]:
         split = parent.inputs > 1 and not parent.terms.options.source
         options = wire.change_options(
             parent.terms.raw,
@@ -106,7 +131,7 @@ class Tickets:
             **({"packed": parent.shape} if split else {}),
         )
         bodies = embeddings.split(parent) if split else [parent.body]
-        return [self._world.planner.plan(options, body) for body in bodies]
+        return (self._world.planner.plan(options, body) for body in bodies)
 
     def send(self, key: str, child_id: str, plan: Plan, trace: str, now: float) -> None:
         caller = self.caller(key)
@@ -139,26 +164,32 @@ class Tickets:
         whole = children.replies[index] = parts.whole(reply) or wire.failure(BROKEN)
         if whole.error:
             self.cancel(flight, now)
-        elif len(children.replies) < children.count:
-            return
-        elif children.count > 1:
-            replies = [children.replies[n] for n in range(children.count)]
-            whole = self._gather(flight.plan, replies, now)
-        children.served = whole.served or "called"
-        flights.finish(flight, from_reply(whole), now)
+        if whole.error or children.count == 1:
+            children.served = whole.served or "called"
+            flights.finish(flight, from_reply(whole), now)
+        elif len(children.replies) == children.count:
+            self._in_steps(flight, self._gather(flight.plan, children, now), now)
 
-    def _gather(self, plan: Plan, replies: list[WireReply], now: float) -> WireReply:
+    def _gather(self, plan: Plan, children: Children, now: float) -> Steps:
+        replies = [children.replies[index] for index in range(children.count)]
         # As text, a float takes about four times what it does in base64.
         size = sum(len(each.body) for each in replies) * (1 if plan.shape == "base64" else 4)
         if size > _MAX_GATHERED_BYTES:
             why = f"The vectors would be over {_MAX_GATHERED_BYTES >> 20} MiB. Send fewer inputs."
-            return wire.failure(fault("too_large", why))
-        try:
-            if embeddings.straddle(self.plans(plan, now, now), replies):
-                return wire.failure(embeddings.UNSETTLED)
-        except Refusal as refusal:
-            return wire.failure(refusal.fault)
-        return embeddings.gather(plan, replies)
+            return failed(fault("too_large", why))
+        plans: list[Plan] = []
+        for index, each in enumerate(self.plans(plan, now, now)):
+            plans.append(each)
+            if _ends_a_step(index):
+                yield
+        if embeddings.straddle(plans, replies):
+            return failed(embeddings.UNSETTLED)
+        body = BytesIO()
+        whole = yield from embeddings.gather_in_steps(plan, replies, body.write)
+        children.served, answer = whole.served or "called", from_reply(whole)
+        if not whole.error:
+            answer.form, answer.body = "json", body.getvalue()
+        return answer
 
     def cancel(self, flight: Flight, now: float) -> None:
         """Withdraw the children that have not answered."""
@@ -168,7 +199,7 @@ class Tickets:
         caller = self.caller(flight.key)
         options = wire.write_options({"kind": "cancel", "tenant": flight.plan.terms.tenant})
         try:
-            plans = self.plans(flight.plan, now, now)
+            plans = list(self.plans(flight.plan, now, now))
         except Refusal:
             return
         for index, plan in enumerate(plans):
@@ -220,3 +251,7 @@ class Tickets:
         else:
             partition.audit.pending(terms.tenant, asker.outcome("pending"), now)
         self._post.reply(terms.tenant, asker.caller, asker.id, wire.tails(reply))
+
+
+def _ends_a_step(index: int) -> bool:
+    return (index + 1) % _INPUTS_PER_STEP == 0

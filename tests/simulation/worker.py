@@ -1,5 +1,6 @@
 """A worker around the real core. Nothing happens in it until one of its steps is called."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
@@ -109,6 +110,8 @@ class Worker:
                 for number in self._driver.numbers:
                     if (place := (self._topics.kept, number)) in self.outbox.queues:
                         self.outbox.deliver(place)
+                with suppress(IndexLost):  # A real load begins again if it meets damage.
+                    self.index.get("")
                 self._load(self._topics.kept, partition.number)
                 partition.warm_up(self.now())
 
