@@ -27,6 +27,10 @@ from .topics import partition_of
 SHORT_TTL_S = 300
 _MEMO_BYTES = 16 * 2**20
 _PLAN_BYTES = 700
+_MAX_OPTIONS_BYTES = 2**20
+_TERMS_MEMO_BYTES = 2 * 2**20
+# The field that marks what is left of a Kafka record that was too large to inflate.
+CUT_SHORT = "carpool_cut_short"
 _BYTES_PER_TOKEN = 4
 # Images and audio are long but cheap, so an estimate from size alone must have a ceiling.
 _MAX_ESTIMATE = 100_000
@@ -103,7 +107,7 @@ class Planner:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self._plans: dict[tuple[bytes, bytes], Plan] = {}
-        self._plans_bytes = 0
+        self._plans_bytes = self._terms_bytes = 0
         self.terms = lru_cache(maxsize=1024)(self._terms)
         self.lane = lru_cache(maxsize=1024)(self._lane)
         self._rules = lru_cache(maxsize=1024)(self._rules_for)
@@ -128,9 +132,18 @@ class Planner:
         return plan
 
     def _terms(self, raw: bytes) -> Terms:
+        if len(raw) > _MAX_OPTIONS_BYTES:
+            raise Refusal("too_large", "The fields beside the body are over 1 MiB")
+        self._terms_bytes += len(raw)
+        if self._terms_bytes > _TERMS_MEMO_BYTES:
+            self.terms.cache_clear()
+            self._terms_bytes = len(raw)
         try:
             options = Options.model_validate_json(raw)
         except ValidationError as error:
+            if CUT_SHORT.encode() in raw:
+                why = f"The event is over {MAX_BODY_BYTES >> 20} MiB once it is decompressed"
+                raise Refusal("too_large", why) from None
             raise Refusal("invalid_request", describe(error)) from None
         policy = self.policy
         name = options.tenant or "default"

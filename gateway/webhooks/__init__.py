@@ -17,13 +17,13 @@ from ...schemas.plan import Plan
 from ...schemas.settings import Settings
 from ..calls import Incoming
 from ..responses import json_response
-from .hook import Event, Hook
+from .hook import MAX_EVENTS, Event, Hook
 
-MAX_EVENTS = 10_000
 # A template may repeat a large part of a delivery in the request for each of its events.
 _MAX_RENDERED_BYTES = 2 * MAX_BODY_BYTES
-# Other senders wait while this many events of an array are rendered.
-_EVENTS_AT_ONCE = 100
+# Other senders wait this long while an array's events are rendered.
+_TURN_S = 0.005
+_MAX_RENDERING_S = 20
 
 
 @dataclass(slots=True)
@@ -53,7 +53,7 @@ class Webhooks:
 
         found = _Sorted()
         if body:  # An empty one is a ping.
-            whole = hook.read(headers, body)
+            whole = hook.read(headers, body, reserve=incoming.hold.take)
             try:
                 events = hook.split(whole)
             except Refusal as refusal:
@@ -75,7 +75,8 @@ class Webhooks:
         if len(events) > MAX_EVENTS:
             raise Refusal("too_large", f"A delivery may hold {MAX_EVENTS:,} events")
         planner, size = self._caller.planner, 0
-        for count, event in enumerate(events, 1):
+        spent_s, turn_began = 0.0, time.thread_time()
+        for event in events:
             try:
                 if (request := hook.request(event)) is None:
                     found.ignored += 1
@@ -89,8 +90,12 @@ class Webhooks:
                 if (size := size + len(request.body)) > _MAX_RENDERED_BYTES:
                     why = f"The delivery's requests come to over {_MAX_RENDERED_BYTES >> 20} MiB"
                     raise Refusal("too_large", why)
-            if count % _EVENTS_AT_ONCE == 0:
+            if (turn_s := time.thread_time() - turn_began) > _TURN_S:
+                if (spent_s := spent_s + turn_s) > _MAX_RENDERING_S:
+                    why = f"The delivery takes over {_MAX_RENDERING_S} s to render"
+                    raise Refusal("too_large", why)
                 await asyncio.sleep(0)
+                turn_began = time.thread_time()
 
     async def _keep(self, hook: Hook, found: _Sorted, incoming: Incoming) -> None:
         """Raises Refusal unless Kafka has it all. A sender that tries again is a redelivery."""

@@ -17,6 +17,7 @@ from . import payloads
 from .senders import Headers, sender_for
 from .templates import FILTERS, NAMES, Body, Expression, Sandbox, Template, Variables, is_template
 
+MAX_EVENTS = 10_000
 _PINGS = ("ping", "v2.core.event_destination.ping")
 _CREDENTIALS = ("authorization", "proxy-authorization", "cookie")
 
@@ -88,9 +89,11 @@ class Hook:
         reads = template.reads
         return "headers" in reads or ("event" in reads and bool(self.sender.event_header))
 
-    def read(self, headers: Headers, body: bytes) -> Event:
+    def read(
+        self, headers: Headers, body: bytes, reserve: payloads.Reserve = lambda size: None
+    ) -> Event:
         """The whole delivery as one event. Raises Refusal if the body cannot be read."""
-        payload = payloads.parse(body, headers.get("content-type", ""))
+        payload = payloads.parse(body, headers.get("content-type", ""), reserve)
         name = _clean(headers.get(self.sender.event_header, "")) if self.sender.event_header else ""
         variables = {"payload": payload, "delivery": payload, "event": name or _type_of(payload)}
         if self._reads_headers:
@@ -100,7 +103,7 @@ class Hook:
         return Event(variables, own_id, sha256(body).hexdigest()[:32])
 
     def split(self, whole: Event) -> list[Event]:
-        """Raises Refusal if the delivery lacks its array of events."""
+        """Up to one more than `MAX_EVENTS`. Raises Refusal if the array of events is missing."""
         variables = whole.variables
         found, name = variables["payload"], variables["event"]
         if self._events and name not in _PINGS:
@@ -113,7 +116,7 @@ class Hook:
                 variables=variables | {"payload": each, "event": _type_of(each) or name},
                 place=f"#{index}",
             )
-            for index, each in enumerate(cast(list[Any], found))
+            for index, each in enumerate(cast(list[Any], found)[: MAX_EVENTS + 1])
         ]
 
     def request(self, event: Event) -> Request | None:

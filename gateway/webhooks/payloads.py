@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import codecs
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -12,34 +14,53 @@ from urllib.parse import parse_qs
 import msgspec
 
 from ...schemas.errors import Refusal
+from ...schemas.weighing import VALUE_BYTES, count_values
+
+Reserve = Callable[[int], None]
 
 _FORM = "application/x-www-form-urlencoded"
 _MAX_FORM_FIELDS = 100_000
+MAX_VALUES = 1_000_000
+# Most deliveries are smaller than this, and too small to be worth counting.
+_UNCOUNTED_BYTES = 2**14
+_JSON_START = re.compile(rb"\s*[{\[]")
 _NUMBER = re.compile(r"-?[0-9]{1,64}(\.[0-9]{1,64})?(e[+-]?[0-9]{1,2})?")
 # `2026-03-01 12:00:00 UTC` and `2026-03-01 13:00:00 +0100`, as GitLab writes them.
 _SPACED_ZONE = re.compile(r" (?:UTC|GMT)$| (?=[+-][0-9:]+$)")
 
 
-def parse(body: bytes, content_type: str) -> Any:
-    """The JSON value, or a form's fields. GitHub's form has its JSON in the field `payload`."""
+def parse(body: bytes, content_type: str, reserve: Reserve = lambda size: None) -> Any:
+    """The JSON value, or a form's fields. GitHub's form has its JSON in the field `payload`.
+
+    `reserve` is first told how much memory that will take, and may refuse.
+    """
+    body = body.removeprefix(codecs.BOM_UTF8)
     try:
-        text = body.decode("utf-8-sig")
         # curl and many scripts call everything a form.
-        if not content_type.lower().startswith(_FORM) or _looks_like_json(text):
-            return msgspec.json.decode(text)
-        fields = parse_qs(text, True, errors="strict", max_num_fields=_MAX_FORM_FIELDS)
+        if not content_type.lower().startswith(_FORM) or _JSON_START.match(body):
+            return _decode(body, reserve)
+        _admit(body.count(b"%"), "escapes", reserve)
+        fields = parse_qs(body.decode(), True, errors="strict", max_num_fields=_MAX_FORM_FIELDS)
         form = {name: each[0] if len(each) == 1 else each for name, each in fields.items()}
-        inner = form.get("payload")
-        is_wrapper = len(form) == 1 and isinstance(inner, str) and _looks_like_json(inner)
-        return msgspec.json.decode(str(inner)) if is_wrapper else form
+        given = form.get("payload")
+        inner = given.encode() if len(form) == 1 and isinstance(given, str) else b""
+        return _decode(inner, reserve) if _JSON_START.match(inner) else form
     except (msgspec.DecodeError, ValueError) as error:
         raise Refusal("invalid_request", f"The body is not UTF-8 JSON or a form: {error}") from None
     except RecursionError:
         raise Refusal("invalid_request", "The body is nested too deeply") from None
 
 
-def _looks_like_json(text: str) -> bool:
-    return text.lstrip().startswith(("{", "["))
+def _decode(body: bytes, reserve: Reserve) -> Any:
+    if len(body) > _UNCOUNTED_BYTES:
+        _admit(count_values(body, MAX_VALUES), "JSON values", reserve)
+    return msgspec.json.decode(body)
+
+
+def _admit(count: int, what: str, reserve: Reserve) -> None:
+    if count > MAX_VALUES:
+        raise Refusal("too_large", f"The body has over {MAX_VALUES:,} {what}")
+    reserve(count * VALUE_BYTES)
 
 
 def number_of(text: str) -> int | float | None:

@@ -16,11 +16,14 @@ from jinja2.visitor import NodeTransformer
 
 from ...schemas.environment import SetupError
 from ...schemas.errors import Refusal
+from .meter import Meter, Overrun
 
 Variables = dict[str, Any]
 VARIABLES = ("payload", "delivery", "event", "headers")
 
 _PLAIN = (dict, list, str, int, float, type(None))
+# Rendering never pauses, so one meter serves every template.
+_meter = Meter()
 
 
 class _Null(Undefined):
@@ -53,8 +56,8 @@ def _json(value: object, indent: int | None = None) -> str:
 
 def _text(value: object) -> str:
     if isinstance(value, str | Undefined):
-        return str(value)
-    return "" if value is None else _json(value)
+        return _meter.printed(str(value))
+    return "" if value is None else _meter.printed(_json(value))
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -64,6 +67,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         super().__init__(undefined=missing, finalize=_text, keep_trailing_newline=True)
         self._null = null
         cast(Variables, self.filters).update(_field=self._field, tojson=_json)
+        cast(Variables, self.filters).update(_turns=_meter.turns, _turn=_meter.turn)
         cast(Variables, self.tests).update(none=_Null().__eq__)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
@@ -107,6 +111,13 @@ class _Fields(NodeTransformer):
 
     visit_Getitem = visit_Getattr
 
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        node.iter = nodes.Filter(node.iter, "_turns", [], [], None, None)
+        check = nodes.Filter(nodes.Name("loop", "load"), "_turn", [], [], None, None)
+        node.body.insert(0, nodes.ExprStmt(check))
+        return node
+
     def visit_Call(self, node: nodes.Call) -> nodes.Node:
         if isinstance(method := node.node, nodes.Getattr):
             node.node = method.node
@@ -126,6 +137,7 @@ class Template:
             tree.set_environment(sandbox)
             self.reads = meta.find_undeclared_variables(tree)
             _check(tree, self.reads, sandbox)
+            self._loops = tree.find(nodes.For) is not None
             tree = _Fields().visit(tree).set_lineno(1).set_environment(sandbox)
             self._template = sandbox.from_string(tree)
         except TemplateSyntaxError as error:
@@ -137,11 +149,16 @@ class Template:
         return sandbox.parse(source)
 
     def _run(self, variables: Variables) -> Any:
+        if self._loops:
+            return _meter.join(self._template.generate(variables))
         return self._template.render(variables)
 
     def __call__(self, variables: Variables) -> Any:
+        _meter.reset()
         try:
             return self._run(variables)
+        except Overrun as overrun:
+            raise Refusal("too_large", f"{overrun}, in {self._setting}") from None
         except UndefinedError as error:
             raise self.misfit(str(error)) from None
         except Exception as error:  # Only its kind: a message might quote the payload.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, cast
 from urllib.parse import quote
 
@@ -48,6 +48,15 @@ _STATUSES = {
     504: "DEADLINE_EXCEEDED",
 }
 _snake = cache(to_snake)
+# Respelling a name is slow, and the API has far fewer and shorter ones than this.
+_MAX_FIELDS, _MAX_FIELD_CHARS = 256, 256
+_camel = lru_cache(maxsize=_MAX_FIELDS)(to_camel)
+
+
+def _check_fields(holders: list[Json]) -> None:
+    names = {name for holder in holders for name in holder}
+    if len(names) > _MAX_FIELDS or any(len(name) > _MAX_FIELD_CHARS for name in names):
+        raise invalid("The tools or requests have fields that are not the API's")
 
 
 def _get(holder: Json, name: str) -> Any:
@@ -102,8 +111,10 @@ class Generate(Generation):
             has_schema=_get(config, "responseMimeType") == "application/json",
             max_output_tokens=count_of(_get(config, "maxOutputTokens")),
         )
-        for tool in objs(body.get("tools")):
-            for kind in (to_camel(name) for name, value in tool.items() if value is not None):
+        if tools := objs(body.get("tools")):
+            _check_fields(tools)
+        for tool in tools:
+            for kind in (_camel(name) for name, value in tool.items() if value is not None):
                 if kind in _READING_TOOLS or kind == "computerUse":
                     traits.tools.append(kind)
                 elif kind != "functionDeclarations":
@@ -175,11 +186,11 @@ class Embed(Embedding):
         complete = not isinstance(body.get("requests"), list) or len(items) == len(body["requests"])
         if not complete or not all(isinstance(item.get("content"), dict) for item in items):
             raise invalid("Each request needs a content object")
+        _check_fields(items)
         # Options such as the task type are per item here, so they are part of the input. Several
         # parts in one content make one vector, so an item is never split further.
         return [
-            Input(common, {to_camel(k): v for k, v in item.items() if k != "model"})
-            for item in items
+            Input(common, {_camel(k): v for k, v in item.items() if k != "model"}) for item in items
         ]
 
     def shape(self, body: Json) -> str:

@@ -268,6 +268,8 @@ class Embeddings(Embedding):
                 inputs.append(Input(options, value))
             elif isinstance(value, list) and set(map(type, cast(list[object], value))) == {int}:
                 inputs.append(Input(options, cast(object, value), len(cast(list[int], value))))
+            elif isinstance(value, msgspec.Raw) and (array := bytes(value)).startswith(b"["):
+                inputs.append(Input(options, value, array.count(b",") + 1))  # Left unparsed.
             else:
                 raise invalid("input must be text, a token array, or a list of either")
         return inputs
