@@ -1,20 +1,36 @@
-"""Kafka takes any bytes as a header's name, but aiokafka cannot read past one that is not UTF-8.
+"""Patches to aiokafka, so that no record that Kafka accepts can stop or swell its reader.
 
-One such record would stop its partition for good, so the rest of its fetch is read again here.
+Kafka takes any bytes as a header's name, but aiokafka cannot read past one that is not UTF-8. And
+it inflates a whole fetch at once, in one turn of the event loop, however large that turns out.
 """
 
 from __future__ import annotations
 
-from collections import deque
+import asyncio
+from collections.abc import Iterator
 from typing import Any, cast
 
 from aiokafka.consumer import fetcher
 from aiokafka.record import default_records, memory_records
 
+from . import batches
+
 _fetcher: Any = fetcher
 _default_records: Any = default_records
 _memory_records: Any = memory_records
-_BATCH_HEAD_BYTES = 12  # Its offset and its length.
+_unpack_records = _fetcher.PartitionRecords._unpack_records
+_getall = _fetcher.FetchResult.getall
+_fetched_records = _fetcher.Fetcher.fetched_records
+_create_fetch_waiter = _fetcher.Fetcher._create_fetch_waiter
+
+# What all readers together may inflate before the event loop gets a turn.
+_TURN_BYTES = 4 * 2**20
+# A fetch may always inflate this much, so that a huge one does not hold up the other partitions.
+_OWN_BYTES = 2**20
+
+
+class _Turn:
+    left = _TURN_BYTES
 
 
 class _Bytes(bytearray):
@@ -26,37 +42,80 @@ class _Bytes(bytearray):
         return super().decode(encoding, errors)
 
 
-class _Batch(_default_records._DefaultRecordBatchPy):
+class _LenientBatch(_default_records._DefaultRecordBatchPy):
     _buffer: Any
 
     def __iter__(self) -> Any:
-        self._maybe_uncompress()
         self._buffer = _Bytes(self._buffer)
         return self
 
 
 class _Fetched:
+    """One partition's batches from one fetch. Compressed ones come out as several plain ones."""
+
     def __init__(self, data: bytes) -> None:
-        self._data, fast = data, _memory_records.MemoryRecords(data)
-        self.has_next, self.next_batch = fast.has_next, fast.next_batch
-        self.size_in_bytes = fast.size_in_bytes
+        self._data = data
+        self._steps = _steps_of(data)
+        self._next: Any = None
+        self._current = b""
+        self._inflated = 0
+        self.position: int | None = None  # The offset that is wanted next, once reading begins.
+        self.paused = False  # There is more, but not in this turn.
 
-    def reread_from(self, offset: int) -> None:
-        data, start, batches = self._data, 0, deque[Any]()
-        while (head := start + _BATCH_HEAD_BYTES) <= len(data):
-            if (end := head + int.from_bytes(data[head - 4 : head])) > len(data):
-                break
-            if (batch := _Batch(data[start:end])).next_offset > offset:
-                batches.append(batch)
-            start = end
-        self.has_next, self.next_batch = batches.__len__, batches.popleft
+    def size_in_bytes(self) -> int:
+        return len(self._data)
+
+    def has_next(self) -> bool:
+        if self.position is None:  # aiokafka only asks whether the fetch is worth keeping.
+            return _memory_records.MemoryRecords(self._data).has_next()
+        return self._next is not None or self._advance(self.position)
+
+    def next_batch(self) -> Any:
+        batch, self._next = self._next, None
+        return batch
+
+    def reread_leniently(self) -> None:
+        self._next = _LenientBatch(self._current)
+
+    def _advance(self, position: int) -> bool:
+        self._current = b""
+        while self._inflated <= _OWN_BYTES or _Turn.left > 0:
+            if (step := next(self._steps, None)) is None:
+                return False
+            plain, inflated = step
+            self._inflated += inflated
+            _Turn.left -= inflated
+            if plain:
+                batch = _memory_records.MemoryRecords(plain).next_batch()
+                # An earlier piece of a batch would set aiokafka's position back.
+                if not inflated or batch.next_offset > position:
+                    self._current, self._next = plain, batch
+                    return True
+        self.paused = True
+        return False
 
 
-def _next(self: Any) -> Any:
+def _steps_of(data: bytes) -> Iterator[tuple[bytes, int]]:
+    """Each step's plain batch, if it gave one, and how many bytes it inflated."""
+    for batch in batches.each_batch(data):
+        # aiokafka reports a damaged batch before it would inflate it.
+        if not batches.codec_of(batch) or not batches.is_intact(batch):
+            yield batch, 0
+            continue
+        for step in batches.plain_batches(batch):
+            yield (b"", step) if isinstance(step, int) else (step, len(step))
+
+
+def _start_reading(self: Any) -> Any:
+    self._records.position = self.next_fetch_offset
+    return _unpack_records(self)
+
+
+def _next_record(self: Any) -> Any:
     try:
         return next(self._records_iterator)
     except UnicodeDecodeError:
-        self._records.reread_from(self.next_fetch_offset)
+        self._records.reread_leniently()
         self._records_iterator = self._unpack_records()
         return next(self._records_iterator)
     except StopIteration:
@@ -64,6 +123,36 @@ def _next(self: Any) -> Any:
         raise
 
 
+def _getall_in_turns(self: Any, max_records: int | None = None) -> list[Any]:
+    records = self._partition_records
+    found = _getall(self, max_records)
+    if records and getattr(records._records, "paused", False):  # aiokafka took it for the end.
+        records._records.paused = False
+        records._records_iterator = records._unpack_records()
+        self._partition_records = records
+    return found
+
+
+async def _fetched_records_in_turns(self: Any, *args: Any, **options: Any) -> Any:
+    if _Turn.left <= 0:
+        await asyncio.sleep(0)
+        _Turn.left = _TURN_BYTES
+    return await _fetched_records(self, *args, **options)
+
+
+def _wait_unless_paused(self: Any) -> Any:
+    """With no records to give, aiokafka waits for the next fetch. A paused one has more now."""
+    waiter = _create_fetch_waiter(self)
+    if _Turn.left <= 0:
+        _Turn.left = _TURN_BYTES
+        asyncio.get_running_loop().call_soon(self._notify, waiter)
+    return waiter
+
+
 def install() -> None:
     _fetcher.MemoryRecords = _Fetched
-    _fetcher.PartitionRecords.__next__ = _next
+    _fetcher.PartitionRecords._unpack_records = _start_reading
+    _fetcher.PartitionRecords.__next__ = _next_record
+    _fetcher.FetchResult.getall = _getall_in_turns
+    _fetcher.Fetcher.fetched_records = _fetched_records_in_turns
+    _fetcher.Fetcher._create_fetch_waiter = _wait_unless_paused
