@@ -12,7 +12,7 @@ from aiokafka.record import util
 from ..schemas import wire
 from ..schemas.events import MAX_BODY_BYTES
 from ..schemas.plan import CUT_SHORT
-from ..schemas.skimming import sender_fields
+from ..schemas.skimming import MAX_OPTIONS_BYTES, sender_fields
 from .inflating import inflate
 
 _util: Any = util
@@ -20,8 +20,7 @@ _util: Any = util
 _LENGTH, _MAGIC, _CRC, _ATTRIBUTES, _LAST_DELTA, _COUNT, _RECORDS = 8, 16, 17, 21, 23, 57, 61
 _CODEC_BITS = 0x07
 _PLAIN_BYTES = 2**19
-# The largest body, with the largest fields beside it.
-_MAX_RECORD_BYTES = MAX_BODY_BYTES + 2**20
+_MAX_RECORD_BYTES = MAX_BODY_BYTES + MAX_OPTIONS_BYTES
 _HEAD_BYTES = 2**20
 
 

@@ -21,13 +21,13 @@ from .events import MAX_BODY_BYTES, MAX_INPUTS, MAX_NAME_CHARS, Options
 from .fingerprint import Json, canonical, digest
 from .policy import Policy, Sharing, Workload
 from .sharing import decide
+from .skimming import MAX_OPTIONS_BYTES, too_many_options
 from .topics import partition_of
 
 # Answers that are reused for longer than this are kept on disk as well as in memory.
 SHORT_TTL_S = 300
 _MEMO_BYTES = 16 * 2**20
 _PLAN_BYTES = 700
-_MAX_OPTIONS_BYTES = 2**20
 _TERMS_MEMO_BYTES = 2 * 2**20
 # The field that marks what is left of a Kafka record that was too large to inflate.
 CUT_SHORT = "carpool_cut_short"
@@ -132,8 +132,8 @@ class Planner:
         return plan
 
     def _terms(self, raw: bytes) -> Terms:
-        if len(raw) > _MAX_OPTIONS_BYTES:
-            raise Refusal("too_large", "The fields beside the body are over 1 MiB")
+        if len(raw) > MAX_OPTIONS_BYTES:
+            raise too_many_options()
         self._terms_bytes += len(raw)
         if self._terms_bytes > _TERMS_MEMO_BYTES:
             self.terms.cache_clear()
