@@ -47,11 +47,13 @@ async def test_tls(carpool, tenants, tmp_path):
 
 
 async def test_state_is_served_where_allowed_or_where_a_route_has_one_tenant(
-    carpool, provider, tenants
+    carpool, provider, tenants, monkeypatch
 ):
     tenants["bolt"]["routes"] = ["shared"]
-    route = {"base_url": f"{provider.url}/v1"}
-    shared = route | {"models": ["sim-*"], "allow_state": True}
+    for variable in ("OWN_KEY", "SHARED_KEY"):
+        monkeypatch.setenv(variable, variable.lower())
+    route = {"base_url": f"{provider.url}/v1", "api_key_env": "OWN_KEY"}
+    shared = route | {"models": ["sim-*"], "allow_state": True, "api_key_env": "SHARED_KEY"}
     cluster = await carpool(tenants=tenants, routes={"shared": shared, "own": route})
     for model in ("sim-chat", "gpt-4o-mini"):
         await openai_sdk(cluster).responses.create(model=model, input="a", previous_response_id="r")
