@@ -26,10 +26,11 @@ from ..schemas.wire import WireReply
 from .connection import Connection
 from .control import Control
 from .durable import DurableWrites
-from .exchange import BROKEN, Arrival, Exchange, Sent
+from .exchange import BROKEN, NO_ROOM, Arrival, Exchange, Sent
 from .outbox import Outbox
 from .reader import Reader
 from .repeats import Repeats
+from .spool import Spool, SpooledReply, Spools, in_memory, spooled
 from .tasks import end, vital
 
 # The worker's own `expired` should come first, since that is the one in the audit.
@@ -37,8 +38,8 @@ _LATE_S = 0.2
 _KAFKA_DOWN_S = 4
 # Longer than it takes to replace a dead worker.
 NO_WORKER_S = 6 * ALIVE_S
-# A reader that has fallen behind catches up in steps, not by one copy of all that it missed.
-_RUN_CHUNKS = 16
+# Others get a turn after this many inputs. Those that are sent together can share a provider call.
+_PLANNED_AT_ONCE, _SENT_AT_ONCE = 128, 2048
 _EXPIRED = fault("expired", "The deadline passed with no word from a worker")
 _UNAVAILABLE = fault("unavailable", "Kafka is not accepting requests", retry_after_s=2)
 _CLOSED = fault("unavailable", "Carpool is shutting down", retry_after_s=1)
@@ -60,6 +61,8 @@ class Caller:
         self.connection, self._tenants = connection, list(tenants)
         self.name = name or f"client-{secrets.token_hex(6)}"
         self.repeats = repeats
+        # With a bound on these, long answers come as `SpooledReply`, to be read a slice at a time.
+        self.spools = Spools()
         self.outbox, self.control = Outbox(connection), Control(connection)
         self.durable = DurableWrites(connection, self.outbox)
         self._reader = Reader(connection, following=True)
@@ -111,26 +114,54 @@ class Caller:
         """The whole, final reply, errors included. Cancelling this withdraws the request."""
         if plan.inputs and not plan.terms.ticket:
             replies = await self.call_inputs(plan, request_id, trace)
-            return embeddings.gather(plan, replies) if isinstance(replies, list) else replies
+            return await self._gather(plan, replies) if isinstance(replies, list) else replies
         if self.repeats and (reply := self.repeats.find(plan, self.name, request_id, trace)):
             return reply
-        exchange = Exchange(1)
+        exchange = Exchange(1, self.spools)
         self._send(exchange, 0, request_id, plan, trace)
         await self._complete(exchange, [request_id], plan.terms.timeout_s)
-        return exchange.failure or _all(exchange)[0]
+        return self._handed_over(exchange.failure or _all(exchange)[0])
+
+    def _handed_over(self, reply: WireReply) -> WireReply:
+        return reply if self.spools.bounded else in_memory(reply)
+
+    async def _gather(self, plan: Plan, replies: list[WireReply]) -> WireReply:
+        if len(replies) == 1:
+            return embeddings.gather(plan, replies)
+        body = Spool(self.spools)
+        steps = embeddings.gather_in_steps(plan, replies, body.append)
+        try:
+            while True:
+                next(steps)
+                await asyncio.sleep(0)
+        except StopIteration as end:
+            reply: WireReply = end.value
+        except OSError:
+            reply = wire.failure(NO_ROOM)
+        return reply if reply.error else self._handed_over(spooled(reply, body, size=body.size))
 
     async def call_inputs(
         self, plan: Plan, request_id: str, trace: str = ""
     ) -> list[WireReply] | WireReply:
         """Each input's reply, for `embeddings.vector_of`, or else the first failure."""
-        plans = embeddings.input_plans(self.planner, plan)
+        plans: list[Plan] = []
+        for each in embeddings.plan_inputs(self.planner, plan):
+            plans.append(each)
+            if len(plans) % _PLANNED_AT_ONCE == 0:
+                await asyncio.sleep(0)
         ids = [embeddings.input_id(request_id, n, len(plans)) for n in range(len(plans))]
-        exchange = Exchange(len(plans))
-        for index, (input_id, each) in enumerate(zip(ids, plans, strict=True)):
-            if self.repeats and (reply := self.repeats.find(each, self.name, input_id, trace)):
-                exchange.add(index, Arrival(reply))
-            else:
-                self._send(exchange, index, input_id, each, trace)
+        exchange = Exchange(len(plans), self.spools)
+        try:
+            for index, (input_id, each) in enumerate(zip(ids, plans, strict=True)):
+                if index and index % _SENT_AT_ONCE == 0:
+                    await asyncio.sleep(0)
+                if self.repeats and (reply := self.repeats.find(each, self.name, input_id, trace)):
+                    exchange.add(index, Arrival(reply))
+                else:
+                    self._send(exchange, index, input_id, each, trace)
+        except asyncio.CancelledError:
+            self._withdraw(ids)
+            raise
         await self._complete(exchange, ids, plan.terms.timeout_s)
         if not exchange.failure and embeddings.straddle(plans, _all(exchange)):
             return wire.failure(embeddings.UNSETTLED, plan.fingerprint)
@@ -141,16 +172,16 @@ class Caller:
     ) -> AsyncGenerator[tuple[WireReply, bytes]]:
         """A stream's bytes as they come, each run with the first reply. A failure comes last."""
         if self.repeats and (reply := self.repeats.find(plan, self.name, request_id, trace)):
-            yield reply, reply.content
+            reply = self.spools.stow(reply)
+            for run in reply.slices() if isinstance(reply, SpooledReply) else [reply.content]:
+                yield reply, run
             return
-        exchange, loop = Exchange(1, streamed=True), asyncio.get_running_loop()
+        exchange, loop = Exchange(1, self.spools, streamed=True), asyncio.get_running_loop()
         self._send(exchange, 0, request_id, plan, trace)
         timer = loop.call_later(plan.terms.timeout_s + _LATE_S, exchange.fail, _EXPIRED)
         try:
-            while exchange.chunks or not exchange.over:
-                if exchange.chunks and exchange.first:
-                    run = b"".join(exchange.chunks[:_RUN_CHUNKS])
-                    del exchange.chunks[:_RUN_CHUNKS]
+            while (run := exchange.next_run()) or not exchange.over:
+                if run and exchange.first:
                     yield exchange.first, run
                 else:
                     exchange.wake = loop.create_future()
@@ -178,14 +209,14 @@ class Caller:
 
     async def ask_job(self, options: bytes, request_id: str) -> WireReply:
         """Poll or cancel a job. Raises Refusal if the options are invalid."""
-        planner, exchange = self.planner, Exchange(1)
+        planner, exchange = self.planner, Exchange(1, self.spools)
         terms = planner.terms(options)
         partition = partition_of(terms.ticket, planner.policy.partitions)
         self._sent[request_id] = Sent(exchange, 0, partition, None)
         self._command(partition, options, request_id)
         exchange.round = self.outbox.next_round
         await self._complete(exchange, [request_id], terms.timeout_s)
-        return exchange.failure or _all(exchange)[0]
+        return self._handed_over(exchange.failure or _all(exchange)[0])
 
     def _send(
         self, exchange: Exchange, index: int, request_id: str, plan: Plan, trace: str

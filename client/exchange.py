@@ -4,51 +4,97 @@ from __future__ import annotations
 
 import asyncio
 
+import msgspec
+
 from ..schemas import wire
 from ..schemas.errors import Fault, fault
 from ..schemas.plan import Plan
-from ..schemas.wire import Parts, WireReply
+from ..schemas.wire import WireReply
+from .spool import SLICE_BYTES, Spool, Spools, in_memory, spooled
 
 BROKEN = fault("stream_broken", "The answer broke off, because its worker or provider was lost")
+NO_ROOM = fault(
+    "unavailable", "The answer fits neither in memory nor in the temporary folder", retry_after_s=5
+)
+# The vectors of a call with more inputs than this go to a spool.
+_FEW_INPUTS = 8
 
 
 class Arrival:
     """One reply, which may be for many requests. They share its bytes, however many there are."""
 
-    __slots__ = ("content", "reply", "whole")
+    __slots__ = ("_content", "_written", "reply", "whole")
 
     def __init__(self, reply: WireReply) -> None:
         self.reply = reply
-        self.content: bytes | None = None
         self.whole = None if reply.at or reply.status == "part" else reply
+        self._content: bytes | None = None
+        self._written: dict[tuple[Spool, int], tuple[Spool, int]] | None = None
 
-    def add_to(self, parts: Parts) -> bytes | None:
-        self.content = self.content or self.reply.content
-        return parts.add(self.reply, self.content)
+    def write_to(self, spool: Spool, size: int) -> tuple[Spool, int]:
+        """Add what is new to a reader with `size` bytes of a spool. Gives what it then has."""
+        if self._content is None or self._written is None:
+            self._content, self._written = self.reply.content, {}
+        if (result := self._written.get((spool, size))) is None:
+            new = self._content[size - self.reply.at :]
+            result = self._written[spool, size] = spool.holding(size, new), size + len(new)
+        return result
+
+
+class Text:
+    """The parts of one request's reply so far, without repeats, and all from one attempt."""
+
+    __slots__ = ("attempt", "size", "spool")
+
+    def __init__(self, attempt: str | None, spools: Spools) -> None:
+        self.attempt = attempt
+        self.spool = spools.for_attempt(attempt)
+        self.size = 0  # Others may have put more in the spool.
 
 
 class Exchange:
-    __slots__ = ("chunks", "failure", "first", "missing", "parts", "replies", "round", "wake")
+    __slots__ = (
+        *("_handed_on", "_spools", "_streamed", "_texts", "_vectors"),
+        *("failure", "first", "missing", "replies", "round", "wake"),
+    )
 
-    def __init__(self, count: int, streamed: bool = False) -> None:
+    def __init__(self, count: int, spools: Spools, streamed: bool = False) -> None:
         self.replies: list[WireReply | None] = [None] * count
         self.missing = count
         self.failure: WireReply | None = None
-        self.parts: dict[int, Parts] = {}
-        self.first: WireReply | None = None  # Of a stream.
-        self.chunks: list[bytes] | None = [] if streamed else None  # Not yet handed on.
+        self.first: WireReply | None = None  # Of a stream, without its text.
         self.round = 0  # Of the outbox.
         self.wake: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._spools, self._streamed = spools, streamed
+        self._texts: dict[int, Text] = {}
+        self._handed_on = 0  # Bytes of a stream.
+        self._vectors = Spool(spools) if count > _FEW_INPUTS and spools.bounded else None
 
     @property
     def over(self) -> bool:
         return not self.missing or self.failure is not None
 
+    def next_run(self) -> bytes:
+        """The next bytes of a stream, or none if no more have come."""
+        text = self._texts.get(0)
+        if text is None or text.size == self._handed_on:
+            return b""
+        run = text.spool.read(self._handed_on, min(SLICE_BYTES, text.size - self._handed_on))
+        self._handed_on += len(run)
+        return run
+
     def add(self, index: int, arrival: Arrival) -> bool:
         """Take a reply. Whether it was the request's last."""
         reply = arrival.whole
-        if reply is None or (self.chunks is not None and not reply.error):
-            reply = self._add_part(index, arrival)
+        try:
+            if reply is None or (self._streamed and not reply.error):
+                reply = self._add_part(index, arrival)
+            elif self._vectors and not reply.error:
+                start = self._vectors.size
+                self._vectors.append(reply.content)
+                reply = spooled(reply, self._vectors, start=start, size=self._vectors.size - start)
+        except OSError:
+            reply = self.fail(NO_ROOM)
         if reply is None:
             return False
         self.replies[index] = reply
@@ -60,20 +106,29 @@ class Exchange:
         return True
 
     def _add_part(self, index: int, arrival: Arrival) -> WireReply | None:
-        reply, parts = arrival.reply, self.parts.setdefault(index, Parts())
-        if self.chunks is not None and not parts.follows(reply):
-            return self.fail(BROKEN)
-        new = arrival.add_to(parts)
-        if new and self.chunks is not None and not self.failure:
-            self.first = self.first or reply
-            self.chunks.append(new)
+        if self.failure:
+            return None
+        reply, text = arrival.reply, self._texts.get(index)
+        if text is None or text.attempt != reply.attempt:
+            if self._streamed and text and text.size:
+                return self.fail(BROKEN)
+            if reply.at:
+                return None if reply.status == "part" else self.fail(BROKEN)
+            text = self._texts[index] = Text(reply.attempt, self._spools)
+        if reply.at > text.size:  # Something before it is missing, and may yet be sent again.
+            return None if reply.status == "part" else self.fail(BROKEN)
+        text.spool, text.size = arrival.write_to(text.spool, text.size)
+        if self._streamed and text.size:
+            self.first = self.first or msgspec.structs.replace(reply, text="", body=wire.NO_BODY)
             self._notify()
         if reply.status == "part":
             return None
-        if new is None:
-            return self.fail(BROKEN)
-        arrival.whole = arrival.whole or parts.whole(reply)
-        return arrival.whole
+        is_text = reply.text is not None and reply.content_type != "application/json"
+        whole = spooled(reply, text.spool, size=text.size, is_text=is_text)
+        if reply.error:
+            whole = arrival.whole or in_memory(whole)
+        arrival.whole = arrival.whole or whole
+        return whole
 
     def fail(self, why: Fault) -> None:
         self._fail_with(wire.failure(why))

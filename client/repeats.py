@@ -13,6 +13,7 @@ from ..schemas.control import Cluster, Message, Purge, Replaced
 from ..schemas.errors import Fault
 from ..schemas.plan import Plan
 from ..schemas.wire import WireReply
+from .spool import SpooledReply
 
 
 class Repeats:
@@ -20,8 +21,10 @@ class Repeats:
 
     def __init__(self, max_bytes: int, observe: Callable[[AuditRecord], None]) -> None:
         self._cache = Cache(max_bytes)
+        self._max_answer_bytes = max_bytes // 8
         self._trail = Trail()
         self._cluster = Cluster()  # Only for its purges.
+        self._purged_at = 0.0
         self._observe = observe
 
     def find(self, plan: Plan, caller: str, request_id: str, trace: str) -> WireReply | None:
@@ -30,6 +33,10 @@ class Repeats:
             return None
         answer, now = entry.answer, time.time()
         if not answer.fresh(now, plan.ttl_s):
+            return None
+        # A purge is applied answer by answer, since a sweep of the cache would hold up everyone.
+        if answer.at <= self._purged_at and self._cluster.purged(answer):
+            self._cache.remove(plan.fingerprint)
             return None
         outcome = Outcome(
             caller, request_id, "cached", -1, options.key_name, plan.shape, trace, options.rendered
@@ -45,6 +52,8 @@ class Repeats:
         if plan.kept and plan.batch:  # A corpus would only flush the cache.
             return
         if known and known.answer.at >= (reply.answered_at or 0):
+            return
+        if isinstance(reply, SpooledReply) and reply.size > self._max_answer_bytes:
             return
         answer = from_reply(reply)
         if plan.batch:
@@ -64,7 +73,7 @@ class Repeats:
     def hear(self, message: Message) -> None:
         if isinstance(message, Purge):
             self._cluster.apply(message, message.at)
-            self._cache.drop(message.covers)
+            self._purged_at = max(self._purged_at, message.at)
         elif isinstance(message, Replaced):
             self._cache.remove(message.fingerprint)
 

@@ -33,6 +33,8 @@ _AZURE = re.compile(r"/openai(?:/v1|/deployments/([^/]+))?(/.+)")
 _WEBHOOKS = "/webhooks/"
 _BALANCE = "/api/client/balance"
 _ALSO_SERVED = f"/v1/models, /model, {JOBS}{{id}}, {_WEBHOOKS}{{name}}, {_BALANCE}"
+# Python and its libraries, Kafka's buffers, and the one body that is being parsed.
+_PROGRAM_MB = 160
 _INTERNAL = fault("internal", "The gateway failed. Its log has the reason.")
 
 
@@ -46,11 +48,13 @@ class Gateway:
     ) -> None:
         self._settings = settings
         self.access = Access(settings)
-        memory = settings.gateway.memory_mb << 20
+        memory_mb = settings.gateway.memory_mb
+        memory = max(memory_mb - _PROGRAM_MB, min(memory_mb, _PROGRAM_MB // 2)) << 20
         self.budget = Budget(memory * 7 // 8, settings.gateway.body_timeout_s)
         self._repeats = Repeats(memory // 8, observe)
         name = f"gateway-{secrets.token_hex(6)}"
         self.caller = new_caller(connection, settings.all_tenants, name, self._repeats)
+        self.caller.spools = self.budget.spools
         self._calls = Calls(settings, self.caller)
         self._webhooks = Webhooks(settings, self.caller)
         self._dashboard = Dashboard(settings, self.caller, self.access)

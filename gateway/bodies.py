@@ -9,6 +9,7 @@ from aiohttp import ClientPayloadError
 from aiohttp.http import HttpProcessingError
 from aiohttp.web import BaseRequest, RequestPayloadError
 
+from ..client.spool import Spools
 from ..schemas.errors import Refusal
 from ..schemas.events import MAX_BODY_BYTES
 
@@ -18,11 +19,16 @@ _REQUEST_BYTES = 16_000
 
 
 class Budget:
-    """The memory of the requests in progress."""
+    """The memory of the requests in progress, and of the answers that wait to be read."""
 
     def __init__(self, max_bytes: int, timeout_s: float) -> None:
         self.max_bytes, self.timeout_s = max_bytes, timeout_s
-        self.used = 0
+        self.spools = Spools(max_bytes // 8)
+        self.held = 0
+
+    @property
+    def used(self) -> int:
+        return self.held + self.spools.used
 
 
 class Hold:
@@ -33,16 +39,25 @@ class Hold:
     def __init__(self, budget: Budget) -> None:
         self._budget, self._size = budget, 0
 
+    @property
+    def timeout_s(self) -> float:
+        return self._budget.timeout_s
+
     def take(self, size: int) -> None:
         budget = self._budget
         # One request alone is always let in, or a small setting would refuse it for ever.
-        if budget.used + size > budget.max_bytes and budget.used > self._size:
+        if budget.held + budget.spools.used + size > budget.max_bytes and budget.held > self._size:
             raise Refusal("unavailable", "The gateway is at its memory limit", retry_after_s=1)
-        budget.used += size
+        budget.held += size
+        self._size += size
+
+    def add(self, size: int) -> None:
+        """Count memory that it is too late to refuse. New requests make room for it."""
+        self._budget.held += size
         self._size += size
 
     def release(self) -> None:
-        self._budget.used -= self._size
+        self._budget.held -= self._size
 
     async def read(self, request: BaseRequest, max_bytes: int = MAX_BODY_BYTES) -> bytes:
         _check_size(request.content_length or 0, max_bytes)

@@ -12,9 +12,11 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
 from aiohttp import web
 
 from ..client.caller import NO_WORKER_S, Caller, new_id
+from ..client.spool import SpooledReply, in_memory
 from ..schemas import fingerprint, prompts, wire
 from ..schemas.dialects import DIALECTS
 from ..schemas.dialects.base import Dialect
@@ -25,11 +27,12 @@ from ..schemas.wire import WireReply
 from . import headers
 from .access import Identity
 from .bodies import Hold
-from .responses import json_response, reply_headers, respond, respond_streaming
+from .responses import json_response, respond, respond_spooled, respond_streaming
 
 JOBS = "/v1/jobs/"
 _ASKS_FOR_STREAM = re.compile(rb'"stream"\s*:\s*true')
-_VECTOR_BYTES = 24_000
+# An input's own plan, request and reply. Its vector is in a spool.
+_INPUT_BYTES = 4000
 
 
 @dataclass(slots=True)
@@ -79,12 +82,14 @@ class Calls:
         if plan.terms.options.job:
             return await self._begin_job(incoming, plan)
         if not plan.stream:
-            reply = await caller.call(plan, incoming.id, incoming.trace)
-            return respond(reply, incoming.dialect, incoming.id)
+            reply = caller.spools.stow(await caller.call(plan, incoming.id, incoming.trace))
+            return await _send(incoming, reply)
         runs = caller.stream(plan, incoming.id, incoming.trace)
-        return await respond_streaming(request, runs, incoming.dialect, incoming.id, as_array)
+        return await respond_streaming(
+            request, incoming.hold, runs, incoming.dialect, incoming.id, as_array
+        )
 
-    async def question(self, incoming: Incoming, identity: Identity) -> web.Response:
+    async def question(self, incoming: Incoming, identity: Identity) -> web.StreamResponse:
         request, planner = incoming.request, self._caller.planner
         body = await incoming.hold.read(request)
         question = prompts.read_question(body.removeprefix(codecs.BOM_UTF8))
@@ -93,16 +98,15 @@ class Calls:
         plan = prompts.plan_question(planner, question, options | {"job": None, "headers": None})
         self._admit(incoming, plan)
         reply = await self._caller.call(plan, incoming.id, incoming.trace)
-        if reply.error:
-            return respond(reply, incoming.dialect, incoming.id)
-        plain = {"content-type": "text/plain; charset=utf-8", "x-content-type-options": "nosniff"}
-        text = prompts.answer_text(plan, reply.content)
-        return web.Response(body=text.encode(), headers=reply_headers(reply, incoming.id) | plain)
+        if not reply.error:
+            reply = _as_plain_text(plan, reply)
+        reply = self._caller.spools.stow(reply)
+        return await _send(incoming, reply)
 
     def _admit(self, incoming: Incoming, plan: Plan) -> None:
         incoming.plan = plan
         if plan.inputs:
-            incoming.hold.take(plan.inputs * _VECTOR_BYTES)
+            incoming.hold.take(plan.inputs * _INPUT_BYTES)
         if (now := time.time()) > self._checked_at + 0.25:
             self._check_workers(now)
         if plan.terms.options.job:
@@ -134,18 +138,32 @@ class Calls:
                         raise Refusal("idempotency_conflict", why)
         return _pending(job, incoming.id, {"preference-applied": "respond-async"})
 
-    async def job(self, incoming: Incoming, identity: Identity, job: str) -> web.Response:
+    async def job(self, incoming: Incoming, identity: Identity, job: str) -> web.StreamResponse:
         kind = "cancel" if incoming.request.method == "DELETE" else "poll"
         reply = await self._ask(identity.tenant, kind, job, incoming.id)
         if reply.status == "pending":
             return _pending(job, incoming.id, {})
         if kind == "cancel" and reply.status == "cancelled":
             return json_response({"id": job, "status": "cancelled"})
-        return respond(reply, incoming.dialect, incoming.id)
+        reply = self._caller.spools.stow(reply)
+        return await _send(incoming, reply)
 
     async def _ask(self, tenant: str, kind: str, job: str, request_id: str) -> WireReply:
         options = {"kind": kind, "tenant": tenant, "job": job, "timeout_s": 30}
         return await self._caller.ask_job(wire.write_options(options), request_id)
+
+
+async def _send(incoming: Incoming, reply: WireReply) -> web.StreamResponse:
+    """Stow the reply first, and keep no other hold on its bytes: the caller may never read them."""
+    if isinstance(reply, SpooledReply):
+        return await respond_spooled(incoming.request, incoming.hold, reply, incoming.id)
+    return respond(reply, incoming.dialect, incoming.id)
+
+
+def _as_plain_text(plan: Plan, reply: WireReply) -> WireReply:
+    whole = in_memory(reply)
+    text, content_type = prompts.answer_text(plan, whole.content), "text/plain; charset=utf-8"
+    return msgspec.structs.replace(whole, body=wire.NO_BODY, text=text, content_type=content_type)
 
 
 def _pending(job: str, request_id: str, more: dict[str, str]) -> web.Response:

@@ -9,14 +9,16 @@ from contextlib import aclosing, suppress
 
 from aiohttp import web
 
+from ..client.spool import SpooledReply
 from ..schemas import sse, wire
 from ..schemas.answer import STREAM
 from ..schemas.dialects.base import Dialect, error_in
+from ..schemas.errors import Refusal
 from ..schemas.wire import WireReply
+from .bodies import Hold
+from .sending import Sender
 
 _JSON = "application/json"
-# A socket's buffer copies what it cannot send yet, and one answer may be going to many callers.
-_SLICE_BYTES = 2**18
 # Carpool has already retried everything else, and an SDK's retries would multiply ours.
 _WORTH_RETRYING = ("shed", "unavailable", "request_timeout")
 
@@ -48,34 +50,55 @@ def reply_headers(reply: WireReply, request_id: str) -> dict[str, str]:
 
 
 def respond(reply: WireReply, dialect: Dialect, request_id: str) -> web.Response:
-    headers, status = reply_headers(reply, request_id), reply.http_status or 200
-    if len(reply.body) > _SLICE_BYTES:
-        headers["content-length"] = str(len(reply.body))
-        return web.Response(status=status, body=_slices(memoryview(reply.body)), headers=headers)
     body = reply.content
     if reply.error and not body:
-        body = wire.encode(dialect.error(reply.error))
-    elif reply.content_type:
+        body, headers = wire.encode(dialect.error(reply.error)), reply_headers(reply, request_id)
+    else:
+        headers = _content_headers(reply, request_id)
+    return web.Response(status=reply.http_status or 200, body=body, headers=headers)
+
+
+def _content_headers(reply: WireReply, request_id: str) -> dict[str, str]:
+    headers = reply_headers(reply, request_id)
+    if reply.content_type:
         # A provider's error page must not run as a page of the gateway's.
-        headers |= {"content-type": reply.content_type, "content-security-policy": "sandbox"}
-    return web.Response(status=status, body=body, headers=headers)
+        headers["content-type"] = reply.content_type
+        headers |= {"content-security-policy": "sandbox", "x-content-type-options": "nosniff"}
+    return headers
 
 
-async def _slices(body: memoryview) -> AsyncGenerator[memoryview]:
-    for at in range(0, len(body), _SLICE_BYTES):
-        yield body[at : at + _SLICE_BYTES]
+async def respond_spooled(
+    request: web.BaseRequest, hold: Hold, reply: SpooledReply, request_id: str
+) -> web.StreamResponse:
+    sender = Sender(request, hold)
+    response = sender.response
+    response.set_status(reply.http_status or 200)
+    response.headers.update(_content_headers(reply, request_id))
+    response.content_length = reply.size
+    with suppress(ConnectionError):
+        for piece in reply.slices():
+            await sender.write(piece)
+        await sender.finish()
+    return response
 
 
 async def respond_streaming(
     request: web.BaseRequest,
+    hold: Hold,
     runs: AsyncGenerator[tuple[WireReply, bytes]],
     dialect: Dialect,
     request_id: str,
     as_array: bool,
 ) -> web.StreamResponse:
-    response, array = web.StreamResponse(), sse.Array() if as_array else None
+    sender, array = Sender(request, hold), _HeldArray(hold) if as_array else None
+    response = sender.response
     async with aclosing(runs):
         async for reply, chunk in runs:
+            if array and not reply.error:
+                try:
+                    chunk = array.feed(chunk)
+                except Refusal as refusal:
+                    reply = wire.failure(refusal.fault)
             if not response.prepared:
                 if reply.error:
                     return respond(reply, dialect, request_id)
@@ -84,11 +107,9 @@ async def respond_streaming(
                 response.headers.update({"cache-control": "no-cache", "x-accel-buffering": "no"})
             if reply.error:
                 chunk = error_event(reply, dialect)
-            if array:
-                chunk = array.feed(chunk)
+                chunk = array.end_with(chunk) if array else chunk
             try:
-                await response.prepare(request)
-                await response.write(chunk)
+                await sender.write(chunk)
             except ConnectionError:
                 return response
             if reply.error and request.transport:
@@ -96,8 +117,31 @@ async def respond_streaming(
                 request.transport.close()
                 return response
     with suppress(ConnectionError):
-        await response.write_eof(array.END if array else b"")
+        await sender.finish(sse.Array.END if array else b"")
     return response
+
+
+class _HeldArray:
+    """Each reader of an array holds a whole event at a time, which may be a large image."""
+
+    _COPIES = 3
+
+    def __init__(self, hold: Hold) -> None:
+        self._hold, self._array = hold, sse.Array()
+        self._unfinished = self._held = 0
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Raises Refusal at the gateway's memory limit."""
+        self._unfinished += len(chunk)
+        if self._unfinished > self._held:
+            self._hold.take(self._COPIES * (self._unfinished - self._held))
+            self._held = self._unfinished
+        if items := self._array.feed(chunk):
+            self._unfinished = len(chunk)
+        return items
+
+    def end_with(self, event: bytes) -> bytes:
+        return self._array.feed(event)
 
 
 def error_event(reply: WireReply, dialect: Dialect) -> bytes:

@@ -83,7 +83,7 @@ def _render_row(endpoint: Embedding, shape: str, index: int, packed: bytes) -> b
 
 
 def vector_of(reply: WireReply) -> Vector:
-    return _read_vector(reply.body)
+    return _read_vector(reply.content)
 
 
 def summarise(plan: Plan, replies: Sequence[WireReply]) -> WireReply:
@@ -155,9 +155,10 @@ def gather_in_steps(
     widths: list[int] = []
     tokens = 0
     for step in _steps(replies):
+        if widths:
+            yield
         widths += [len(vector.packed) for _, vector in step]
         tokens += sum(vector.tokens for _, vector in step)
-        yield
     if not _widths_agree(plan, widths):
         return failure(MIXED, plan.fingerprint)
 

@@ -257,12 +257,14 @@ class Gateway(Section):
     tls_cert_file: Path | None = Field(default=None, description="Serve HTTPS with this.")
     tls_key_file: Path | None = Field(default=None, description="That certificate's key.")
     memory_mb: Count = Field(
-        default=512, description="For requests in progress and the cache. Past it, 503."
+        default=512, description="For the whole process. Requests past it get 503."
     )
     max_backlog: Count = Field(
         default=100_000, description="Shed a lane's requests when this many wait in Kafka."
     )
-    body_timeout_s: Positive = Field(default=60, description="For a request's body to arrive.")
+    body_timeout_s: Positive = Field(
+        default=60, description="For a body to arrive, and for a caller to go on reading."
+    )
 
 
 class Settings(BaseSettings):
