@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Generic
 
 import msgspec
 import structlog
 
+from ..schemas import fingerprint
 from ..schemas.answer import Answer, failed
 from ..schemas.audit import Attempt
+from ..schemas.dialects.base import Generation, Reading
 from ..schemas.errors import fault
-from . import batches
+from ..schemas.transcript import Transcript
+from . import acting, batches
 from .call import Call, Owner, Result, Suspects, Usage
+from .checkers import Checkers
+from .contracts import violation
+from .memory import AnswerMemory
 from .provider import Provider
 from .queue import C
 from .quotas import Gate
+from .reception import Reception
 from .spending import ASSUMED_OUTPUT_TOKENS, Bill
 
 log = structlog.get_logger()
@@ -30,7 +37,7 @@ _MAX_RECORDED = 20
 
 
 class Run(Generic[C]):
-    """From its creation until `end`, it counts against its quota and holds its bill."""
+    """From its creation until `settle`, it counts against its quota and holds its bill."""
 
     def __init__(
         self, id: str, gate: Gate[C], calls: list[C], bill: Bill | None, now: float
@@ -48,6 +55,8 @@ class Run(Generic[C]):
         self._charged = gate.quota.expected_tokens(self._estimate)
         self._events = 0  # Of a stream.
         self._usd = 0.0
+        self._reception: Reception | None = None
+        self.settled = False
         gate.quota.start(id, self._charged, now)
         gate.batches += bool(self.plans[0].batch)
         if bill:
@@ -55,29 +64,68 @@ class Run(Generic[C]):
             answer = max(self._estimate - prompt, ASSUMED_OUTPUT_TOKENS)
             bill.hold((prompt, 0 if self.plans[0].batch else answer))
 
-    async def make(self, provider: Provider, owner: Owner[C]) -> Result:
+    async def make(
+        self,
+        provider: Provider,
+        owner: Owner[C],
+        memory: AnswerMemory,
+        checkers: Checkers,
+        on_received: Callable[[Run[C], Result], None],
+    ) -> Result:
+        """`on_received` is called once the provider is done, since the rest may have to wait."""
         call, attempt = self.calls[0], self.attempt
 
-        def emit(data: bytes) -> None:
-            call.streamed = True
+        def emit(data: bytes, transcript: Transcript) -> None:
+            call.streamed, call.transcript = True, transcript
             self._events += data.count(b"data:")
             owner.on_part(call, attempt.id, data)
 
+        reception = self._reception = Reception(memory, emit)
         try:
             if call.plan.batch:
-                return await provider.embed(self.plans, call.trace)
-            if not call.plan.acts or await owner.before_acting(call):
-                return await provider.generate(call.plan, attempt.model, call.trace, emit)
-            why = "The worker lost its partition before the call"
-            return Result("unsent", failed(fault("unavailable", why)))
+                result = await provider.embed(self.plans, call.trace, reception)
+            elif not call.plan.acts or await owner.before_acting(call):
+                result = await provider.generate(call.plan, attempt.model, call.trace, reception)
+            else:
+                why = "The worker lost its partition before the call"
+                return Result("unsent", failed(fault("unavailable", why)))
+            on_received(self, result)
+            if reception.unchecked:
+                await self._check(result, reception.unchecked, checkers)
+                reception.unchecked = None
+            await _make_ready(result, reception)
         except Exception:
             # One strange request must not hang its waiters, nor stop the worker over and over.
             log.exception("an attempt failed inside Carpool", flight=call.id)
-            return Result("rejected", failed(fault("internal", "The call failed in Carpool")))
+            result = Result("rejected", failed(fault("internal", "The call failed in Carpool")))
+        if call.plan.acts or reception.tool_ran:
+            acting.make_final(
+                result,
+                declared=call.plan.acts,
+                accepted=reception.accepted,
+                stream=call.plan.stream,
+            )
+        return result
 
-    def end(self, result: Result | None, now: float) -> None:
-        """`result` is None if the attempt was cancelled."""
+    async def _check(self, result: Result, reading: Reading, checkers: Checkers) -> None:
+        plan, answer = self.plans[0], result.answer
+        assert isinstance(plan.target.endpoint, Generation)
+        try:
+            contract = plan.target.endpoint.contract(fingerprint.parse(plan.body))
+            problem = await violation(contract, reading, checkers, plan.lane.tenant)
+        except RecursionError:
+            problem = None
+        result.checked = problem is not None
+        if problem is None:
+            answer.reusable = False
+        elif problem:
+            result.kind, result.answer = "violated", failed(fault("contract_violation", problem))
+            result.answer.tokens_in, result.answer.tokens_out = answer.tokens_in, answer.tokens_out
+
+    def settle(self, result: Result | None, now: float) -> None:
+        """Give back its place in the quota, and pay. `result` is None if it was cancelled."""
         quota, attempt = self.gate.quota, self.attempt
+        self.settled = True
         self.gate.batches -= bool(self.plans[0].batch)
         usage = self._usage(result)
         used = sum(usage) if usage else 0
@@ -87,10 +135,23 @@ class Run(Generic[C]):
         if self._bill:
             self._usd = self._bill.settle(usage)
         attempt.took_s = now - attempt.at
-        if result:
-            attempt.status, attempt.result = result.status, self._search(result) or result.kind
-        else:
+
+    def end(self, result: Result | None) -> None:
+        """Record how the attempt ended, once it is settled."""
+        attempt = self.attempt
+        if result is None:
             attempt.result = "cancelled"
+        elif result.may_have_acted and result.kind != "violated":
+            # The journal and `dlq redrive` take a refusal as proof that nothing ran.
+            attempt.status, attempt.result = result.status, "failed"
+        else:
+            attempt.status, attempt.result = result.status, self._search(result) or result.kind
+
+    def release(self) -> None:
+        """Give back its memory, once its answers have been handed on."""
+        if reception := self._reception:
+            reception.memory.release(reception)
+        self._reception = self.calls[0].transcript = None
 
     def _prompt_tokens(self) -> int:
         """The estimate, without the cap on the answer."""
@@ -150,6 +211,19 @@ class Run(Generic[C]):
                     own.tokens_in, own.tokens_out = answer.tokens_in, answer.tokens_out
             _record(call, own)
             yield call, own, answer
+
+
+async def _make_ready(result: Result, reception: Reception) -> None:
+    """Wait until there is room to send the answer on, and only then unpack a stream's text."""
+    answer, transcript = result.answer, None if result.answer.error else reception.transcript
+    if transcript is not None:
+        size = len(transcript) + len(reception.ending)
+    else:
+        size = sum(len(each.body) for each in result.vectors or (answer,))
+    if room := reception.memory.room_to_send(reception, size):
+        await room
+    if transcript is not None:
+        answer.body = transcript.read(reception.ending)
 
 
 def _record(call: Call, attempt: Attempt) -> None:

@@ -12,6 +12,7 @@ from ..schemas.answer import Answer
 from ..schemas.audit import Attempt
 from ..schemas.errors import Fault
 from ..schemas.plan import Plan
+from ..schemas.transcript import Transcript
 
 Kind = Literal[
     "answered",
@@ -42,6 +43,7 @@ class Result:
     wait_s: float | None = None
     headers: Mapping[str, str] | None = None
     checked: bool = False  # There was a contract to check.
+    may_have_acted: bool = False  # It failed, but state may have changed, whatever `kind` says.
     vectors: list[Answer] | None = None
     written: int = 0  # Characters of answer, to guess from if the provider reports no usage.
 
@@ -71,6 +73,7 @@ class Call:
     route: str = ""  # Of its latest attempt.
     ready_at: float = 0
     streamed: bool = False  # Callers have seen part of it, so it cannot be tried again.
+    transcript: Transcript | None = None  # Of the running attempt, up to its latest part.
     group: object = None  # Set while it may go out only with part of a refused batch.
     suspects: Suspects | None = None
     validation: str = ""

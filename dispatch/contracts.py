@@ -2,54 +2,60 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Iterator
 
-import jsonschema_rs
 import msgspec
 
 from ..schemas.dialects.base import Contract, Reading
 from ..schemas.fingerprint import Json
+from .checkers import Checkers
+from .schema_check import Check, problems
+from .schema_cost import weight
+
+# A schema's weight times its text's length. Up to this, a check takes milliseconds at worst.
+_MAX_COST_ON_THE_LOOP = 500_000
+# Compiling a schema costs about as much as checking a text of this length.
+_COMPILING = 200
+# More than this would not fit in a checker's memory once it is parsed.
+_MAX_CHECKED_BYTES = 8 * 2**20
+_skim = msgspec.json.Decoder(msgspec.Raw).decode
 
 
-def violation(contract: Contract, reading: Reading) -> str:
-    """What is wrong, if anything. It goes to audit, so it quotes nothing of the answer."""
+async def violation(
+    contract: Contract, reading: Reading, checkers: Checkers, tenant: str
+) -> str | None:
+    """What is wrong, or "" if nothing is. None if it could not be checked.
+
+    It goes to audit, so it quotes nothing of the answer.
+    """
+    if contract.tools and any(name not in contract.tools for name, _ in reading.calls.values()):
+        return "The model called a tool that was not offered"
+    checks: list[Check] = []
+    cost = size = 0
+    for subject, text, schema in _parts(contract, reading):
+        try:
+            _skim(text)
+        except (msgspec.DecodeError, RecursionError):
+            return f"{subject} are not JSON"
+        if schema and size <= _MAX_CHECKED_BYTES:
+            checks.append(check := Check(subject, text, schema=msgspec.json.encode(schema)))
+            cost += weight(check.schema) * (_COMPILING + len(text))
+            size += len(check.schema) + len(text)
+    if size > _MAX_CHECKED_BYTES:
+        return None
+    if cost > _MAX_COST_ON_THE_LOOP:
+        return await checkers.problem(tenant, checks)
+    try:
+        return ["", *problems(checks)][-1]
+    except (ValueError, RecursionError):
+        return None
+
+
+def _parts(contract: Contract, reading: Reading) -> Iterator[tuple[str, str, Json | None]]:
+    """Each text that must be JSON: what it is, the text, and its schema."""
     for name, arguments in reading.calls.values():
-        if contract.tools and name not in contract.tools:
-            return "The model called a tool that was not offered"
         # Some servers give no arguments at all to a function that takes none.
-        if problem := _problem(arguments or "{}", contract.tools.get(name)):
-            return f"The arguments of a tool call {problem}"
+        yield "The arguments of a tool call", arguments or "{}", contract.tools.get(name)
     if contract.json and not reading.calls and not reading.other_calls:
         for text in reading.texts.values() or [""]:
-            if problem := _problem(text, contract.schema):
-                return f"The contents of the answer {problem}"
-    return ""
-
-
-def _problem(text: str, schema: Json | None) -> str:
-    try:
-        value = msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        return "are not JSON"
-    if schema and (validator := _validator(msgspec.json.encode(schema))):
-        try:
-            validator.validate(value)
-        except jsonschema_rs.ValidationError as error:
-            return f"break the schema at /{'/'.join(map(str, error.schema_path))}"
-        except ValueError:
-            return "are nested too deeply to check"
-    return ""
-
-
-def _no_fetching(uri: str) -> None:
-    raise ValueError("A schema may not refer to another document")
-
-
-@lru_cache(maxsize=256)
-def _validator(schema: bytes) -> jsonschema_rs.Validator | None:
-    try:
-        return jsonschema_rs.validator_for(
-            msgspec.json.decode(schema), validate_formats=False, retriever=_no_fetching
-        )
-    except (ValueError, jsonschema_rs.ReferencingError):
-        return None  # The provider accepted a schema that we cannot read, which is no violation.
+            yield "The contents of the answer", text, contract.schema

@@ -6,20 +6,23 @@ import asyncio
 import math
 import random
 import time
-from collections.abc import Callable
-from itertools import count
+from collections.abc import Callable, Iterator
+from itertools import count, islice
 from typing import Any, Generic
 
 import msgspec
 
 from ..schemas.answer import Answer, failed
+from ..schemas.audit import Attempt
 from ..schemas.control import Catalogue, Cluster, Report
 from ..schemas.errors import fault
 from ..schemas.settings import Settings
 from . import routing
 from .attempts import Run
 from .call import Owner, Result
+from .checkers import Checkers
 from .http import Http
+from .memory import POLL_S, AnswerMemory
 from .provider import Provider
 from .queue import C, withdraw
 from .quotas import Gate, Quotas
@@ -30,6 +33,7 @@ from .watch import Watch
 _MAX_PART_BATCHES = 8
 _WORTH_A_CALL = 256
 _STARTS_PER_TURN = 200
+_VECTORS_PER_TURN = 128
 # Past this part of `max_calls`, the rest is kept for quotas that are running few.
 _CROWDED = 0.9
 
@@ -45,11 +49,14 @@ class Dispatcher(Generic[C]):
         on_news: Callable[[], None],
         http: Http | None = None,
         clock: Callable[[], float] = time.time,
+        memory: AnswerMemory | None = None,
     ) -> None:
         self._settings, self._owner, self._on_news = settings, owner, on_news
         self._tenants, self._max_calls = settings.all_tenants, settings.worker.max_calls
         self._loop = asyncio.get_running_loop()
         self.http, self.clock = http or Http(), clock
+        self._memory = memory or AnswerMemory((settings.worker.memory_mb << 20) // 4)
+        self._checkers = Checkers()
         # So that a gateway can tell when its own worker is calling it.
         via = f"1.1 carpool-{worker}"
         self._providers = {
@@ -59,6 +66,7 @@ class Dispatcher(Generic[C]):
         self.quotas = Quotas(settings, cluster, worker, self._drop)
         self._ids = (f"{worker}-a{number}" for number in count(1))
         self._runs: dict[asyncio.Task[Result], Run[C]] = {}
+        self._calling = 0  # Runs that the provider is not done with.
         self._backing_off: dict[tuple[str, int], list[C]] = {}
         self._held = False
         self._stuck: set[Gate[C]] = set()  # They wait for the end of a call on any quota.
@@ -79,6 +87,7 @@ class Dispatcher(Generic[C]):
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        await self._checkers.close()
         await self.http.close()
 
     def hold(self, held: bool) -> None:
@@ -200,7 +209,9 @@ class Dispatcher(Generic[C]):
         for _ in range(_STARTS_PER_TURN):
             if self._held or not queue.size:
                 break
-            if (ready_at := quota.ready_at(now)) > now:
+            # While Kafka is behind, more answers would only pile up in memory.
+            congested = self._memory.unwritten.congested
+            if (ready_at := now + POLL_S if congested else quota.ready_at(now)) > now:
                 if ready_at != math.inf:
                     gate.timer = self._loop.call_later(ready_at - now + 0.001, self._pump, gate)
                 break
@@ -215,7 +226,7 @@ class Dispatcher(Generic[C]):
 
     def _start(self, gate: Gate[C], now: float) -> bool:
         """Start the next call or batch. False if it must wait for a running one to end."""
-        quota, queue, running = gate.quota, gate.queue, len(self._runs)
+        quota, queue, running = gate.quota, gate.queue, self._calling
         if gate.batches >= _MAX_PART_BATCHES and queue.size < min(quota.room.inputs, _WORTH_A_CALL):
             return False
         if running >= self._max_calls * _CROWDED and quota.running >= self._max_calls - running:
@@ -236,7 +247,15 @@ class Dispatcher(Generic[C]):
                 self._finish(call, msgspec.structs.replace(verdict))
             return True
         run, route = Run(next(self._ids), gate, calls, bill, now), quota.step.route
-        task = self._loop.create_task(run.make(self._providers[route], self._owner))
+        attempt = run.make(
+            self._providers[route],
+            owner=self._owner,
+            memory=self._memory,
+            checkers=self._checkers,
+            on_received=self._settle,
+        )
+        task = self._loop.create_task(attempt)
+        self._calling += 1
         self._runs[task] = run
         # A callback, unlike `finally`, also runs if the task is cancelled before its first step.
         task.add_done_callback(self._end)
@@ -249,11 +268,41 @@ class Dispatcher(Generic[C]):
 
     # Ending
 
+    def _settle(self, run: Run[C], result: Result | None) -> None:
+        """An answer that waits for its check or for memory must not keep another call waiting."""
+        if not run.settled:
+            self._calling -= 1
+            run.settle(result, self.clock())
+            # If it does not wait, its end comes first, and may put its calls back at the front.
+            self._loop.call_soon(self._wake_if_waiting, run)
+
+    def _wake_if_waiting(self, run: Run[C]) -> None:
+        if (task := run.calls[0].running) and not task.done():
+            self._wake_after(run.gate)
+
+    def _wake_after(self, gate: Gate[C]) -> None:
+        self._wake(gate)
+        while self._stuck:
+            self._wake(self._stuck.pop())
+
     def _end(self, task: asyncio.Task[Result]) -> None:
-        run, now = self._runs.pop(task), self.clock()
-        gate, result = run.gate, None if task.cancelled() else task.result()
-        run.end(result, now)
-        for call, attempt, answer in run.outcomes(result):
+        run, result = self._runs[task], None if task.cancelled() else task.result()
+        self._settle(run, result)
+        run.end(result)
+        self._hand_on(task, result, run.outcomes(result), left=len(run.calls))
+
+    def _hand_on(
+        self,
+        task: asyncio.Task[Result],
+        result: Result | None,
+        outcomes: Iterator[tuple[C, Attempt, Answer | None]],
+        left: int,
+    ) -> None:
+        """A large batch's vectors take several turns of the loop, so that other work goes on."""
+        run, now = self._runs[task], self.clock()
+        gate = run.gate
+        turn = _VECTORS_PER_TURN if result and result.vectors else left
+        for call, attempt, answer in islice(outcomes, turn):
             self._owner.on_attempt(call, attempt)
             if result is None or answer is None:
                 self._drop(call)
@@ -263,11 +312,14 @@ class Dispatcher(Generic[C]):
                 answer.route, answer.model = attempt.route, attempt.model
                 answer.attempt = attempt.id
                 self._decide(call, gate, result, answer, now)
+        if left > turn:
+            self._loop.call_soon(self._hand_on, task, result, outcomes, left - turn)
+            return
+        del self._runs[task]
+        run.release()
         if gate.quota.down:
             self._report_outage(gate, now)
-        self._wake(gate)
-        while self._stuck:
-            self._wake(self._stuck.pop())
+        self._wake_after(gate)
 
     def _decide(self, call: C, gate: Gate[C], result: Result, answer: Answer, now: float) -> None:
         step = gate.quota.step

@@ -13,6 +13,8 @@ from yarl import URL
 
 # Under the five seconds after which common servers close, or a call would meet a closing socket.
 _KEEP_ALIVE_S = 4
+# A call that is not being read holds twice this, and one read from its socket.
+_BUFFER_BYTES = 2**15
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _FAILURES = (aiohttp.ClientError, HttpProcessingError)
 _BEFORE_SENDING = (
@@ -90,7 +92,9 @@ class Http:
         if self._session is None:
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
             jar = aiohttp.DummyCookieJar()
-            self._session = aiohttp.ClientSession(connector=connector, cookie_jar=jar)
+            self._session = aiohttp.ClientSession(
+                connector=connector, cookie_jar=jar, read_bufsize=_BUFFER_BYTES
+            )
         address, proxy = self._target(url)
         request = (self._session.get if body is None else self._session.post)(
             address,

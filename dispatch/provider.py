@@ -12,16 +12,19 @@ from ..schemas import fingerprint, sse
 from ..schemas.answer import STREAM, Answer, failed
 from ..schemas.dialects import DIALECTS
 from ..schemas.dialects.base import Embedding, Generation, Reading, error_in, obj
+from ..schemas.dialects.hosted import ran_a_tool
 from ..schemas.environment import secret
 from ..schemas.errors import Fault, fault
 from ..schemas.events import MAX_BODY_BYTES
 from ..schemas.fingerprint import Json
 from ..schemas.plan import Plan
 from ..schemas.settings import Route
+from ..schemas.transcript import Transcript
 from . import batches, signals
 from .call import Kind, Result
-from .contracts import violation
 from .http import Http, Lost, NotSent, Response
+from .reception import Reception
+from .vectors import VectorReader
 
 _MAX_ERROR_BYTES = 2**20
 _MAX_BATCH_BYTES = 256 * 2**20
@@ -54,29 +57,34 @@ class Provider:
         except (NotSent, Lost, OverflowError, *_UNREADABLE) as error:
             raise OSError(str(error)) from error
 
-    async def generate(
-        self, plan: Plan, model: str, trace: str, emit: Callable[[bytes], None]
-    ) -> Result:
-        """`emit` is given a stream's events as they come, except those that end it."""
+    async def generate(self, plan: Plan, model: str, trace: str, reception: Reception) -> Result:
+        """The answer's contract is left to be checked, and a stream's body to be filled in."""
         body = fingerprint.outgoing(plan.body, None if plan.target.model else model)
 
         async def read(response: Response) -> Result:
             if plan.stream and "json" not in response.headers.get("content-type", ""):
-                return await self._read_stream(plan, response, emit)
-            return self._read_whole(plan, response, await response.read(MAX_BODY_BYTES))
+                return await self._read_stream(plan, response, reception)
+            whole = await reception.read(response, MAX_BODY_BYTES)
+            return self._read_whole(plan, response, whole, reception)
 
-        return await self._post(plan, model, trace, body, read)
+        return await self._post(plan, model, trace, body, read, reception)
 
-    async def embed(self, plans: list[Plan], trace: str) -> Result:
+    async def embed(self, plans: list[Plan], trace: str, reception: Reception) -> Result:
         plan, endpoint = plans[0], plans[0].target.endpoint
         assert isinstance(endpoint, Embedding)
 
         async def read(response: Response) -> Result:
-            body = await response.read(_MAX_BATCH_BYTES)
+            reader, size = VectorReader(), 0
+            async for chunk in response.chunks:
+                if (size := size + len(chunk)) > _MAX_BATCH_BYTES:
+                    raise OverflowError
+                reader.feed(chunk)
+                if room := reception.memory.room_to_read(reception, reader.size):
+                    await reception.pause(room)
             try:
-                data = obj(msgspec.json.decode(body))
+                data = reader.parse()
                 if data.get("error"):
-                    return self._refused(response, body)
+                    return self._refused(response, bytes(reader.text))
                 vectors = batches.answers(endpoint, plans, data, self._widths)
             except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
                 why = "The provider's vectors do not match the inputs in number, order or width"
@@ -85,7 +93,7 @@ class Provider:
             return Result("answered", total, vectors=vectors)
 
         body = batches.body(endpoint, plans, self.route)
-        return await self._post(plan, plan.lane.model, trace, body, read)
+        return await self._post(plan, plan.lane.model, trace, body, read, reception)
 
     async def _post(
         self,
@@ -94,6 +102,7 @@ class Provider:
         trace: str,
         body: bytes,
         read: Callable[[Response], Awaitable[Result]],
+        reception: Reception,
     ) -> Result:
         route = self.route
         url = self.dialect.address(route, plan.target.path, model, plan.stream)
@@ -103,12 +112,13 @@ class Provider:
             headers = {k: v for k, v in plan.headers.items() if k in self._forwarded} | headers
         try:
             async with (
-                asyncio.timeout(route.total_timeout_s),
+                asyncio.timeout(route.total_timeout_s) as reception.time_limit,
                 self._http.open(
                     url, headers, body, route.connect_timeout_s, route.read_timeout_s
                 ) as response,
             ):
                 if 200 <= response.status < 300:
+                    reception.accepted = True
                     result = await read(response)
                 else:
                     result = self._refused(response, await response.read(_MAX_ERROR_BYTES))
@@ -117,10 +127,11 @@ class Provider:
         except NotSent as error:
             return self._broken("unsent", "provider_unavailable", f"cannot be reached ({error})")
         except (Lost, TimeoutError) as error:
-            code = "outcome_unknown" if plan.acts else "provider_unavailable"
-            return self._broken("failed", code, f"gave no whole answer ({str(error) or 'timeout'})")
+            what = f"gave no whole answer ({str(error) or 'timeout'})"
+            return self._broken("failed", "provider_unavailable", what)
         except OverflowError:
-            return self._broken("rejected", "bad_answer", "sent an answer that is too large")
+            kind = "failed" if plan.acts else "rejected"
+            return self._broken(kind, "bad_answer", "sent an answer that is too large")
 
     def _broken(self, kind: Kind, code: str, what: str) -> Result:
         return Result(kind, failed(fault(code, f"The route {self.name} {what}")))
@@ -138,10 +149,14 @@ class Provider:
             body = body.replace(self._key.encode(), b"[redacted]")
         answer = _answer(body, meant, response.headers.get("content-type", "text/plain"))
         why = f"The route {self.name} answered HTTP {meant}"
+        if meant != response.status:
+            why = f"The route {self.name} reported an error that stands for HTTP {meant}"
         answer.error = Fault("provider_error", why, kind in ("throttled", "failed"), wait_s)
         return Result(kind, answer, wait_s=wait_s)
 
-    def _read_whole(self, plan: Plan, response: Response, body: bytes) -> Result:
+    def _read_whole(
+        self, plan: Plan, response: Response, body: bytes, reception: Reception
+    ) -> Result:
         assert isinstance(plan.target.endpoint, Generation)
         try:
             data = obj(msgspec.json.decode(body))
@@ -149,6 +164,7 @@ class Provider:
             return self._broken("failed", "bad_answer", "answered with something other than JSON")
         reading = Reading()
         plan.target.endpoint.read(reading, data, streamed=False)
+        reception.tool_ran = ran_a_tool(data)
         if data.get("error") or reading.failed:
             return self._refused(response, body)
         answer = Answer(1, "json", response.status, _one_line(body))
@@ -156,16 +172,16 @@ class Provider:
             return Result("answered", answer)
         if not reading.ended or plan.stream:
             return self._broken("failed", "bad_answer", "answered without a result")
-        return _judged(plan, reading, answer)
+        return _answered(plan, reading, answer, reception)
 
-    async def _read_stream(
-        self, plan: Plan, response: Response, emit: Callable[[bytes], None]
-    ) -> Result:
+    async def _read_stream(self, plan: Plan, response: Response, reception: Reception) -> Result:
         endpoint = plan.target.endpoint
         assert isinstance(endpoint, Generation)
         reading, splitter = Reading(), sse.Splitter()
-        events: list[bytes] = []
-        sent = size = 0
+        memory, transcript = reception.memory, Transcript()
+        reception.transcript = transcript
+        unsent = bytearray()
+        size = 0
 
         def take(event: bytes) -> bytes | None:
             """Add an event, or give back its payload if it is an error."""
@@ -178,44 +194,48 @@ class Provider:
                 except _UNREADABLE:
                     raise Lost("an event that is not JSON") from None
                 endpoint.read(reading, parsed, streamed=True)
+                reception.tool_ran |= ran_a_tool(parsed)
                 if parsed.get("error") or reading.failed:
                     return data
-            events.append(event.decode(errors="replace").encode())
+            unsent.extend(event.decode(errors="replace").encode())
             return None
 
         async for chunk in response.chunks:
             if (size := size + len(chunk)) > MAX_BODY_BYTES:
                 raise OverflowError
-            safe = sent
+            safe = 0
             for event in splitter.feed(chunk):
                 if error := take(event):
                     return self._refused(response, error)
                 # The ending waits for the checks, and a keep-alive alone must not prevent a retry.
-                if not reading.closing and (sent or sse.data_of(event)):
-                    safe = len(events)
-            if safe > sent:
-                emit(b"".join(events[sent:safe]))
-                sent = safe
+                if not reading.closing and (transcript or sse.data_of(event)):
+                    safe = len(unsent)
+            if safe:
+                transcript.add(part := bytes(unsent[:safe]))
+                del unsent[:safe]
+                reception.emit(part, transcript)
+            held = transcript.size + len(unsent) + len(splitter.rest)
+            if room := memory.room_to_read(reception, held):
+                await reception.pause(room)
+            if memory.unwritten.congested:
+                await reception.pause(memory.until_uncongested())
         if splitter.rest.strip() and (error := take(bytes(splitter.rest) + b"\n\n")):
             return self._refused(response, error)
         if not reading.ended:
             raise Lost("the stream ended early")
-        return _judged(plan, reading, Answer(1, "text", 200, b"".join(events), STREAM))
+        reception.ending = bytes(unsent)
+        return _answered(plan, reading, Answer(1, "text", content_type=STREAM), reception)
 
 
-def _judged(plan: Plan, reading: Reading, answer: Answer) -> Result:
+def _answered(plan: Plan, reading: Reading, answer: Answer, reception: Reception) -> Result:
     result = Result("answered", answer)
     answer.reusable = not reading.cut
     if not reading.tokens_out:
         arguments = (text for _, text in reading.calls.values())
         result.written = sum(map(len, (*reading.texts.values(), *arguments)))
     if plan.has_contract and not reading.cut:
-        assert isinstance(plan.target.endpoint, Generation)
-        result.checked = True
-        contract = plan.target.endpoint.contract(fingerprint.parse(plan.body))
-        if problem := violation(contract, reading):
-            result.kind, result.answer = "violated", failed(fault("contract_violation", problem))
-    result.answer.tokens_in, result.answer.tokens_out = reading.tokens_in, reading.tokens_out
+        reception.unchecked = reading
+    answer.tokens_in, answer.tokens_out = reading.tokens_in, reading.tokens_out
     return result
 
 

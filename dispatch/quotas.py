@@ -37,6 +37,11 @@ class Quotas(Generic[C]):
     ) -> None:
         self.accounts = Accounts(settings, cluster, worker)
         self._routes = settings.routes
+        self._max_priorities = {
+            name: tenant.max_priority
+            for name, tenant in settings.tenants.items()
+            if "max_priority" in tenant.model_fields_set
+        }
         self._cluster, self._worker, self._on_unwanted = cluster, worker, on_unwanted
         self._gates: dict[Step, Gate[C]] = {}
         self._charged: dict[str, dict[Step, QuotaReport]] = {}  # By worker.
@@ -47,7 +52,8 @@ class Quotas(Generic[C]):
     def gate(self, step: Step, now: float) -> Gate[C]:
         if (gate := self._gates.get(step)) is None:
             quota = Quota(step, self._routes[step.route], self.accounts, self._worker, now)
-            gate = self._gates[step] = Gate(quota, FairQueue(self._on_unwanted))
+            queue = FairQueue(self._on_unwanted, self._max_priorities)
+            gate = self._gates[step] = Gate(quota, queue)
             self._update([gate], False, now)
         return gate
 

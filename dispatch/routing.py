@@ -57,7 +57,7 @@ def results_on(call: Call, step: Step) -> list[str]:
 
 
 def may_try_again(settings: Settings, call: Call, step: Step, result: Result) -> bool:
-    if result.kind == "answered" or call.streamed:
+    if result.kind == "answered" or call.streamed or result.may_have_acted:
         return False
     # Another route has another key, but would refuse a bad request just the same.
     error = result.answer.error

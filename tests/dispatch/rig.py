@@ -78,6 +78,10 @@ class Reply:
     async def read(self, max_bytes):
         return json.dumps(self.body).encode()
 
+    @property
+    async def chunks(self):
+        yield await self.read(inf)
+
 
 def error(status, message="No.", retry_after=None, **fields):
     headers = {} if retry_after is None else {"retry-after": str(retry_after)}

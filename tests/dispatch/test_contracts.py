@@ -1,8 +1,11 @@
 """Answers are checked against what was asked for, once for each attempt."""
 
+import asyncio
+
 import pytest
 
-from carpool.dispatch.contracts import violation
+from carpool.dispatch import contracts
+from carpool.dispatch.checkers import Checkers
 from carpool.schemas.dialects import resolve
 from carpool.schemas.dialects.base import Contract, Reading
 from tests.dispatch.limiters import script
@@ -10,6 +13,17 @@ from tests.dispatch.rig import Provider, Reply, Rig, codes, completion, simulate
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 ASKED = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
+
+
+def violation(contract, reading):
+    async def check():
+        checkers = Checkers()
+        try:
+            return await contracts.violation(contract, reading, checkers, "default")
+        finally:
+            await checkers.close()
+
+    return asyncio.run(check())
 
 
 @pytest.mark.parametrize(
@@ -25,6 +39,9 @@ ASKED = {"response_format": {"type": "json_schema", "json_schema": {"schema": SC
         ({"type": "string", "format": "email"}, ['"not one"'], ""),
         ({"type": "no such type"}, ["1"], ""),
         ({"$ref": "#"}, ["1"], ""),
+        ({"pattern": "^a+$"}, ['"aa"'], ""),
+        ({"pattern": "^a+$"}, ['"aa"', '"secret"'], "break the schema at /pattern"),
+        ({"items": {"$ref": "#"}, "type": "array"}, ["[[[1]]]"], "break the schema at /"),
     ],
 )
 def test_json_answers(schema, texts, problem):

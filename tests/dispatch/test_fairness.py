@@ -23,8 +23,9 @@ def call_of(tenant, priority=5):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_the_queue_goes_by_priority_then_tenants_in_turn_then_age(seed):
-    rng, queue, waiting, served = random.Random(seed), FairQueue(None), [], []
+@pytest.mark.parametrize("maxima", [{}, dict.fromkeys("abc", 9)], ids=["unset", "set"])
+def test_the_queue_goes_by_tenants_in_turn_then_priority_then_age(maxima, seed):
+    rng, queue, waiting, served = random.Random(seed), FairQueue(None, maxima), [], []
     for _ in range(1500):
         if (roll := rng.random()) < 0.5:
             waiting.append(call_of(rng.choice("aaaabc"), rng.choice((0, 5, 5, 9))))
@@ -34,8 +35,9 @@ def test_the_queue_goes_by_priority_then_tenants_in_turn_then_age(seed):
         elif waiting:
             (call,) = queue.take(ROOM)
             tenant, top = call.plan.lane.tenant, max(each.priority for each in waiting)
-            rivals = [each for each in waiting if each.priority == top]
-            assert call is next(each for each in rivals if each.plan.lane.tenant == tenant)
+            rivals = [each for each in waiting if each.priority == top or not maxima]
+            own = [each for each in rivals if each.plan.lane.tenant == tenant]
+            assert call is max(own, key=lambda each: each.priority)
             last = {name: turn for turn, name in enumerate(served)}
             assert last.get(tenant, -1) == min(last.get(c.plan.lane.tenant, -1) for c in rivals)
             waiting.remove(call)
@@ -46,7 +48,7 @@ def test_the_queue_goes_by_priority_then_tenants_in_turn_then_age(seed):
 
 def test_calls_that_nobody_wants_are_handed_back_not_taken():
     dropped, calls = [], [call_of("a") for _ in range(3)]
-    queue = FairQueue(dropped.append)
+    queue = FairQueue(dropped.append, {})
     for call in calls:
         call.wanted = call is calls[2]
         queue.add(call)
@@ -80,6 +82,27 @@ async def test_tenants_with_backlogs_get_equal_parts():
         await asyncio.sleep(20)
         served = Counter(each.plan.lane.tenant for each in requests if each.done.done())
         assert served["chat"] > 90 and abs(served["bulk"] - served["chat"]) <= 2
+
+
+@pytest.mark.parametrize(
+    ("bulk", "chat", "priority", "passed"),
+    [
+        ({}, {}, 5, True),
+        ({}, {}, 0, True),
+        ({}, {"max_priority": 9}, 5, True),
+        ({"max_priority": 5}, {}, 5, True),
+        ({"max_priority": 9}, {}, 5, False),
+        ({}, {"max_priority": 5}, 9, False),
+    ],
+)
+@simulated
+async def test_only_the_operator_puts_one_tenant_ahead_of_another(bulk, chat, priority, passed):
+    tenants = {"bulk": bulk, "chat": chat}
+    async with Rig(provider := Provider(), main={"rpm": 60}, tenants=tenants) as rig:
+        for _ in range(300):
+            rig.send(tenant="bulk", priority=9)
+        await (request := rig.send(tenant="chat", priority=priority))
+    assert [call.prompt for call in provider.calls].index(request.id) == (1 if passed else 300)
 
 
 @simulated
