@@ -20,7 +20,10 @@ POLL_S = 0.01
 class Unwritten(Protocol):
     """What Kafka has not acknowledged yet."""
 
-    large_size: int  # Bytes in large records.
+    @property
+    def large_size(self) -> int:
+        """Bytes in large records."""
+        ...
 
     @property
     def congested(self) -> bool:

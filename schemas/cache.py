@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from .answer import Answer
 
 _OVERHEAD_BYTES = 1000
+_LARGE_BYTES = 2**19
 # Long enough to answer a request that is read or sent again after a crash.
 MIN_STAY_S = 600
 
@@ -31,16 +32,19 @@ class Cache:
         self._entries: OrderedDict[str, Cached] = OrderedDict()
         self.get = self._entries.get
         self.size = 0
+        self.large_answers = 0
 
     def put(self, answer: Answer) -> Cached:
         self.remove(answer.key)
         entry = self._entries[answer.key] = Cached(answer)
+        self.large_answers += len(answer.body) > _LARGE_BYTES
         self._grow(entry.size)
         return entry
 
     def remove(self, key: str) -> None:
         if old := self._entries.pop(key, None):
             self.size -= old.size
+            self.large_answers -= len(old.answer.body) > _LARGE_BYTES
 
     def remember(self, entry: Cached, name: Hashable, records: list[bytes]) -> None:
         if self.get(entry.answer.key) is entry:
@@ -52,7 +56,7 @@ class Cache:
     def _grow(self, size: int) -> None:
         self.size += size
         while self.size > self._max_bytes:
-            self.size -= self._entries.popitem(last=False)[1].size
+            self.remove(next(iter(self._entries)))
 
     def expire(self, now: float) -> None:
         while self._entries:

@@ -135,26 +135,29 @@ def failure(error: Fault, fingerprint: str | None = None) -> WireReply:
 
 def tails(reply: WireReply) -> list[bytes]:
     """Encode an unaddressed reply once for all its callers: one record, or parts if it is large."""
-    whole = encode(reply)
-    if len(whole) <= WHOLE_BYTES:
-        return [whole[_BLANK_HEAD:]]
+    if len(reply.text or reply.body) <= WHOLE_BYTES:
+        whole = encode(reply)
+        if len(whole) <= WHOLE_BYTES:
+            return [whole[_BLANK_HEAD:]]
     attempt = reply.attempt or reply.flight
-    records: list[WireReply] = []
+    records: list[bytes] = []
     at = reply.at
-    for chunk in _chunks(reply.content):
-        records.append(WireReply(1, "", "", "part", attempt=attempt, at=at, text=chunk.decode()))
+    # One part at a time, so that there is never more than one new copy of the answer.
+    for chunk in _chunks(memoryview(reply.body if reply.text is None else reply.content)):
+        part = WireReply(1, "", "", "part", attempt=attempt, at=at, text=str(chunk, "utf-8"))
+        if not at:  # A stream's response headers are made from its first part.
+            about = ("served", "route", "fingerprint", "flight", "unshared")
+            part = msgspec.structs.replace(part, **{k: getattr(reply, k) for k in about})
+        records.append(encode(part)[_BLANK_HEAD:])
         at += len(chunk)
-    if not reply.at:  # A stream's response headers are made from its first part.
-        about = ("served", "route", "fingerprint", "flight", "unshared")
-        records[0] = msgspec.structs.replace(records[0], **{k: getattr(reply, k) for k in about})
     content_type = reply.content_type or "application/json"
     last = {"attempt": attempt, "at": at, "text": "", "body": NO_BODY, "content_type": content_type}
     if reply.status != "part":
-        records.append(msgspec.structs.replace(reply, **last))
-    return [encode(record)[_BLANK_HEAD:] for record in records]
+        records.append(encode(msgspec.structs.replace(reply, **last))[_BLANK_HEAD:])
+    return records
 
 
-def _chunks(data: bytes) -> Iterator[bytes]:
+def _chunks(data: memoryview) -> Iterator[memoryview]:
     start = 0
     while start < len(data):
         end = start + PART_BYTES

@@ -8,6 +8,8 @@ from ..schemas.answer import Answer
 from ..schemas.cache import Cache, Cached
 from ..schemas.control import Purge
 
+_LARGE_BYTES = 2**16
+
 
 class IndexLost(Exception):
     """The index was damaged. Every partition is cold until it has been loaded again."""
@@ -31,7 +33,8 @@ class Answers:
     def find(self, key: str, kept: bool) -> Cached | None:
         entry = self.cache.get(key)
         if entry is None and kept and (answer := self._index.get(key)):
-            return Cached(answer)
+            # Those who ask for a large answer together must share one copy of it.
+            return self.cache.put(answer) if len(answer.body) > _LARGE_BYTES else Cached(answer)
         return entry
 
     def may_be_on_disk(self, key: str) -> bool:

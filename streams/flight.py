@@ -11,6 +11,7 @@ from ..dispatch.call import Call
 from ..schemas.audit import Outcome
 from ..schemas.fingerprint import digest
 from ..schemas.plan import Lane, Plan, Terms
+from ..schemas.transcript import Transcript
 from .journal import INLINE_BYTES, FlightEntry, Member, RowData, WaiterEntry
 
 if TYPE_CHECKING:
@@ -77,7 +78,8 @@ class Flight(Call):
     acting: bool = False
     lease_until: float = 0
     attempt: str = ""  # Of the stream so far.
-    text: bytearray | None = None
+    text: Transcript | None = None
+    text_size: int = 0  # What its lane has been charged for that.
     children: Children | None = None
     done: bool = False
 

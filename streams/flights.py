@@ -13,6 +13,7 @@ from ..schemas.cache import MIN_STAY_S, Cached
 from ..schemas.errors import Fault, fault
 from ..schemas.plan import Lane, Plan
 from ..schemas.settings import DAY_S
+from ..schemas.transcript import Transcript
 from ..schemas.wire import TICKET
 from .answers import IndexLost
 from .flight import KEEPER, Flight, Waiter, name_of
@@ -166,7 +167,8 @@ class Flights:
         self._journal.add(waiter)
         self._timers.add(waiter.deadline, self._expire, waiter)
         if flight.text:
-            self._post.reply_all([waiter], _part(flight, 0, "joined"))
+            missed = _part(flight, 0, flight.text.read(), "joined")
+            self._post.reply_all([waiter], missed, stream=flight.key)
 
         # The dispatcher must hear of a flight that is wanted again, or is now more pressing.
         changed = (
@@ -299,19 +301,23 @@ class Flights:
 
     # Word from the dispatcher
 
-    def on_part(self, flight: Flight, attempt: str, data: bytes) -> None:
+    def on_part(
+        self, flight: Flight, attempt: str, data: bytes, text: Transcript | None = None
+    ) -> None:
+        """`text` is the stream up to the end of `data`, if the caller keeps it anyway."""
         if flight.done:
             return
         if flight.text is None or attempt != flight.attempt:
-            flight.attempt, flight.text = attempt, bytearray()
-        at = len(flight.text)
-        flight.text += data
-        self.charge(flight, 2 * len(data))
-        if at:
-            return self._post.reply_all(flight.waiters, _part(flight, at))
+            flight.attempt, flight.text = attempt, text or Transcript()
+        if text is None:
+            flight.text.add(data)
+        self.charge(flight, flight.text.size - flight.text_size)
+        flight.text_size = flight.text.size
+        if at := len(flight.text) - len(data):
+            return self._post.reply_all(flight.waiters, _part(flight, at, data), stream=flight.key)
         for served in ("called", "joined"):
             waiters = [each for each in flight.waiters if _served(flight, each) == served]
-            self._post.reply_all(waiters, _part(flight, 0, served))
+            self._post.reply_all(waiters, _part(flight, 0, data, served), stream=flight.key)
 
     def on_attempt(self, flight: Flight, attempt: Attempt) -> None:
         if flight.acting and attempt.result in ("unsent", "throttled"):
@@ -375,7 +381,8 @@ class Flights:
         streamed = flight.text and answer.attempt == flight.attempt and not answer.error
         sent = len(flight.text or b"") if streamed else 0
         for (served, shape), waiters in groups.items():
-            self._post.reply_all(waiters, _tails(answer, plan, served, shape, sent))
+            tails = _tails(answer, plan, served, shape, sent)
+            self._post.reply_all(waiters, tails, stream=flight.key if flight.text else "")
         self._audit.landed(flight, answer, told, now)
         if answer.error and answer.error.code != "cancelled":
             self._dead_letter(flight, answer.error, told, now)
@@ -404,7 +411,7 @@ class Flights:
 
 def _reuse_s(flight: Flight, answer: Answer) -> float:
     plan, code = flight.plan, answer.error and answer.error.code
-    if plan.terms.options.job:
+    if plan.terms.options.job or (code == "outcome_unknown" and flight.key != plan.fingerprint):
         return DAY_S
     if plan.acts:
         return 0 if code and (answer.http_status < 500 or code in _NEVER_RAN) else DAY_S
@@ -431,9 +438,8 @@ def _served(flight: Flight, waiter: Waiter) -> str:
     return flight.children.served if flight.children else "called"
 
 
-def _part(flight: Flight, at: int, served: str | None = None) -> list[bytes]:
-    text = (flight.text or b"")[at:].decode()
-    reply = wire.WireReply(1, "", "", "part", attempt=flight.attempt, at=at, text=text)
+def _part(flight: Flight, at: int, data: bytes, served: str | None = None) -> list[bytes]:
+    reply = wire.WireReply(1, "", "", "part", attempt=flight.attempt, at=at, text=data.decode())
     if not at:
         reply.content_type, reply.flight = STREAM, flight.id
         reply.unshared, reply.fingerprint = flight.plan.unshared or None, flight.plan.fingerprint

@@ -21,13 +21,13 @@ from .world import World
 
 log = structlog.get_logger()
 
-# Reading waits only for Kafka to take our writes, never for a provider.
-_MAX_UNWRITTEN_BYTES = 32 * 2**20
 # A request takes several times its size in memory, and parked ones are read a few at a time.
 _GROWTH = 16
 _MAX_REREAD_BYTES = 4 * 2**20
 # Timers can also be set by the dispatcher's word, but none of those is urgent.
 _LONGEST_SLEEP_S = 0.25
+_ROOM_POLL_S = 0.005
+_STEP = 128
 
 
 class Intake:
@@ -39,7 +39,10 @@ class Intake:
         connection: Connection,
         outbox: Outbox,
         partitions: Mapping[int, Partition],
+        max_large_bytes: int,
     ) -> None:
+        """It waits while the outbox is congested, or its large records pass `max_large_bytes`."""
+        self._max_large_bytes = max_large_bytes
         self._world, self._connection = world, connection
         self._outbox, self._partitions = outbox, partitions
         self._topic = connection.topics.requests
@@ -98,15 +101,30 @@ class Intake:
             return await asyncio.shield(self._over)
         async for _, run in self._reader.follow(starts, join=False, relocate=self._relocate):
             partition = self._partitions[run[0].partition]
-            partition.take(run, now := time.time())
-            if partition.timers.next_at < self._alarm_at:
-                self._set_alarm(partition.timers.next_at, now)
-            if partition.backlog.lanes:
-                self._parked.set()
-            if self._outbox.size > _MAX_UNWRITTEN_BYTES:
-                await self._outbox.flush()
-            elif len(run) > 200:
+            taken = 0
+            while taken < len(run):
+                records = run[taken : (taken := taken + self._step)]
+                partition.take(records, now := time.time())
+                if partition.timers.next_at < self._alarm_at:
+                    self._set_alarm(partition.timers.next_at, now)
+                if partition.backlog.lanes:
+                    self._parked.set()
+                await self._until_room()
+            if len(run) > 200:
                 await asyncio.sleep(0)
+
+    @property
+    def _step(self) -> int:
+        """How many records to take at once. Any one may put a whole answer in the outbox."""
+        return 1 if self._world.answers.cache.large_answers else _STEP
+
+    def _is_full(self) -> bool:
+        return self._outbox.congested or self._outbox.large_size > self._max_large_bytes
+
+    async def _until_room(self) -> None:
+        """Reading waits only for Kafka to take some of our writes, never for a provider."""
+        while self._is_full():
+            await asyncio.sleep(_ROOM_POLL_S)
 
     async def _reread(self, reader: Reader) -> None:
         while True:
@@ -139,8 +157,7 @@ class Intake:
             records = await reader.fetch(self._topic, partition.number, offsets, max_bytes)
             partition.unpark(lane, records, time.time())
             progress = True
-            if self._outbox.size > _MAX_UNWRITTEN_BYTES:
-                await self._outbox.flush()
+            await self._until_room()
         return progress
 
     def _tick(self) -> None:

@@ -18,6 +18,9 @@ from .world import World
 _FORWARDED = ((FORWARDED, b""),)
 # More ids than this might not fit in a record beside the answer.
 _GROUP = 100
+# Replies share a tail of at least this size, if their copies would come to at least that.
+_SHARED_TAIL_BYTES = 2**12
+_SHARED_TOTAL_BYTES = 2**16
 
 
 class Post:
@@ -34,7 +37,10 @@ class Post:
         tails: list[bytes],
         also: list[str] | None = None,
         durably: bool = False,
+        copies: int = 1,
+        stream: str = "",
     ) -> None:
+        """`copies` of the tails go out in all. Replies with one `stream` stay in order."""
         key = caller.encode()
         if caller.startswith(TICKET):
             topic, partition = self._topics.requests, int(caller.split(":")[1])
@@ -43,22 +49,32 @@ class Post:
             partition, headers = partition_of(caller, self._world.reply_partitions[tenant]), ()
         else:
             return
+        size = len(tails[0])
+        bulky = size >= _SHARED_TAIL_BYTES and size * copies >= _SHARED_TOTAL_BYTES
+        if (bulky or stream) and not durably and (share := self._world.send_shared):
+            head = wire.address(id, caller, b"", also)
+            return share(topic, partition, key, head, tails, headers, bulky=bulky, stream=stream)
         send = self._world.send_durably if durably else self._send
         for tail in tails:
             send(topic, partition, key, wire.address(id, caller, tail, also), None, headers)
 
-    def reply_all(self, waiters: Iterable[Waiter], tails: list[bytes]) -> None:
+    def reply_all(self, waiters: Iterable[Waiter], tails: list[bytes], stream: str = "") -> None:
         """One reply for each waiter, or for each caller that takes many ids at once."""
         groups: dict[tuple[str, str], list[str]] = {}
+        alone: list[Waiter] = []
         for waiter in waiters:
             if waiter.terms.options.grouped:
                 groups.setdefault((waiter.terms.tenant, waiter.caller), []).append(waiter.id)
             else:
-                self.reply(waiter.terms.tenant, waiter.caller, waiter.id, tails)
+                alone.append(waiter)
+        copies = len(alone) + len(groups)
+        for each in alone:
+            self.reply(each.terms.tenant, each.caller, each.id, tails, copies=copies, stream=stream)
         for (tenant, caller), ids in groups.items():
             pending = iter(ids)
             for first in pending:
-                self.reply(tenant, caller, first, tails, list(islice(pending, _GROUP)))
+                also = list(islice(pending, _GROUP))
+                self.reply(tenant, caller, first, tails, also, copies=copies, stream=stream)
 
     def forward(self, partition: int, key: str, event: bytes, timestamp_ms: int) -> None:
         """Send an event to be served where it lands. Its deadline counts from its timestamp."""

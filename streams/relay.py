@@ -21,7 +21,7 @@ class Relay:
         call.home.finish(call, answer, time.time())
 
     def on_part(self, call: Flight, attempt: str, data: bytes) -> None:
-        call.home.on_part(call, attempt, data)
+        call.home.on_part(call, attempt, data, call.transcript)
 
     def on_attempt(self, call: Flight, attempt: Attempt) -> None:
         self.observe(attempt)

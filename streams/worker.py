@@ -24,12 +24,14 @@ from ..client.outbox import Outbox
 from ..client.tasks import end
 from ..dispatch.callbacks import Receiver
 from ..dispatch.dispatcher import Dispatcher
+from ..dispatch.memory import AnswerMemory
 from ..schemas.audit import AuditRecord
 from ..schemas.cache import Cache
 from ..schemas.control import Message, Published, Purge, Report, policy_digest
 from ..schemas.plan import planner_for
 from ..schemas.settings import Settings
 from . import topic_setup
+from .allocator import return_large_blocks
 from .answers import Answers
 from .checkpoint import checkpoint
 from .faust_adapter import REBALANCE_S, Group
@@ -55,6 +57,8 @@ _WARM_UP_S = 2
 _LAST_CHECKPOINT_S = 5
 # Python, its libraries and Kafka's buffers. It comes out of any setting that can afford it.
 _PROGRAM_MB = 128
+# With less, intake would wait for Kafka after nearly every large record.
+_MIN_OUTBOX_BYTES = 32 * 2**20
 
 
 class Worker:
@@ -83,9 +87,13 @@ class Worker:
         self._exact = False
         self._stopping: asyncio.Task[None] | None = None
         self._closing = AsyncExitStack()
+        memory_mb = settings.worker.memory_mb
+        # A quarter each for the cache and for answers on their way, and half for lanes.
+        self._memory = max(memory_mb - _PROGRAM_MB, min(memory_mb, _PROGRAM_MB)) << 20
         self.dispatcher = Dispatcher[Flight](
             *(settings, Relay(self.metrics.attempt, self._checkpoint), self._control.cluster),
             *(self.name, self._publish, self._heartbeat.hurry),
+            memory=AnswerMemory(self._memory // 4, unwritten=self._outbox),
         )
         self._receivers = {
             name: Receiver(name, hook.callback_url, hook, self.dispatcher.http)
@@ -109,16 +117,16 @@ class Worker:
         folder, store_bytes = self._data_dir / "index", settings.worker.store_mb << 20
         self._index = SqliteIndex(folder, source, store_bytes, self._on_index_lost)
         closing.callback(self._index.close)
-        memory_mb = settings.worker.memory_mb
-        memory = max(memory_mb - _PROGRAM_MB, min(memory_mb, _PROGRAM_MB)) << 20
+        return_large_blocks()
         self.world = World(
             *(settings, connection.topics, planner_for(self._policy)),
-            answers=Answers(Cache(memory // 4), self._index),
-            memory=Memory(memory * 3 // 4),
+            answers=Answers(Cache(self._memory // 4), self._index),
+            memory=Memory(self._memory // 2),
             ids=(f"{self.name}-{number}" for number in count(1)),
             reply_partitions=layout.reply_partitions,
             send=self._outbox.send,
             send_durably=durable.send,
+            send_shared=self._outbox.send_shared,
             calls=self.dispatcher,
             call_back=self._call_back,
             observe=self._observe,
@@ -208,7 +216,13 @@ class Worker:
             self.intake = None
             await self._take_over()
             log.info("serving", worker=self.name, partitions=sorted(self.partitions))
-            self.intake = Intake(self.world, self._connection, self._outbox, self.partitions)
+            self.intake = Intake(
+                self.world,
+                self._connection,
+                self._outbox,
+                self.partitions,
+                max_large_bytes=max(self._memory // 4, _MIN_OUTBOX_BYTES),
+            )
             self._heartbeat.hurry()
             await self.intake.run(on_reading=partial(self.dispatcher.hold, False))
 

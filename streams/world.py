@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -32,6 +32,23 @@ class Send(Protocol):
 
 class Warn(Protocol):
     def __call__(self, event: str, /, **fields: object) -> object: ...
+
+
+class SendShared(Protocol):
+    """As `Outbox.send_shared`."""
+
+    def __call__(
+        self,
+        topic: str,
+        partition: int,
+        key: bytes,
+        head: bytes,
+        tails: Sequence[bytes],
+        headers: Headers,
+        *,
+        bulky: bool,
+        stream: str,
+    ) -> None: ...
 
 
 class Calls(Protocol):
@@ -71,5 +88,6 @@ class World:
     warn: Warn
     # A record raised, so its partition is no longer `owned`, and must be taken over again.
     on_failure: Callable[[], None]
+    send_shared: SendShared | None = None  # Without it, each reply is a copy for `send`.
     # How often each record has raised, by partition and offset.
     failures: dict[tuple[int, int], int] = field(default_factory=dict[tuple[int, int], int])

@@ -1,4 +1,4 @@
-"""No schema holds up a worker. These use a real process, since a frozen loop cannot fail a test."""
+"""No schema holds up a worker. It is a real process, since a frozen loop cannot fail a test."""
 
 import asyncio
 
@@ -21,6 +21,8 @@ def operation(name):
 
 
 EXPRESSION = {"anyOf": [*map(operation, "abcd"), {"type": "integer"}]}
+BACKTRACKS = {"pattern": r"^(a|aa)+\1(?=c)$"}
+NEVER_MATCHED = f'"{"a" * 80}b"'
 WRONG_LEAF = '{"op": "d", "args": [' * 12 + '"leaf"' + "]}" * 12
 
 
@@ -31,21 +33,25 @@ def event(name, tenant, schema, answer):
     return {"v": 1, "id": name, "caller": "test", "tenant": tenant, "url": CHAT, "body": body}
 
 
-async def test_costly_checks_hold_up_neither_calls_nor_checks_of_others(carpool, provider):
+async def test_costly_checks_hold_up_neither_calls_nor_checks_of_others(
+    carpool, provider, monkeypatch
+):
     async def echo(call, request):
         return web.json_response(completion(call.body["messages"][0]["content"]).body)
 
     provider.hook = echo
+    # The simulator would take for ever to make up an answer to some of these.
+    monkeypatch.setattr("carpool.cli.simulator.call.instance_of", lambda schema, text: None)
     route = {"max_concurrency": 2, "on_violation": "dead_letter"}
     cluster = await carpool(processes=True, gateways=0, tenants={"a": {}, "b": {}}, route=route)
-    await cluster.produce(*(event(f"bomb{n}", "a", doubling(40), "1") for n in range(20)))
+    await cluster.produce(*(event(f"slow {n}", "a", BACKTRACKS, NEVER_MATCHED) for n in range(20)))
     await provider.wait_for_calls(20)
     await cluster.produce(
         event("plain", "b", {"type": "integer"}, '"a"'),
         event("matched", "b", {"pattern": "^a+$"}, '"a"'),
         event("unmatched", "b", {"pattern": "^a+$"}, '"b"'),
         event("wrong leaf", "b", EXPRESSION, WRONG_LEAF),
-        event("slow pattern", "b", {"pattern": r"^(a|aa)+\1(?=c)$"}, f'"{"a" * 80}b"'),
+        event("doubling", "b", doubling(40), "1"),
     )
     ours, theirs = await asyncio.gather(cluster.replies(5, "b"), cluster.replies(20, "a"))
 
@@ -57,7 +63,7 @@ async def test_costly_checks_hold_up_neither_calls_nor_checks_of_others(carpool,
         "matched": True,
         "unmatched": "contract_violation",
         "wrong leaf": "contract_violation",
-        "slow pattern": False,
+        "doubling": True,
     }
     assert {outcome(reply) for reply in theirs} == {False}  # Passed on, and not cached.
     (plain,) = (reply for reply in ours if reply["id"] == "plain")
