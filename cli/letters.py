@@ -129,7 +129,7 @@ class Letters:
             record = found.get(each.offset)
             with suppress(Refusal):  # Kafka no longer has it, or has another in its place.
                 request_id, caller, options, body, _, trace = wire.read_event(
-                    (record and record.value) or b""
+                    (record.value if record else None) or b""
                 )
                 same_tenant = planner.terms(options).tenant == letter.tenant
                 if same_tenant and (caller, request_id) == (each.caller, each.id):

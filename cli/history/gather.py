@@ -143,7 +143,7 @@ class _Place(NamedTuple):
 def _prompt(place: _Place, record: Record | None, policy: bytes) -> Prompt | None:
     """Nothing if Kafka no longer has it, even if another request has come to be in its place."""
     with suppress(Refusal):
-        _, _, options, body, _, _ = wire.read_event((record and record.value) or b"")
+        _, _, options, body, _, _ = wire.read_event((record.value if record else None) or b"")
         assert record is not None
         sent_before = record.timestamp / 1000 <= place.audited_at
         if (

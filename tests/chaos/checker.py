@@ -35,6 +35,7 @@ class Verdict:
     acted_twice: list
     exits: list = field(default_factory=list)  # Parts that stopped of their own accord.
     faults: Counter = field(default_factory=Counter)
+    exposed: int = 0
 
     @property
     def failures(self):
@@ -54,6 +55,7 @@ class Verdict:
         lines.append(tally("error replies", self.errors))
         lines.append(f"{'provider calls':<16}{self.calls:>12,}")
         lines.append(f"{'repeated calls':<16}{self.repeated_calls:>12,}")
+        lines.append(f"{'open at a loss':<16}{self.exposed:>12,}")
         for name, found in self.failures.items():
             lines.append(f"{name.replace('_', ' '):<16}{len(found):>12,}")
             lines += [f"    {each}" for each in found[:5]]
@@ -64,6 +66,10 @@ class Checker:
     def __init__(self):
         self.requests, self.errors = Counter(), Counter()
         self.waiting = set()
+        # Those that were unanswered when Kafka lost records. They may be lost, but never wrong.
+        self.exposed = set()
+        self.unguarded = set()  # Those of them whose guards may have been among the records.
+        self.bugs = 0  # Each may fail a record, and with it a flight and its waiters.
         self._lost, self._wrong, self._crossed = [], [], []
         self._prompts = {}  # By call number.
         self._calls = Counter()  # By prompt, less those that the provider spoilt itself.
@@ -72,6 +78,12 @@ class Checker:
         self._served = {}  # By call number: the first asker that got it.
         self._keys = {}  # By tenant and idempotency key: the first answer.
         self._embedded = defaultdict(set)  # By text: the tenants that got its vector.
+
+    def kafka_lost_records(self, guards):
+        self.unguarded |= self.waiting if guards else set()
+        self.exposed |= self.waiting
+        self.waiting.clear()
+        self._keys.clear()
 
     # What the provider saw
 
@@ -103,7 +115,9 @@ class Checker:
             self.crossed(name, f"{tenant} got call {number}, and so did {first_tenant}")
         elif first_alone != alone:
             self.wrong(name, f"shares call {number} with {first_alone}")
-        elif key and self._keys.setdefault((tenant, key), text) != text:
+        elif (
+            key and name not in self.exposed and self._keys.setdefault((tenant, key), text) != text
+        ):
             self.wrong(name, f"the key {key} has two answers")
 
     def embedded(self, name, tenant, texts, vectors):
@@ -125,7 +139,9 @@ class Checker:
             return  # The first final reply counts.
         self.waiting.remove(name)
         self.errors[code] += 1
-        if code in ("expired", "not_found"):  # No deadline is near, and every job exists.
+        if name in self.exposed or (code == "internal" and self.errors[code] <= 10 * self.bugs):
+            return
+        if code in ("expired", "not_found", "lost"):  # No deadline is near, and every job exists.
             self._lost.append(f"{name}: {code}")
         elif code not in EXCUSES:
             self.wrong(name, f"failed with {code}")
@@ -141,8 +157,9 @@ class Checker:
         repeated = sum(max(0, n - len(self._askers[prompt])) for prompt, n in self._calls.items())
         return Verdict(
             *(self.requests, self.errors, len(self._prompts), repeated),
-            lost=[*self._lost, *sorted(self.waiting)],
+            lost=[*self._lost, *sorted(self.waiting - self.exposed)],
+            exposed=len(self.exposed),
             wrong=self._wrong,
             crossed=self._crossed,
-            acted_twice=[prompt for prompt, count in self._acts.items() if count > 1],
+            acted_twice=[p for p, n in self._acts.items() if n > 1 and p not in self.unguarded],
         )

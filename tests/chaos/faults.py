@@ -6,11 +6,14 @@ import signal
 from functools import partial
 
 from tests.chaos.provider import MOODS
+from tests.chaos.stage import TENANTS
 from tests.cluster import eventually
+from tests.recovery.damage import cut, pages, segments, zero_page
 
 
 class Faults:
-    def __init__(self, stage, brokers, provider, random, length_s):
+    def __init__(self, stage, brokers, provider, checker, disk, random, length_s):
+        self._checker, self._disk = checker, disk
         self._stage, self._brokers, self._provider = stage, brokers, provider
         self._random, self._length_s = random, length_s
         self.by_name = {
@@ -25,6 +28,10 @@ class Faults:
             "stall-connections": self._stall,
             **{f"provider-{mood}": partial(self._mood, mood) for mood in MOODS},
             "provider-down": self._provider_down,
+            "lose-tails": self._lose_tails,
+            "raise-in-intake": self._raise_in_intake,
+            "damage-index": self._damage_index,
+            **({"fill-disk": self._fill_disk} if disk.mounted else {}),
         }
 
     def deal(self, count):
@@ -101,3 +108,61 @@ class Faults:
         await self._provider.stop()
         await self._last()
         await self._provider.start()
+
+    async def _lose_tails(self):
+        """Every broker loses the ends of the same logs, with or without the workers going down."""
+        random, stage, nodes = self._random, self._stage, self._brokers.nodes
+        topics = stage.topics
+        names = [topics.requests, topics.journal, topics.results, topics.kept, topics.audit]
+        names += [topics.control, *map(topics.replies, TENANTS), "__consumer_offsets"]
+        names = [topics.requests] * random.randrange(2) + random.sample(names, random.randint(1, 6))
+        await self._stop_brokers()
+        await asyncio.sleep(0.2)  # For acknowledgements that were on their way.
+        self._checker.kafka_lost_records(guards=topics.journal in names or topics.kept in names)
+        for topic in names:
+            for partition in range(stage.settings.kafka.partitions):
+                lost_bytes = random.choice([0, 100, 10_000, 300_000])
+                for node in nodes:
+                    for segment in segments(node, topic, partition):
+                        cut(segment, lost_bytes)
+        workers = list(stage.workers) if random.random() < 0.5 else []
+        await asyncio.gather(*(stage.remove("worker", each, kill=True) for each in workers))
+        await self._start_brokers()
+        await asyncio.gather(*(stage.start("worker") for _ in workers))
+
+    async def _stop_brokers(self):
+        nodes = self._brokers.nodes
+        await asyncio.gather(*(asyncio.to_thread(node.stop, grace_s=0) for node in nodes))
+
+    async def _start_brokers(self):
+        await asyncio.gather(*(asyncio.to_thread(node.start) for node in self._brokers.nodes))
+
+    async def _raise_in_intake(self):
+        for _ in range(5):
+            self._checker.bugs += 1
+            self._pick("worker").signal(signal.SIGUSR1)
+            await self._last(0.3)
+
+    async def _damage_index(self):
+        for file in (self._stage.folder / "index").glob("*.sqlite*"):
+            for _ in range(5 if pages(file) and not file.name.endswith("-shm") else 0):
+                zero_page(file, self._random.randrange(pages(file)))
+        await self._last()
+        await self._kill("worker")  # The next one has none of the pages in memory.
+
+    async def _fill_disk(self):
+        """Brokers halt, and so may a worker. Each must say which disk is full."""
+        stage, nodes, named = self._stage, self._brokers.nodes, f"The disk at {self._disk.folder}"
+        self._disk.fill()
+        try:
+            halted = await eventually(lambda: [node for node in nodes if not node.alive()])
+            await self._last()
+            assert all(named in node.why_disk_failed() for node in halted)
+        finally:
+            self._disk.make_room()
+        await self._stop_brokers()
+        await self._start_brokers()
+        for worker in list(stage.workers):
+            if worker.process.returncode is not None and named in worker.log.read_text():
+                stage.workers.remove(worker)
+                await stage.start("worker")

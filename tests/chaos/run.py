@@ -1,16 +1,19 @@
 """One chaos run: load, faults, a quiet end, and the verdict."""
 
 import asyncio
+import re
 import time
 from collections import Counter
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from random import Random
 
 from carpool.client.tasks import end
 from tests.chaos.brokers import Brokers
 from tests.chaos.callers import KINDS, Callers, receiver
 from tests.chaos.checker import Checker
+from tests.chaos.disk import disk_at
 from tests.chaos.faults import Faults
 from tests.chaos.flood import Flood
 from tests.chaos.provider import Provider
@@ -20,7 +23,7 @@ from tests.chaos.stage import Stage
 @dataclass
 class Script:
     requests: int = 1_000_000
-    faults: int = 54
+    faults: int = 66
     only: list[str] = field(default_factory=list)  # These faults, in this order.
     brokers: int = 3
     workers: int = 2
@@ -38,10 +41,18 @@ class Script:
 async def settle(checker, patience_s):
     """Wait until every request has its final reply, or until replies have stopped coming."""
     fewest, since = len(checker.waiting), time.monotonic()
-    while checker.waiting and time.monotonic() - since < patience_s:
+    while checker.waiting - checker.exposed and time.monotonic() - since < patience_s:
         await asyncio.sleep(0.05)
         if len(checker.waiting) < fewest:
             fewest, since = len(checker.waiting), time.monotonic()
+
+
+async def _note_failed_webhooks(stage, checker):
+    """A delivery whose record raised has no callback, so its dead letter is the word of it."""
+    for letter in await stage.events(stage.topics.dead_letters):
+        if letter["reason"]["code"] == "internal":
+            for entity in re.findall(r'"entity":"(webhook-\d+)"', letter.get("event", "")):
+                checker.failed(entity, "internal")
 
 
 async def run(script, folder, say=print):
@@ -49,10 +60,17 @@ async def run(script, folder, say=print):
     provider = Provider(checker, Random(f"provider {script.seed}"))
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        brokers = await enter(Brokers(folder, script.brokers))
+        may_fill = "fill-disk" in script.only or not script.only
+        disk = stack.enter_context(disk_at(folder / "disk", may_fill))
+        if may_fill and not disk.mounted:
+            say("This user may not mount a disk, so none is filled")
+        (disk.folder / "index").mkdir()
+        (folder / "index").symlink_to(disk.folder / "index")
+        brokers = await enter(Brokers(disk.folder, script.brokers))
         await enter(provider.simulator)
         stage = Stage(
             *(brokers.address, provider.simulator.url, folder, await enter(receiver(checker))),
+            patch=Path(__file__).with_name("bug.py").read_text(),
             workers=script.workers,
             gateways=script.gateways,
             kafka_settings={
@@ -64,7 +82,8 @@ async def run(script, folder, say=print):
         flood = await enter(Flood(stage, checker, Random(f"flood {script.seed}")))
         callers = Callers(stage, checker, Random(f"callers {script.seed}"))
         stack.push_async_callback(lambda: end(*callers.tasks))
-        faults = Faults(stage, brokers, provider, Random(script.seed), script.fault_s)
+        random = Random(script.seed)
+        faults = Faults(stage, brokers, provider, checker, disk, random, script.fault_s)
 
         began = time.monotonic()
         async with asyncio.TaskGroup() as group:
@@ -72,7 +91,9 @@ async def run(script, folder, say=print):
                 callers.begin(kind)
             loads = [flood.run(script.kafka_per_s), callers.run(script.http_per_s)]
             loads = [group.create_task(load) for load in loads]
-            for name in script.only or faults.deal(script.faults):
+            for name in [
+                n for n in script.only or faults.deal(script.faults) if n in faults.by_name
+            ]:
                 await asyncio.sleep(script.pause_s)
                 say(
                     f"{time.monotonic() - began:5.0f} s {checker.requests.total():>10,} sent "
@@ -83,6 +104,7 @@ async def run(script, folder, say=print):
             await end(*loads)
         while (missing := script.requests - checker.requests.total()) > 0:
             await flood.send(min(missing, 5000))
+        await _note_failed_webhooks(stage, checker)
         await settle(checker, script.patience_s)
 
         verdict = checker.verdict()

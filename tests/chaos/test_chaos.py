@@ -32,6 +32,7 @@ worker.checkpoint = checkpoint
 @pytest.mark.timeout(300)
 async def test_nothing_is_lost_or_crossed_in_a_short_run(tmp_path):
     faults = ["provider-resets", "kill-worker", "cut-connections", "kill-gateway", "restart-worker"]
+    faults += ["raise-in-intake", "damage-index"]
     script = Script(requests=5000, only=faults, brokers=1, gateways=1, partitions=4)
     script.kafka_per_s, script.http_per_s = 400, 30
     script.fault_s, script.pause_s, script.session_timeout_s = 0.5, 0.5, 2
@@ -41,6 +42,18 @@ async def test_nothing_is_lost_or_crossed_in_a_short_run(tmp_path):
     assert verdict.passed, str(verdict)
     assert verdict.requests.keys() == {"kafka", *KINDS}
     assert verdict.errors.total() < verdict.requests.total() / 10
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+async def test_nothing_is_wrong_when_logs_lose_their_tails_or_the_disk_is_full(tmp_path):
+    faults = ["lose-tails", "kill-worker", "lose-tails", "fill-disk", "lose-tails"]
+    script = Script(requests=20_000, only=faults, brokers=1, gateways=1, partitions=4)
+    script.kafka_per_s, script.http_per_s, script.session_timeout_s = 400, 30, 3
+
+    verdict = await run(script, tmp_path)
+
+    assert verdict.passed, str(verdict)
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,14 @@
 import asyncio
 import hashlib
 import shutil
+from itertools import pairwise
+
+import pytest
 
 from carpool.schemas.answer import Answer, write_answer
 from carpool.schemas.audit import read_audit
+from carpool.schemas.control import Purge
+from carpool.streams.answers import IndexLost
 from carpool.streams.index import SqliteIndex
 from tests.cluster import CHAT, chat, eventually
 from tests.ingestion.rig import EMBEDDINGS, Rig, texts, vectors_for
@@ -130,3 +135,31 @@ def test_an_index_that_is_damaged_or_of_other_topics_is_thrown_away(tmp_path):
     assert [hits("one"), hits("one"), hits("two")] == [0, 1, 0]
     (tmp_path / "0.sqlite").write_bytes(b"damaged" * 1000)
     assert [hits("two"), hits("two")] == [0, 1]
+
+
+def test_a_purge_holds_at_once_and_frees_its_space_in_small_steps(tmp_path):
+    index = SqliteIndex(tmp_path, "test", 2**40)
+    scan(index, 3000, 3072)
+    sizes = [index.size()]
+    index.purge(Purge(at=2e10))
+    assert index.get(hashlib.sha256(b"2999").hexdigest()) is None
+    sizes += [index.size() for _ in index.sweep()]
+    index.close()
+
+    assert sizes[0] > 30 * 2**20 > 100 * sizes[-1]
+    assert max(before - after for before, after in pairwise(sizes)) < 3 * 2**20
+
+
+def test_damage_that_sqlite_cannot_see_is_never_served(tmp_path):
+    index = SqliteIndex(tmp_path, "test", 2**40)
+    answer = Answer(1, "vector", body=b"\x3f" * 40_000, key="ab" * 32, at=1e10)
+    index.put(answer, write_answer(answer))
+    index.close()
+    file = tmp_path / "0.sqlite"
+    file.write_bytes(file.read_bytes().replace(b"\x3f" * 1000, bytes(1000), 1))
+
+    index = SqliteIndex(tmp_path, "test", 2**40)
+    with pytest.raises(IndexLost):
+        index.get(answer.key)
+    assert index.get(answer.key) is None
+    index.close()

@@ -1,0 +1,33 @@
+"""Loaded into each process of a run. SIGUSR1 makes one step of a worker's intake raise."""
+
+import random
+import signal
+import sys
+
+_STEPS = 60
+
+
+def _plant(*_):
+    from carpool.streams.partition import Partition
+
+    usual, countdown = Partition._read, random.randrange(_STEPS)
+
+    def strike(frame, event, _):
+        nonlocal countdown
+        ours = frame.f_globals.get("__name__", "").startswith("carpool.")
+        countdown -= event == "call" and ours and frame.f_code.co_name != "<genexpr>"
+        if countdown < 0:
+            Partition._read = usual
+            raise RuntimeError(f"a planted bug in {frame.f_code.co_qualname}")
+
+    def read(*args, **options):
+        sys.setprofile(strike)
+        try:
+            return usual(*args, **options)
+        finally:
+            sys.setprofile(None)
+
+    Partition._read = read
+
+
+signal.signal(signal.SIGUSR1, _plant)
