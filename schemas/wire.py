@@ -12,6 +12,7 @@ from typing import Annotated, Any, cast
 import msgspec
 from msgspec import Meta, Raw
 
+from . import skimming
 from .errors import Fault, Refusal
 from .events import MAX_NAME_CHARS
 
@@ -37,6 +38,8 @@ def read_event(value: bytes) -> Event:
     """Split a request into what is its own and what its duplicates have in common."""
     field = "The event is not a JSON object in UTF-8"
     try:
+        if len(value) > skimming.MAX_OPTIONS_BYTES:
+            skimming.check_options(value)
         fields = _fields(value)
         field = "id"
         request_id = _name(fields.pop("id", NO_BODY))
@@ -64,7 +67,8 @@ def sender_of(value: bytes) -> tuple[str, str, str]:
     found = {"tenant": "default", "caller": "", "id": ""}
     # Unlike msgspec, json reads past NaN and half an emoji, which common encoders do write.
     with suppress(ValueError, RecursionError):
-        event = json.loads(value.decode(errors="surrogateescape"), parse_int=float)
+        text = skimming.shortened(value).decode(errors="surrogateescape")
+        event = json.loads(text, parse_int=float)
         for name, given in cast(dict[str, Any], event).items() if isinstance(event, dict) else ():
             if name in found and given is not None:
                 found[name] = ""

@@ -18,7 +18,10 @@ class Commit(NamedTuple):
 class Bookmark(msgspec.Struct, array_like=True):
     v: Literal[1]
     landmarks: list[Landmark]  # In `requests`, oldest first.
-    journal_end: int
+    journal_end: int = 0
+    kept_end: int = 0
+    at: float = 0
+    marks_since: float = 0  # Kafka may have lost webhooks' marks that were written before this.
 
     def commit(self, offset: int) -> Commit:
         return Commit(offset, b64encode(msgspec.msgpack.encode(self)).decode())
@@ -29,4 +32,4 @@ class Bookmark(msgspec.Struct, array_like=True):
             return msgspec.msgpack.decode(b64decode(commit.metadata), type=Bookmark)
         except ValueError:  # A bare offset, from an earlier release or from an operator's reset.
             last = Landmark(offset=commit.offset - 1, checksum=None, journal_end=0)
-            return cls(v=1, landmarks=[last] if commit.offset else [], journal_end=0)
+            return cls(v=1, landmarks=[last] if commit.offset else [])

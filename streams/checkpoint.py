@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from ..schemas.landmarks import Landmark, thin
@@ -26,6 +26,12 @@ class Log(Protocol):
         ...
 
 
+class Outbox(Protocol):
+    ends: dict[tuple[str, int], int]  # The offset after the last write to each partition.
+
+    async def flush(self) -> None: ...
+
+
 class _Picture(NamedTuple):
     partition: Partition
     position: int
@@ -36,7 +42,7 @@ class _Picture(NamedTuple):
 async def checkpoint(
     partitions: Iterable[Partition],
     log: Log,
-    flush: Callable[[], Awaitable[None]],
+    outbox: Outbox,
     now: float,
     exact: bool = False,
 ) -> bool:
@@ -45,7 +51,7 @@ async def checkpoint(
     pictures = [_picture(each, now, exact) for each in partitions if each.owned]
 
     # 2. Wait for those replies. A crash before this repeats them, from the old rows and offsets.
-    await flush()
+    await outbox.flush()
 
     # 3. Write what is unfinished. A crash before this reads it from `requests` again.
     pictures = [each for each in pictures if each.partition.owned]
@@ -58,7 +64,7 @@ async def checkpoint(
 
     # 4. Release the offsets. A crash before this finds requests twice, and joins them up.
     commits = {
-        each.partition: _commit(each)
+        each.partition: _commit(each, outbox, now)
         for each in pictures
         if each.partition.owned and (each.writes or each.landmarks != each.partition.saved)
     }
@@ -93,10 +99,18 @@ def _journal_is_whole(picture: _Picture, log: Log) -> bool:
     return False
 
 
-def _commit(picture: _Picture) -> Commit:
-    journal_end = picture.partition.journal_end
+def _commit(picture: _Picture, outbox: Outbox, now: float) -> Commit:
+    partition = picture.partition
     for landmark in picture.landmarks:
         if landmark.journal_end is None:
-            landmark.journal_end = journal_end
-    bookmark = Bookmark(v=1, landmarks=picture.landmarks, journal_end=journal_end)
+            landmark.journal_end = partition.journal_end
+    written_to = outbox.ends.get((partition.world.topics.kept, partition.number), 0)
+    bookmark = Bookmark(
+        v=1,
+        landmarks=picture.landmarks,
+        journal_end=partition.journal_end,
+        kept_end=max(partition.kept_end, written_to),
+        at=now,
+        marks_since=partition.marks_since,
+    )
     return bookmark.commit(picture.position)

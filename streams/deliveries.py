@@ -131,7 +131,9 @@ class Deliveries:
             # A record in pieces is read only once it is whole, by when others have passed it.
             whole = len(record.value or b"") <= PIECE_BYTES
             in_order = whole and not held and came_from in (None, COLD)
-            receipt = self._marks.receive(hook, request, own, rivals, in_order=in_order, now=now)
+            receipt = self._marks.receive(
+                hook, request, own, rivals, in_order=in_order, since=partition.marks_since, now=now
+            )
         else:
             receipt = Receipt(Place(source.version, source.redrive_of), own)
         child_id = str(record.offset) if receipt.from_v1 else name

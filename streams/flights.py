@@ -107,6 +107,7 @@ class Flights:
             return self.join(flight, plan, waiter, now)
         flight = self.create(key, next(self._world.ids), plan, waiter.offset, now)
         flight.trace, flight.sent_at = waiter.trace, waiter.sent_at
+        flight.acting = plan.acts and self._partition.may_have_been_handled(waiter)
         if plan.is_ticket:
             self._partition.tickets.expect(flight, name_of(waiter, plan), plan.fingerprint)
         self.join(flight, plan, waiter, now)
@@ -193,7 +194,7 @@ class Flights:
             self.adopt(flight, entry, now)
         elif flight.lease_until > now:
             self._timers.add(flight.lease_until, self.launch, flight)
-        elif flight.acting or self._guard_may_be_lost(flight):
+        elif flight.acting:
             self.finish(flight, failed(UNKNOWN), now)
         else:
             flight.launched, flight.lease_until = True, 0
@@ -203,10 +204,6 @@ class Flights:
                 self._world.calls.submit(flight)
             else:
                 partition.tickets.start(flight, now)
-
-    def _guard_may_be_lost(self, flight: Flight) -> bool:
-        acts = flight.plan.acts and not flight.plan.is_ticket
-        return acts and flight.first < self._partition.unguarded_before
 
     # Leaving
 

@@ -93,7 +93,7 @@ class Intake:
         async with Reader(self._connection) as reader:
             positions = await self._check_log(reader)
         for partition in self._partitions.values():
-            partition.resend_children(time.time())
+            partition.after_disturbance(time.time())
         return positions
 
     async def _read(self, starts: Positions) -> None:

@@ -96,11 +96,13 @@ class Marks:
         rivals: list[Place],
         *,
         in_order: bool,
+        since: float,
         now: float,
     ) -> Receipt:
         """The delivery's receipt, which is made now unless it or its original already has one.
 
         `rivals` are its entity's known events. `in_order`: no later record was read before it.
+        An event from before `since` may have had a successor whose marks are lost.
         """
         source = request.terms.options.source
         assert source is not None
@@ -126,7 +128,8 @@ class Marks:
         if mark:
             receipt = _read_receipt(mark.body)
         else:
-            if repeats and latest and latest.digest == source.digest and latest_order == highest:
+            is_sure = found and found.at >= since and latest_order == highest
+            if repeats and latest and is_sure and latest.digest == source.digest:
                 receipt = latest.receipt
             elif latest and latest.follows(request, in_order):
                 order = min(request.offset, latest_order - 1)

@@ -39,16 +39,16 @@ LOST = fault("lost", "Kafka lost this request before it was answered. Send it ag
 
 
 class Partition:
-    def __init__(
-        self, world: World, number: int, commit: Commit, read: list[Landmark], journal_end: int
-    ) -> None:
+    def __init__(self, world: World, number: int, commit: Commit) -> None:
+        bookmark = Bookmark.of(commit)
         self.world, self.number = world, number
         self.position = commit.offset  # The next offset to read.
-        self.landmarks = read  # The last is the record before `position`.
-        self.committed, self.saved = commit, list(read)  # With the landmarks that went with it.
-        self.journal_end = journal_end
-        # The journal has lost rows, so a request before this offset may have changed state.
-        self.unguarded_before = 0
+        self.landmarks = bookmark.landmarks  # The last is the record before `position`.
+        self.committed, self.saved = commit, list(self.landmarks)  # And its landmarks.
+        self.journal_end, self.kept_end = bookmark.journal_end, bookmark.kept_end
+        self.marks_since = bookmark.marks_since
+        # The offset and time that it had come to, if a loss has made it go back.
+        self._handled_to = 0, 0.0
         self.owned = True
         self.warm = False  # Long-lived answers have been loaded.
         self._when_warm: deque[tuple[int, Callable[[float], None]]] = deque()
@@ -326,7 +326,6 @@ class Partition:
             return
         read_to = self.position
         self.read_again_after(surviving, restart_at)
-        self.unguarded_before = min(self.unguarded_before, self.position)
         for number, offset in list(self.world.failures):
             if number == self.number and offset >= self.position:
                 del self.world.failures[number, offset]
@@ -336,7 +335,16 @@ class Partition:
         letter = DeadLetter(v=1, kind="malformed", at=now, reason=why, offset=self.position)
         self.post.dead_letter(letter)
 
+    def may_have_been_handled(self, request: Waiter) -> bool:
+        """Whether it is being read again after a loss, which may have taken its outcome too."""
+        offset, at = self._handled_to
+        return request.offset < offset and request.sent_at <= at
+
     def read_again_after(self, read: list[Landmark], restart_at: int) -> None:
+        # No call changes state before a commit has covered its request.
+        committed_at = Bookmark.of(self.committed).at
+        offset, at = self._handled_to
+        self._handled_to = max(offset, self.committed.offset), max(at, committed_at)
         self.position = read[-1].offset + 1 if read else min(restart_at, self.position)
         self.landmarks = list(read) or Bookmark.of(Commit(self.position)).landmarks
         self.backlog.forget_from(self.position)
@@ -347,8 +355,9 @@ class Partition:
         why = fault("lost", "The record, or a piece of it, is not in Kafka")
         self.post.dead_letter(DeadLetter(v=1, kind="malformed", at=now, reason=why, offset=offset))
 
-    def resend_children(self, now: float) -> None:
-        """After trouble in Kafka, which may have lost children or replies on any partition."""
+    def after_disturbance(self, now: float) -> None:
+        """Kafka may have lost marks, and children or their replies on any partition."""
+        self.marks_since = now
         for flight in self.flights.by_key.values():
             if flight.children and flight.launched:
                 self.tickets.resend_soon(flight, now)

@@ -33,6 +33,7 @@ class Stored:
     surviving: list[Landmark]  # Those of the commit's landmarks that `requests` still has.
     restart_at: int  # Where to read from if none of them will do.
     journal_end: int
+    kept_end: int
     rows: Mapping[bytes, RowData]
     records: Records  # Those that `RowData.missing` and then `stand_ins` name.
 
@@ -66,6 +67,9 @@ def recover(world: World, number: int, stored: Stored, now: float) -> Partition:
             partition.backlog.park(parked[offset], offset)
     partition.journal.replace(stored.rows)
 
+    if stored.journal_end < Bookmark.of(stored.commit).journal_end:
+        for flight in partition.flights.by_key.values():  # A later row may have said so.
+            flight.acting |= flight.plan.acts and not flight.plan.is_ticket
     partition.launch_waiting(now)
     held = {(entry.offset, entry.timestamp): entry for row in rows for entry in row.held}
     for _, entry in sorted(held.items()):
@@ -75,12 +79,15 @@ def recover(world: World, number: int, stored: Stored, now: float) -> Partition:
 
 def _positioned(world: World, number: int, stored: Stored, now: float) -> Partition:
     """At the committed offset, or as far before it as Kafka's losses make necessary."""
-    bookmark = Bookmark.of(stored.commit)
-    partition = Partition(world, number, stored.commit, bookmark.landmarks, stored.journal_end)
+    partition = Partition(world, number, stored.commit)
+    lost_rows = stored.journal_end < partition.journal_end
+    if stored.kept_end < partition.kept_end:
+        world.warn("Kafka lost the end of results.kept", partition=number)
+        partition.marks_since = now
+    partition.journal_end, partition.kept_end = stored.journal_end, stored.kept_end
     partition.rewind(stored.surviving, stored.restart_at, now)
-    if stored.journal_end < bookmark.journal_end:
+    if lost_rows:
         world.warn("Kafka lost the end of the journal; reading requests again", partition=number)
-        partition.unguarded_before = partition.position
         covered = [
             each for each in partition.landmarks if (each.journal_end or 0) <= stored.journal_end
         ]

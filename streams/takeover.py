@@ -82,6 +82,7 @@ class Takeover:
                 surviving=surviving[number],
                 restart_at=restart_at[number],
                 journal_end=journal_ends[number],
+                kept_end=self._ends[self._topics.kept, number],
                 rows=own,
                 records=records | await reader.fetch(topic, number, others),
             )

@@ -268,7 +268,7 @@ class Worker:
                 return False
             exact, self._exact = self._exact, False
             partitions = list(self.partitions.values())
-            return await checkpoint(partitions, self._group, self._outbox.flush, time.time(), exact)
+            return await checkpoint(partitions, self._group, self._outbox, time.time(), exact)
 
     async def _keep_checkpointing(self) -> None:
         while True:

@@ -79,8 +79,10 @@ class Checker:
         self._keys = {}  # By tenant and idempotency key: the first answer.
         self._embedded = defaultdict(set)  # By text: the tenants that got its vector.
 
-    def kafka_lost_records(self, guards):
-        self.unguarded |= self.waiting if guards else set()
+    def kafka_lost_records(self, guards, commits):
+        """Without both its guard and its commit, even a finished request looks like a new one."""
+        if guards:
+            self.unguarded |= self.waiting | (set(self._acts) if commits else set())
         self.exposed |= self.waiting
         self.waiting.clear()
         self._keys.clear()

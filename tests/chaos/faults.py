@@ -118,7 +118,8 @@ class Faults:
         names = [topics.requests] * random.randrange(2) + random.sample(names, random.randint(1, 6))
         await self._stop_brokers()
         await asyncio.sleep(0.2)  # For acknowledgements that were on their way.
-        self._checker.kafka_lost_records(guards=topics.journal in names or topics.kept in names)
+        guards = topics.journal in names or topics.kept in names
+        self._checker.kafka_lost_records(guards, commits="__consumer_offsets" in names)
         for topic in names:
             for partition in range(stage.settings.kafka.partitions):
                 lost_bytes = random.choice([0, 100, 10_000, 300_000])

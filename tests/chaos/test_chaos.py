@@ -18,7 +18,8 @@ from tests.recovery.scenes import all_committed
 NO_JOURNAL = """
 from carpool.streams.faust_adapter import Group
 Group.write_row = lambda *_: None
-Group.journal_end = lambda *_, ends=iter(range(0, 2**62, 2**20)): next(ends) + 2**20
+from carpool.streams import checkpoint
+checkpoint._journal_is_whole = lambda *_: True
 """
 # As stock Faust does: offsets are committed for what has been read, whether or not it is safe.
 EAGER_COMMITS = """

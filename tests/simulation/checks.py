@@ -84,7 +84,7 @@ def _check_draws(story, answered):
     if not story.happened & {"freeze", "crash", "loss"}:
         assert all(len(each) == 1 for each in draws.values()), "one key got two answers"
     acts = Counter(c.prompt for c in story.driver.calls if c and c.prompt.startswith("act"))
-    # Nothing can guard a call once Kafka has lost the records that say it was made.
+    # Nothing can guard a call once Kafka has lost every record that says it was made.
     forgotten = story.exposed if _lost(story, "journal", "results.kept") else ()
     excused = [each.event["body"].get("input") for each in forgotten]
     assert not [prompt for prompt, count in acts.items() if count > 1 and prompt not in excused], (

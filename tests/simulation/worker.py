@@ -85,6 +85,7 @@ class Worker:
             surviving=log.surviving(number, Bookmark.of(log.committed(number)).landmarks),
             restart_at=0,
             journal_end=len(log.records[topics.journal, number]),
+            kept_end=len(log.records[topics.kept, number]),
             rows=rows,
             records=records,
         )
@@ -148,7 +149,7 @@ class Worker:
             self.disturbed = False
             for each in self.partitions.values():
                 each.rewind(self._log.surviving(each.number, each.landmarks), 0, self.now())
-                each.resend_children(self.now())
+                each.after_disturbance(self.now())
         partition = self.partitions[number]
         records = self._log.records[self._topics.requests, number][partition.position :]
         if records:
@@ -192,7 +193,7 @@ class Worker:
         if self._running is None:
             asked, self._asked = self.ask_checkpoint(), None
             partitions = list(self.partitions.values())
-            steps = checkpoint(partitions, self, self.outbox.flush, self.now(), asked.exact)
+            steps = checkpoint(partitions, self, self.outbox, self.now(), asked.exact)
             self._running = asked, steps
         asked, steps = self._running
         try:
