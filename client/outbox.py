@@ -164,9 +164,10 @@ class Outbox:
         self._touch(line)
         after = (self._lines.get(place) or self._new_line(place)).sent
         for tail in tails:
-            self._tails.add(tail)
-            line.waiting.append(SharedRecord(key, head, tail, headers, after))
-        self._large_size += len(tails) * (_SHARED_RECORD_BYTES + len(head))
+            line.waiting.append(
+                record := SharedRecord(key, head, tail, headers, bool(stream), after)
+            )
+            self._count(record, sign=1)
 
     async def flush(self) -> None:
         """Return once Kafka has acknowledged everything that was sent before this call."""
@@ -186,6 +187,14 @@ class Outbox:
     def _touch(self, line: _Line[Any]) -> None:
         self._touched.add(line)
         self._wake.set()
+
+    def _count(self, record: SharedRecord, sign: int) -> None:
+        (self._tails.add if sign > 0 else self._tails.remove)(record.tail)
+        size = sign * (_SHARED_RECORD_BYTES + len(record.head))
+        if record.streamed:  # Only congestion slows a stream down.
+            self._small_size += size
+        else:
+            self._large_size += size
 
     async def _run(self) -> None:
         while True:
@@ -261,7 +270,7 @@ class Outbox:
                 continue
             batch = batches.get(line.place) or _Batch(self._producer.create_batch())
             count, append = 0, batch.records.append
-            for key, head, tail, headers, after in line.waiting:
+            for key, head, tail, headers, _, after in line.waiting:
                 if after > self._lines[line.place].acknowledged:
                     break
                 if append(timestamp=now_ms, key=key, value=head + tail, headers=[*headers]) is None:
@@ -297,8 +306,7 @@ class Outbox:
         removed = [line.waiting.popleft() for _ in range(count)]
         if isinstance(removed[0], SharedRecord):
             for record in removed:
-                self._tails.remove(record.tail)
-                self._large_size -= _SHARED_RECORD_BYTES + len(record.head)
+                self._count(record, sign=-1)
         else:
             sizes = [len(item[1] or b"") for item in removed]
             large = sum([size for size in sizes if size > _LARGE_BYTES])

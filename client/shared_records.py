@@ -12,6 +12,7 @@ class SharedRecord(NamedTuple):
     head: bytes
     tail: bytes
     headers: Headers
+    streamed: bool
     after: int  # So many ordinary records of its partition must be acknowledged first.
 
 

@@ -58,6 +58,11 @@ class Response:
     def chunks(self) -> AsyncIterator[bytes]:
         return self._response.content.iter_any()
 
+    @property
+    def small_chunks(self) -> AsyncIterator[bytes]:
+        """For a reader that copies each chunk several times, and holds the copies as it waits."""
+        return self._response.content.iter_chunked(_BUFFER_BYTES)
+
     async def read(self, max_bytes: int) -> bytes:
         """Raises OverflowError if there is more."""
         content = self._response.content

@@ -100,7 +100,8 @@ class AnswerMemory:
 
     def __init__(self, max_bytes: int, unwritten: Unwritten | None = None) -> None:
         self.unwritten = unwritten or _Nothing()
-        self._reading = Pool(max_bytes // 2)
+        # The rest is for the copies that parsing makes, of one answer at a time.
+        self._reading = Pool(max_bytes // 4)
         self._sending = Pool(max_bytes // 2, lambda: self.unwritten.large_size)
 
     def room_to_read(self, owner: object, size: int) -> Awaitable[None] | None:

@@ -200,7 +200,7 @@ class Provider:
             unsent.extend(event.decode(errors="replace").encode())
             return None
 
-        async for chunk in response.chunks:
+        async for chunk in response.small_chunks:
             if (size := size + len(chunk)) > MAX_BODY_BYTES:
                 raise OverflowError
             safe = 0

@@ -13,15 +13,16 @@ from carpool.cli.simulator import send_frames, stream_frames
 from carpool.client.reader import Reader
 from carpool.schemas import wire
 from tests.cluster import CHAT, chat
-from tests.dispatch.rig import completion
+from tests.dispatch.rig import Provider, Rig, codes, completion, simulated
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 long = pytest.mark.long
 MEMORY_MB = 512
 
 
-def event(name, body, url=CHAT, caller="test"):
-    return {"v": 1, "id": name, "caller": caller, "url": url, "body": body}
+def event(name, body, url=CHAT, caller="test", keyed=False):
+    key = {"idempotency_key": name} if keyed else {}
+    return {"v": 1, "id": name, "caller": caller, "url": url, "body": body} | key
 
 
 def peak_mb(cluster):
@@ -63,23 +64,43 @@ async def finals(cluster):
 
 async def answered(cluster, count):
     sizes = {}
-    async with aclosing(finals(cluster)) as replies:
+    async with asyncio.timeout(100), aclosing(finals(cluster)) as replies:
         while len(sizes) < count:
             name, sizes[name] = await anext(replies)
     return sizes
 
 
-@pytest.mark.parametrize("count", [14, pytest.param(40, marks=long)])
-async def test_many_large_answers_at_once(carpool, provider, count):
+@pytest.mark.parametrize(
+    ("count", "keyed"),
+    [(14, False), pytest.param(40, False, marks=long), pytest.param(20, True, marks=long)],
+)
+async def test_many_large_answers_at_once(carpool, provider, count, keyed):
     size = answer_with(provider, 20_000_000, together=count)
     cluster = await carpool(processes=True, gateways=0, route={"max_attempts": 1})
-    await cluster.produce(*(event(str(n), chat(f"large {n}")) for n in range(count)))
+    await cluster.produce(*(event(str(n), chat(f"large {n}"), keyed=keyed) for n in range(count)))
     await provider.wait_for_calls(count)
     await cluster.produce(event("small", chat("small")))
     sizes = await answered(cluster, count + 1)
     assert list(sizes)[-1] != "small"
     assert list(sizes.values()).count(size) == count
     assert peak_mb(cluster) < MEMORY_MB
+
+
+@simulated
+async def test_large_answers_wait_for_kafka_without_timing_out_and_small_ones_pass():
+    def decide(call):
+        return completion("x" * 2_000_000) if call.prompt == "large" else None
+
+    route = {"total_timeout_s": 1, "max_attempts": 1}
+    async with Rig(Provider(decide), main=route, worker={"memory_mb": 8}) as rig:
+        kafka = rig.workers[0].dispatcher._memory.unwritten
+        kafka.large_size = 2**30
+        large = [rig.send(chat("large")) for _ in range(5)]
+        await asyncio.sleep(10)
+        assert codes(await rig.burst(5)) == ["ok"] * 5
+        assert not any(each.done.done() for each in large)
+        kafka.large_size = 0
+        assert codes(await asyncio.gather(*large)) == ["ok"] * 5
 
 
 @pytest.mark.parametrize("cached", [False, pytest.param(True, marks=long)])
@@ -103,7 +124,8 @@ async def test_many_waiters_on_a_large_answer(carpool, provider, count, cached):
 
 @long
 @pytest.mark.timeout(300)
-async def test_many_long_streams(carpool, provider):
+@pytest.mark.parametrize("keyed", [False, True])
+async def test_many_long_streams(carpool, provider, keyed):
     count, barrier, sizes = 300, asyncio.Barrier(300), []
 
     async def hook(call, request):
@@ -118,7 +140,9 @@ async def test_many_long_streams(carpool, provider):
 
     provider.hook = hook
     cluster = await carpool(processes=True, gateways=0)
-    await cluster.produce(*(event(str(n), chat(str(n), stream=True)) for n in range(count)))
+    await cluster.produce(
+        *(event(str(n), chat(str(n), stream=True), keyed=keyed) for n in range(count))
+    )
     assert sorted((await answered(cluster, count)).values()) == sorted(sizes)
     assert peak_mb(cluster) < MEMORY_MB
 
