@@ -297,7 +297,7 @@ class Partition:
         self.world.warn("a record failed", partition=self.number, offset=offset, exc_info=error)
 
     def _refuse_failed(self, record: Record, now: float, came_from: Lane | None) -> None:
-        if self.failures(record.offset) > 1:  # Even refusing it raised, so it is not looked at.
+        if self.failures(record.offset) > 2:  # Even refusing it raises, so it is not looked at.
             letter = DeadLetter(v=1, kind="malformed", at=now, reason=FAILED, offset=record.offset)
             self.post.dead_letter(letter)
         elif header(record, CHILD_REPLY) is None:
