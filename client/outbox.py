@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import structlog
 from aiokafka.errors import KafkaError
@@ -26,7 +26,7 @@ _Item = tuple[bytes | None, bytes | None, int | None, Headers]
 _Place = tuple[str, int]
 _RETRY_S = 0.5
 _LARGE_BYTES = 2**16
-_MAX_SMALL_BYTES = 32 * 2**20
+_MAX_SMALL_BYTES = 16 * 2**20
 # Other records wait for at most this many bytes of shared ones.
 _SHARED_BYTES_PER_TURN = 4 * 2**20
 _SHARED_RECORD_BYTES = 200  # In memory, beside its head.
@@ -128,7 +128,8 @@ class Outbox:
             self._small_size += len(value or b"")
             line.waiting.append((key, value, timestamp_ms, headers))
             return
-        for piece, own in cut(value, headers) if len(value) > PIECE_BYTES else [(value, headers)]:
+        view = cast(bytes, memoryview(value))  # So that its pieces are not copies.
+        for piece, own in cut(view, headers) if len(value) > PIECE_BYTES else [(value, headers)]:
             if len(piece) > _LARGE_BYTES:
                 self._large_size += len(piece)
             else:

@@ -15,5 +15,5 @@ def return_large_blocks() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)  # Kafka's batches are smaller, and are reused.
+        mallopt(_M_MMAP_THRESHOLD, 2**20)  # Kafka's batches are smaller, and are reused.
         mallopt(_M_TRIM_THRESHOLD, 32 * 2**20)

@@ -88,7 +88,7 @@ class Worker:
         self._stopping: asyncio.Task[None] | None = None
         self._closing = AsyncExitStack()
         memory_mb = settings.worker.memory_mb
-        # A quarter each for the cache and for answers on their way, and half for lanes.
+        # A sixth is for the cache, a third for answers on their way, and half for lanes.
         self._memory = max(memory_mb - _PROGRAM_MB, min(memory_mb, _PROGRAM_MB)) << 20
         self.dispatcher = Dispatcher[Flight](
             *(settings, Relay(self.metrics.attempt, self._checkpoint), self._control.cluster),
@@ -120,7 +120,7 @@ class Worker:
         return_large_blocks()
         self.world = World(
             *(settings, connection.topics, planner_for(self._policy)),
-            answers=Answers(Cache(self._memory // 4), self._index),
+            answers=Answers(Cache(self._memory // 6), self._index),
             memory=Memory(self._memory // 2),
             ids=(f"{self.name}-{number}" for number in count(1)),
             reply_partitions=layout.reply_partitions,
@@ -221,7 +221,7 @@ class Worker:
                 self._connection,
                 self._outbox,
                 self.partitions,
-                max_large_bytes=max(self._memory // 4, _MIN_OUTBOX_BYTES),
+                max_large_bytes=max(self._memory // 6, _MIN_OUTBOX_BYTES),
             )
             self._heartbeat.hurry()
             await self.intake.run(on_reading=partial(self.dispatcher.hold, False))

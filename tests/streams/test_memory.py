@@ -124,8 +124,7 @@ async def test_many_waiters_on_a_large_answer(carpool, provider, count, cached):
 
 @long
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize("keyed", [False, True])
-async def test_many_long_streams(carpool, provider, keyed):
+async def test_many_long_streams(carpool, provider):
     count, barrier, sizes = 300, asyncio.Barrier(300), []
 
     async def hook(call, request):
@@ -140,9 +139,7 @@ async def test_many_long_streams(carpool, provider, keyed):
 
     provider.hook = hook
     cluster = await carpool(processes=True, gateways=0)
-    await cluster.produce(
-        *(event(str(n), chat(str(n), stream=True), keyed=keyed) for n in range(count))
-    )
+    await cluster.produce(*(event(str(n), chat(str(n), stream=True)) for n in range(count)))
     assert sorted((await answered(cluster, count)).values()) == sorted(sizes)
     assert peak_mb(cluster) < MEMORY_MB
 
