@@ -24,7 +24,7 @@ _PROXY_HEADER = re.compile(
     r"|(x-original|x-envoy|x-proxy|tailscale|ngrok)-.*",
     re.IGNORECASE,
 )
-_WORKERS_VIA = re.compile(r"1\.1 carpool-\w+")
+_WORKERS_VIA = re.compile(r"1\.1 carpool-[\w-]+")
 
 
 class Identity(NamedTuple):

@@ -70,3 +70,9 @@ async def test_without_keys_only_webhooks_and_probes_may_come_through_a_proxy(ca
     assert provider.stats.calls == 0
     assert (await deliver(cluster, "w", "d", {"text": "Hi"}, headers=FROM_PROXIES[1])).status == 202
     assert (await cluster.get("/metrics")).status == 200
+
+
+@pytest.mark.parametrize("name", ["0a1b2c3d4e5f", "replay-0a1b2c3d"])
+async def test_carpools_own_calls_are_not_taken_for_a_proxys(carpool, name):
+    cluster = await carpool()
+    assert (await cluster.post(CHAT, chat("Hello"), {"Via": f"1.1 carpool-{name}"})).status == 200
