@@ -322,7 +322,10 @@ class Partition:
 
     def rewind(self, surviving: list[Landmark], restart_at: int, now: float) -> None:
         """Go back to the last landmark that the log still has, or else to `restart_at`."""
-        if len(surviving) == len(self.landmarks):
+        # Not by their number: a checkpoint may have thinned ours while the log was being checked.
+        if [each.offset for each in surviving[-1:]] == [
+            each.offset for each in self.landmarks[-1:]
+        ]:
             return
         read_to = self.position
         self.read_again_after(surviving, restart_at)
