@@ -181,7 +181,7 @@ class Deliveries:
         self._marks.note_asked(entity.key, Asked(delivery.place), delivery.hook, now)
         return delivery
 
-    def _ask(self, delivery: Delivery, now: float) -> None:
+    def _ask(self, delivery: Delivery, now: float, probe: bool = False) -> None:
         tickets, request = self._partition.tickets, delivery.request
         if delivery.result:
             return
@@ -191,12 +191,14 @@ class Deliveries:
             (child,) = tickets.plans(delivery.plan, request.deadline, now)
         except Refusal as refusal:
             return self._landed(delivery, wire.failure(refusal.fault), now, now)
-        tickets.send(request.terms.ticket, delivery.child_id, child, request.trace, now)
+        tickets.send(request.terms.ticket, delivery.child_id, child, request.trace, now, probe)
 
     def resend_soon(self, now: float) -> None:
         for entity in self.entities.values():
             if entity.asking:
-                self._timers.add(now + RESEND_AFTER_S, self._ask, entity.asking)
+                self._timers.add(
+                    now + RESEND_AFTER_S, partial(self._ask, probe=True), entity.asking
+                )
 
     def on_reply(
         self, entity: Entity, tenant: str, reply: WireReply, record: Record, now: float

@@ -27,7 +27,7 @@ from .flight import Waiter
 from .journal import Journal
 from .lanes import COLD, LARGE, Backlog
 from .post import Post
-from .tickets import Tickets
+from .tickets import PROBE, Tickets
 from .timers import Timers
 from .world import World
 
@@ -196,10 +196,22 @@ class Partition:
             own.refuse(plan, waiter, flights.EXPIRED, now)
         elif own.early_cancels and own.early_cancels.pop(waiter.identity, -1) >= record.timestamp:
             own.refuse(plan, waiter, flights.CANCELLED, now)
-        elif not own.answer_at_once(key, plan, waiter, now) and self.admits(
-            flights.lane_of(plan), record, came_from
-        ):
+        elif own.answer_at_once(key, plan, waiter, now):
+            return
+        elif record.headers and header(record, FORWARDED) == PROBE and key not in own.by_key:
+            self._look_for_original(flights.lane_of(plan), waiter, came_from)
+        elif self.admits(flights.lane_of(plan), record, came_from):
             own.arrive(key, plan, waiter, now)
+
+    def _look_for_original(self, lane: Lane, probe: Waiter, came_from: Lane | None) -> None:
+        """Wait behind it wherever it may be parked. A ticket with its answer ignores LOST."""
+        if COLD in self.backlog.lanes and came_from in (None, LARGE):
+            self.backlog.park(COLD, probe.offset)
+        elif lane in self.backlog.lanes and came_from != lane:
+            self.backlog.park(lane, probe.offset)
+        else:
+            tails = wire.tails(wire.failure(LOST))
+            self.post.reply(probe.terms.tenant, probe.caller, probe.id, tails)
 
     def admits(self, lane: Lane, record: Record, came_from: Lane | None) -> bool:
         if lane == came_from or self.backlog.admits(lane):

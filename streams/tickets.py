@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from io import BytesIO
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,7 @@ from ..schemas import embeddings, wire
 from ..schemas.answer import Answer, failed, from_reply
 from ..schemas.errors import Fault, Refusal, fault
 from ..schemas.plan import Plan
-from ..schemas.records import Record
+from ..schemas.records import FORWARDED, Record
 from ..schemas.settings import DAY_S
 from ..schemas.topics import partition_of
 from ..schemas.wire import TICKET, Parts, WireReply
@@ -30,6 +31,9 @@ BROKEN = fault("stream_broken", "Part of the answer was lost on its way")
 _MAX_GATHERED_BYTES = 256 * 2**20
 # Time to read the replies that are already in Kafka, so that few children are sent needlessly.
 RESEND_AFTER_S = 2
+# The FORWARDED header of a child that is sent again in case it was lost. It may join a flight or
+# have its answer, but never begins one: the original may have been answered long before it is read.
+PROBE = b"probe"
 # A step takes a few milliseconds.
 _INPUTS_PER_STEP, _STEPS_PER_TURN, _TURN_S = 100, 4, 0.0001
 
@@ -43,6 +47,7 @@ class Children:
     count: int
     fingerprint: str  # The ticket's, when they were first sent.
     sent: bool = False
+    missed: bool = False  # Some are known to be lost, and are about to be sent again.
     served: str = "called"
     deadline: float = 0
     replies: dict[int, WireReply] = field(default_factory=dict[int, WireReply])
@@ -79,17 +84,18 @@ class Tickets:
 
     def resend_soon(self, flight: Flight, now: float) -> None:
         """Kafka may have lost a child or its reply, and only the ticket would ever miss them."""
-        self._partition.timers.add(now + RESEND_AFTER_S, self._resend, flight)
+        self._partition.timers.add(now + RESEND_AFTER_S, partial(self._resend, True), flight)
 
-    def _resend(self, flight: Flight, now: float) -> None:
+    def _resend(self, probe: bool, flight: Flight, now: float) -> None:
         children, plan = flight.children, flight.plan
         assert children is not None
+        children.missed &= probe
         # Under other settings it would be another request, and could change state twice.
         if flight.count and (children.fingerprint == plan.fingerprint or not plan.acts):
             children.deadline = 0
-            self.launch(flight, now)
+            self.launch(flight, now, probe)
 
-    def launch(self, flight: Flight, now: float) -> None:
+    def launch(self, flight: Flight, now: float, probe: bool = False) -> None:
         """Send the unanswered children, unless they already have the latest waiter's deadline."""
         children = flight.children
         assert children is not None
@@ -97,12 +103,12 @@ class Tickets:
         if deadline <= children.deadline:
             return
         children.deadline, children.sent = deadline, True
-        self._in_steps(flight, self._send_children(flight, children, now), now)
+        self._in_steps(flight, self._send_children(flight, children, probe, now), now)
 
-    def _send_children(self, flight: Flight, children: Children, now: float) -> Steps:
+    def _send_children(self, flight: Flight, children: Children, probe: bool, now: float) -> Steps:
         for index, plan in enumerate(self.plans(flight.plan, children.deadline, now)):
             if index not in children.replies:
-                self.send(flight.key, children.id_of(index), plan, flight.trace, now)
+                self.send(flight.key, children.id_of(index), plan, flight.trace, now, probe)
             if _ends_a_step(index):
                 yield
 
@@ -133,14 +139,21 @@ class Tickets:
         bodies = embeddings.split(parent) if split else [parent.body]
         return (self._world.planner.plan(options, body) for body in bodies)
 
-    def send(self, key: str, child_id: str, plan: Plan, trace: str, now: float) -> None:
+    def send(
+        self, key: str, child_id: str, plan: Plan, trace: str, now: float, probe: bool = False
+    ) -> None:
         caller = self.caller(key)
         event = wire.write_event(child_id, caller, plan.terms.raw, plan.body, trace)
-        self._forward(plan.key(caller, child_id), event, now)
+        self._forward(plan.key(caller, child_id), event, now, probe)
 
-    def _forward(self, owner: str, event: bytes, now: float) -> None:
-        partition = partition_of(owner, self._world.planner.policy.partitions)
-        self._post.forward(partition, owner, event, int(now * 1000))
+    def _forward(self, owner: str, event: bytes, now: float, probe: bool = False) -> None:
+        world, at_ms = self._world, int(now * 1000)
+        partition = partition_of(owner, world.planner.policy.partitions)
+        if probe:
+            headers = ((FORWARDED, PROBE),)
+            world.send(world.topics.requests, partition, owner.encode(), event, at_ms, headers)
+        else:
+            self._post.forward(partition, owner, event, at_ms)
 
     def on_reply(self, flight: Flight, reply: WireReply, record: Record, now: float) -> None:
         children, flights = flight.children, self._partition.flights
@@ -152,7 +165,10 @@ class Tickets:
             return self.launch(flight, now)
         # Only a former owner can have cancelled a child, and it did not live to end the ticket.
         if reply.error and reply.error.code in ("lost", "cancelled"):
-            return self.resend_soon(flight, now)
+            if not children.missed:
+                children.missed, resend = True, partial(self._resend, False)
+                self._partition.timers.add(now + RESEND_AFTER_S, resend, flight)
+            return
         children.held.append(held := Held(HeldEntry(record.offset, record.timestamp)))
         self._partition.journal.add(held)
         flights.charge(flight, 500 + len(record.value or b""))
