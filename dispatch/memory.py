@@ -53,11 +53,13 @@ class Pool:
 
     def take(self, owner: object, size: int) -> bool:
         """Hold `size` bytes in all, if there is room now."""
-        if owner is self._unlimited:
-            return True
         others, elsewhere = self._total - self._held.get(owner, 0), self._used_elsewhere()
         if 2 * size <= self._max_bytes - others - elsewhere:
             self._held[owner], self._total = size, others + size
+            if owner is self._unlimited:  # A stream may last for minutes, and others need a turn.
+                self._unlimited = None
+            return True
+        if owner is self._unlimited:
             return True
         is_next = next(iter(self._waiting), owner) is owner
         if self._unlimited is None and is_next and 2 * elsewhere <= self._max_bytes:
