@@ -15,7 +15,6 @@ from msgspec import Meta, Raw
 from . import skimming
 from .errors import Fault, Refusal
 from .events import MAX_NAME_CHARS
-from .transcript import Transcript
 
 # JSON escaping can make text six times as long, and a part must still fit in one record.
 PART_BYTES = 150_000
@@ -180,33 +179,27 @@ def address(request_id: str, caller: str, tail: bytes, also: list[str] | None = 
 class Parts:
     """Joins the parts of one reply, dropping repeats, and never across two attempts."""
 
-    __slots__ = ("_transcript", "attempt", "chunks", "size")
+    __slots__ = ("attempt", "chunks", "size")
 
-    def __init__(self, compress: bool = False) -> None:
-        """`compress` suits a stream whose parts are not shared with other waiters."""
+    def __init__(self) -> None:
         self.attempt: str | None = None
         self.chunks: list[bytes] = []
-        self._transcript = Transcript() if compress else None
         self.size = 0
 
     def follows(self, reply: WireReply) -> bool:
         return self.size == 0 or reply.attempt == self.attempt
 
-    def add(self, reply: WireReply, content: bytes | None = None) -> bytes | None:
-        """What the reply adds to the text so far, or None if something before it is missing.
-
-        Waiters that pass the same `content` keep one copy of it between them.
-        """
+    def add(self, reply: WireReply) -> bytes | None:
+        """What the reply adds to the text so far, or None if something before it is missing."""
         if not self.follows(reply):
             if reply.at:
                 return None
             self.chunks, self.size = [], 0
-            self._transcript = None if self._transcript is None else Transcript()
         if reply.at > self.size:
             return None
         self.attempt = reply.attempt
-        new = (content or reply.content)[self.size - reply.at :]
-        (self.chunks.append if self._transcript is None else self._transcript.add)(new)
+        new = reply.content[self.size - reply.at :]
+        self.chunks.append(new)
         self.size += len(new)
         return new
 
@@ -216,7 +209,7 @@ class Parts:
             return reply
         if self.add(reply) is None:
             return None
-        content = b"".join(self.chunks) if self._transcript is None else self._transcript.read()
+        content = b"".join(self.chunks)
         if reply.content_type == "application/json":
             changes = {"body": Raw(content), "text": None, "content_type": None}
             return msgspec.structs.replace(reply, at=0, **changes)
