@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,6 +39,25 @@ class Unreachable(SetupError):
     """No broker answers, or none accepts our credentials."""
 
 
+_local_login = ContextVar("local_login", default=False)
+
+
+def _is_worth_saying(record: logging.LogRecord) -> bool:
+    """aiokafka warns of a password sent in the clear, but the local one stays on this machine."""
+    return not (_local_login.get() and record.msg == "Sending username and password in the clear")
+
+
+logging.getLogger("aiokafka.conn").addFilter(_is_worth_saying)
+
+
+async def _locally(connecting: Awaitable[T]) -> T:
+    _local_login.set(True)
+    try:
+        return await connecting
+    finally:
+        _local_login.set(False)
+
+
 class _LocalClient(_aiokafka.AIOKafkaClient):
     """Opens no connection unless this user's embedded broker is alive at its address."""
 
@@ -47,6 +68,12 @@ class _LocalClient(_aiokafka.AIOKafkaClient):
         if password := self.find_password():
             return password
         raise KafkaConnectionError("The embedded broker is not running")
+
+    async def bootstrap(self) -> None:
+        await _locally(_aiokafka.AIOKafkaClient.bootstrap(self))
+
+    async def _get_conn(self, *args: Any, **options: Any) -> Any:
+        return await _locally(_aiokafka.AIOKafkaClient._get_conn(self, *args, **options))
 
 
 class Connection:

@@ -47,7 +47,7 @@ def ports_of(java):
     return [each.laddr.port for each in java.net_connections() if each.status == "LISTEN"]
 
 
-async def test_the_owner_gets_in_and_nobody_else(home, provider, monkeypatch):
+async def test_the_owner_gets_in_and_nobody_else(home, provider, monkeypatch, caplog):
     write_settings(home, provider)
     (folder := home / "elsewhere").mkdir(mode=0o755)
     async with up("--data-dir", folder) as carpool:
@@ -61,12 +61,17 @@ async def test_the_owner_gets_in_and_nobody_else(home, provider, monkeypatch):
         assert "carpool.requests" in AdminClient(login).list_topics(timeout=30).topics
         assert not any(login["sasl.password"] in str(p.cmdline()) for p in carpool.processes)
         wrong = {"sasl_plain_username": login["sasl.username"], "sasl_plain_password": "wrong"}
+        right = {"sasl_plain_password": login["sasl.password"]}
         assert not await lets_in(address, security_protocol="SASL_PLAINTEXT", **wrong)
 
         monkeypatch.setattr("carpool.client.connection.DEFAULT_ADDRESS", address)
+        caplog.set_level("WARNING", logger="aiokafka.conn")
         for given in (None, address, address.replace("127.0.0.1", "localhost")):
             async with AsyncClient(given) as client:
                 assert said((await client.chat(chat("Hello"))).body) == answer_for("Hello")
+        assert "in the clear" not in caplog.text
+        assert await lets_in(address, security_protocol="SASL_PLAINTEXT", **wrong | right)
+        assert "in the clear" in caplog.text  # A program's own logins are still warned of.
         by_address = {"CARPOOL_KAFKA__BOOTSTRAP_SERVERS": address}
         ran = await run("ask", "-m", "sim-chat", "Hi", env=by_address)
         assert (ran.code, ran.err) == (0, "")
