@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import lru_cache
 from hashlib import sha256
@@ -179,6 +180,24 @@ class Cluster:
     def policy_is_live(self, now: float) -> bool:
         """Whether any worker still runs with the published settings."""
         return any(each.policy == policy_digest(self.policy) for each in self.workers(now))
+
+    def lost_from(self, stored: Cluster, now: float) -> Iterator[Message]:
+        """What was folded in here, but is missing from a later reading of the whole topic."""
+        if self.policy and self.policy != stored.policy and not stored.policy_is_live(now):
+            yield Published(policy=msgspec.Raw(self.policy))
+        for route in self.catalogues.keys() - stored.catalogues.keys():
+            yield Catalogue(route=route, models=self.catalogues[route])
+        for key, purge in self.purges.items():
+            if key not in stored.purges or stored.purges[key].at < purge.at:
+                yield purge
+        for worker, totals in self.ledgers.items():
+            left = stored.ledgers.get(worker, {})
+            if lost := {
+                account: total
+                for account, total in totals.items()
+                if total > left.get(account, 0) and not is_closed(account, now)
+            }:
+                yield Ledger(worker=worker, totals=left | lost)
 
     def serving(self, now: float, partitions: int) -> bool:
         return len({p for report in self.workers(now) for p in report.partitions}) >= partitions

@@ -40,9 +40,10 @@ class Intake:
         outbox: Outbox,
         partitions: Mapping[int, Partition],
         max_large_bytes: int,
+        on_disturbance: Callable[[], None],
     ) -> None:
         """It waits while the outbox is congested, or its large records pass `max_large_bytes`."""
-        self._max_large_bytes = max_large_bytes
+        self._max_large_bytes, self._on_disturbance = max_large_bytes, on_disturbance
         self._world, self._connection = world, connection
         self._outbox, self._partitions = outbox, partitions
         self._topic = connection.topics.requests
@@ -87,14 +88,17 @@ class Intake:
             surviving, restart_at = await check_requests(reader, self._world, read)
             for number, partition in self._partitions.items():
                 partition.rewind(surviving[number], restart_at[number], time.time())
+                if partition.disturbed:
+                    partition.after_disturbance(time.time())
         return {(self._topic, number): each.position for number, each in self._partitions.items()}
 
     async def _relocate(self) -> Positions:
-        async with Reader(self._connection) as reader:
-            positions = await self._check_log(reader)
+        # Noted first, since a rebalance may end this intake before Kafka is back.
         for partition in self._partitions.values():
-            partition.after_disturbance(time.time())
-        return positions
+            partition.disturbed = True
+        self._on_disturbance()
+        async with Reader(self._connection) as reader:
+            return await self._check_log(reader)
 
     async def _read(self, starts: Positions) -> None:
         if not starts:

@@ -50,6 +50,7 @@ class Partition:
         # The offset and time that it had come to, if a loss has made it go back.
         self._handled_to = 0, 0.0
         self.owned = True
+        self.disturbed = False  # `after_disturbance` is due once Kafka answers again.
         self.warm = False  # Long-lived answers have been loaded.
         self._when_warm: deque[tuple[int, Callable[[float], None]]] = deque()
         self.timers = Timers()
@@ -372,7 +373,7 @@ class Partition:
 
     def after_disturbance(self, now: float) -> None:
         """Kafka may have lost marks, and children or their replies on any partition."""
-        self.marks_since = now
+        self.marks_since, self.disturbed = now, False
         for flight in self.flights.by_key.values():
             if flight.children and flight.launched:
                 self.tickets.resend_soon(flight, now)

@@ -28,6 +28,7 @@ from ..dispatch.memory import AnswerMemory
 from ..schemas.audit import AuditRecord
 from ..schemas.cache import Cache
 from ..schemas.control import Message, Published, Purge, Report, policy_digest
+from ..schemas.environment import SetupError
 from ..schemas.plan import planner_for
 from ..schemas.settings import Settings
 from . import topic_setup
@@ -85,6 +86,7 @@ class Worker:
         self._checkpointing = asyncio.Lock()
         self._next_checkpoint: asyncio.Task[bool] | None = None
         self._exact = False
+        self._disturbed = asyncio.Event()
         self._stopping: asyncio.Task[None] | None = None
         self._closing = AsyncExitStack()
         memory_mb = settings.worker.memory_mb
@@ -151,6 +153,7 @@ class Worker:
             self._spawn(work)
         self._spawn(self._keep_up())
         self._spawn(self._keep_sweeping())
+        self._spawn(self._keep_control_whole())
 
     async def stop(self) -> None:
         await self._closing.aclose()
@@ -222,6 +225,7 @@ class Worker:
                 self._outbox,
                 self.partitions,
                 max_large_bytes=max(self._memory // 6, _MIN_OUTBOX_BYTES),
+                on_disturbance=self._disturbed.set,
             )
             self._heartbeat.hurry()
             await self.intake.run(on_reading=partial(self.dispatcher.hold, False))
@@ -316,6 +320,28 @@ class Worker:
         while True:
             await in_steps(self._index.sweep())
             await asyncio.sleep(_CHECKPOINT_S)
+
+    async def _keep_control_whole(self) -> None:
+        while True:
+            await self._disturbed.wait()
+            self._disturbed.clear()
+            try:
+                await despite_outages(self._restore_control)
+            except SetupError:  # A broker that is starting may not list the topic yet.
+                await asyncio.sleep(1)
+                self._disturbed.set()
+
+    async def _restore_control(self) -> None:
+        """Publish again what `control` has lost, for those who start later."""
+        await self._outbox.flush()
+        stored = Control(self._connection)
+        try:
+            await stored.start()
+        finally:
+            await stored.close()
+        for message in self._control.cluster.lost_from(stored.cluster, time.time()):
+            self._publish(message)
+        self._heartbeat.beat(self.dispatcher)  # It may be waiting for the echo of a lost report.
 
     # The rest of the world
 

@@ -6,7 +6,9 @@ import time
 import pytest
 
 from carpool.cli.simulator import answer_for
+from carpool.schemas.control import Report
 from carpool.schemas.plan import Planner
+from carpool.streams import intake
 from carpool.streams.flights import Flights
 from tests.cluster import CHAT, chat, eventually, said
 from tests.ingestion.rig import Rig, texts, vectors_for
@@ -100,3 +102,39 @@ async def test_gateways_go_back_to_the_settings_of_the_workers_that_live(carpool
 
     await eventually(is_served, 30)
     assert said((await cluster.post(CHAT, chat("So?"))).json) == answer_for("So?")
+
+
+async def test_a_rebalance_does_not_make_a_worker_forget_a_disturbance(carpool, monkeypatch):
+    async def during_an_outage(*_):
+        monkeypatch.undo()
+        checking.set()
+        await asyncio.Future()
+
+    cluster = await carpool(gateways=0, kafka_settings={"partitions": 1})
+    worker, checking = cluster.workers[0].parts.worker, asyncio.Event()
+    monkeypatch.setattr(intake, "check_requests", during_an_outage)
+    worker.intake._reader._disturbance.seen = True
+    await checking.wait()
+    await worker.on_revoked()
+    worker.on_assigned({0}, unbroken=True)
+    worker.on_recovered()
+
+    await eventually(lambda: worker.partitions[0].marks_since, 10)
+
+
+async def test_a_report_that_kafka_loses_does_not_end_the_heartbeat(carpool, monkeypatch):
+    def lose(message):
+        if isinstance(message, Report):
+            monkeypatch.undo()
+            lost.set_result(message.sequence)
+
+    cluster = await carpool(gateways=0, kafka_settings={"partitions": 1})
+    worker, lost = cluster.workers[0].parts.worker, asyncio.Future()
+    monkeypatch.setattr(worker._heartbeat, "_publish", lose)
+    sequence = await lost
+    worker.intake._reader._disturbance.seen = True
+
+    reports = worker._control.cluster.reports
+    await eventually(
+        lambda: worker.name in reports and reports[worker.name].sequence > sequence + 1, 10
+    )

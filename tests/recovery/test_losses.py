@@ -2,13 +2,16 @@
 
 import asyncio
 import json
+import time
 from contextlib import asynccontextmanager
 
 import pytest
 
 from carpool.cli.simulator import answer_for
 from carpool.client import AsyncClient, CarpoolError
+from carpool.client.control import Control
 from carpool.schemas.audit import read_dead_letter
+from carpool.schemas.control import Purge
 from carpool.streams.broker import Broker
 from tests.chaos.brokers import free_ports
 from tests.cluster import CHAT, Cluster, chat, eventually, said
@@ -163,3 +166,25 @@ async def test_running_parts_serve_all_that_comes_after_a_loss(broker, start, mo
             first, *_, last = await receiver.has(2)
             assert last.said == answer_for("closed")
             assert last.reply["source"]["sequence"] > first.reply["source"]["sequence"]
+
+
+async def test_live_workers_restore_what_control_has_lost(broker, start):
+    async def stored():
+        await (control := Control(cluster.connection)).start()
+        await control.close()
+        return control.cluster
+
+    async def has_settings_and_purge():
+        return (found := await stored()).policy and found.purges
+
+    async with start(processes=False) as cluster:
+        worker = cluster.workers[0].parts.worker
+        worker._publish(Purge(at=time.time()))
+        await eventually(lambda: worker._control.cluster.purges)
+        async with power_cut(broker):
+            for segment in segments(broker, cluster.topics.control):
+                cut(segment, 2**30)
+
+        await eventually(has_settings_and_purge, 40)
+        await cluster.add_gateway()
+        assert said((await cluster.post(CHAT, chat("Why?"))).json) == answer_for("Why?")
