@@ -244,7 +244,10 @@ class Worker:
             await takeover.run(commits, self._group.rows, self._leaving)
             self.partitions |= takeover.partitions
             self._spawn(takeover.follow_leases())
-            await asyncio.wait([self._spawn(self._kept.warm_up())], timeout=_WARM_UP_S)
+            warming = self._spawn(self._kept.warm_up())
+            await asyncio.wait([warming], timeout=_WARM_UP_S)
+            if warming.done():
+                warming.result()  # A worker that has failed must not go on to say that it is ready.
 
     def _on_partition_failed(self) -> None:
         if self.intake:
