@@ -67,7 +67,7 @@ class Options(BaseModel):
     )
     priority: Annotated[int, Field(ge=0, le=9)] = Field(
         default=DEFAULT_PRIORITY,
-        description="Higher goes first. Capped by the tenant's `max_priority`.",
+        description="Higher goes first within a tenant. Capped by its `max_priority`.",
     )
     share: Share = Field(
         default="auto", description="Whether equivalent requests may share a call."

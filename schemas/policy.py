@@ -67,7 +67,12 @@ class TenantRules(Overrides):
     models: list[str] = Field(default=["*"], description="Patterns of the models it may use.")
     routes: list[str] | None = Field(default=None, description="The routes it may use.")
     workload: str | None = Field(default=None, description="For requests that name none.")
-    max_priority: int = Field(default=9, ge=0, le=9, description="Higher ones are lowered to this.")
+    max_priority: int = Field(
+        default=9,
+        ge=0,
+        le=9,
+        description="Higher ones are lowered to this. Priority counts between tenants only if set.",
+    )
 
     def may_use(self, route: str) -> bool:
         return self.routes is None or route in self.routes

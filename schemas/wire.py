@@ -15,6 +15,7 @@ from msgspec import Meta, Raw
 from . import skimming
 from .errors import Fault, Refusal
 from .events import MAX_NAME_CHARS
+from .transcript import Transcript
 
 # JSON escaping can make text six times as long, and a part must still fit in one record.
 PART_BYTES = 150_000
@@ -179,11 +180,13 @@ def address(request_id: str, caller: str, tail: bytes, also: list[str] | None = 
 class Parts:
     """Joins the parts of one reply, dropping repeats, and never across two attempts."""
 
-    __slots__ = ("attempt", "chunks", "size")
+    __slots__ = ("_transcript", "attempt", "chunks", "size")
 
-    def __init__(self) -> None:
+    def __init__(self, *, compress: bool = False) -> None:
+        """`compress` suits a stream, which is long, repetitive and held until it ends."""
         self.attempt: str | None = None
         self.chunks: list[bytes] = []
+        self._transcript = Transcript() if compress else None
         self.size = 0
 
     def follows(self, reply: WireReply) -> bool:
@@ -195,11 +198,12 @@ class Parts:
             if reply.at:
                 return None
             self.chunks, self.size = [], 0
+            self._transcript = None if self._transcript is None else Transcript()
         if reply.at > self.size:
             return None
         self.attempt = reply.attempt
         new = reply.content[self.size - reply.at :]
-        self.chunks.append(new)
+        (self.chunks.append if self._transcript is None else self._transcript.add)(new)
         self.size += len(new)
         return new
 
@@ -209,7 +213,7 @@ class Parts:
             return reply
         if self.add(reply) is None:
             return None
-        content = b"".join(self.chunks)
+        content = b"".join(self.chunks) if self._transcript is None else self._transcript.read()
         if reply.content_type == "application/json":
             changes = {"body": Raw(content), "text": None, "content_type": None}
             return msgspec.structs.replace(reply, at=0, **changes)

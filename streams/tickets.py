@@ -172,7 +172,8 @@ class Tickets:
         children.held.append(held := Held(HeldEntry(record.offset, record.timestamp)))
         self._partition.journal.add(held)
         flights.charge(flight, 500 + len(record.value or b""))
-        parts = children.parts.setdefault(index, Parts())
+        if (parts := children.parts.get(index)) is None:
+            parts = children.parts[index] = Parts(compress=flight.plan.stream)
         if reply.status == "part":
             if (new := parts.add(reply)) and flight.plan.stream:
                 flights.on_part(flight, reply.attempt or "", new)

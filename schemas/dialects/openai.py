@@ -202,6 +202,8 @@ class Responses(_Text):
             traits.acts = "a conversation"
         elif body.get("background"):
             traits.acts = "a background job"
+        elif body.get("prompt"):
+            traits.acts = "a stored prompt, whose tools cannot be seen"
         elif any(item.get("type") == "mcp_approval_response" for item in objs(body.get("input"))):
             traits.acts = "an approval of a hosted tool's call"
         return traits

@@ -51,6 +51,7 @@ def test_a_tool_in_an_item_is_treated_as_in_tools(place, tool, share):
         with_item({"role": "user", "content": "B"}, tools=[namespace(LOOKUP, namespace(MCP))]),
         with_item({"type": "grant", "servers": {"first": MCP}}),
         with_item({"type": "mcp_approval_response", "approval_request_id": "a", "approve": True}),
+        with_item({"role": "user", "content": "B"}, prompt={"id": "pmpt_1"}),
     ],
 )
 def test_these_change_state(body):
