@@ -5,7 +5,7 @@ COPY . .
 ENV CARPOOL_CACHE_DIR=/opt/carpool/cache
 RUN python -m venv /opt/carpool \
     && /opt/carpool/bin/pip install --no-cache-dir --constraint constraints.txt . \
-    && /opt/carpool/bin/python -c "from carpool.streams.broker import jars; jars.fetch(lambda: None)" \
+    && /opt/carpool/bin/python -c "from carpool.transport.broker import jars; jars.fetch(lambda: None)" \
     && chmod -R a+rX /opt/carpool/cache
 
 FROM python:3.14-slim

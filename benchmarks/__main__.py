@@ -11,7 +11,7 @@ from pathlib import Path
 
 import uvloop
 
-from carpool.streams.broker import Broker
+from carpool.transport.broker import Broker
 
 from . import report
 

@@ -8,11 +8,11 @@ from contextlib import suppress
 
 import psutil
 
-from carpool.client.outbox import Outbox
-from carpool.schemas import wire
-from carpool.schemas.audit import Attempt, AuditRecord, Outcome
-from carpool.streams import topic_setup
-from tests.cluster import CARPOOL, CHAT, Cluster
+from carpool.transport.outbox import Outbox
+from carpool.schemas.events import wire
+from carpool.schemas.stored.audit import Attempt, AuditRecord, Outcome
+from carpool.transport import topic_setup
+from tests.rigs.cluster import CARPOOL, CHAT, Cluster
 
 from . import rig
 

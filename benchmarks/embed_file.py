@@ -9,9 +9,9 @@ import psutil
 import pyarrow.parquet
 
 from benchmarks.rig import simulated, text
-from carpool.cli.simulator import vector_for
-from carpool.client.reader import Reader
-from tests.cluster import CARPOOL, Cluster
+from carpool.workflows.simulator import vector_for
+from carpool.transport.reader import Reader
+from tests.rigs.cluster import CARPOOL, Cluster
 
 ROWS = 200_000
 DIMENSIONS = 1536

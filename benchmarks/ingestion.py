@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, suppress
 
 import openai
 
-from carpool.cli.simulator import floats_for
+from carpool.workflows.simulator import floats_for
 
 from . import peers, rig
 

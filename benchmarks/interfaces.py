@@ -5,7 +5,7 @@ import json
 import statistics
 import time
 
-from tests.cluster import Cluster, chat
+from tests.rigs.cluster import Cluster, chat
 
 from . import rig
 

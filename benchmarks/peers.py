@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from platformdirs import user_cache_path
 
-from tests.cluster import Cluster
+from tests.rigs.cluster import Cluster
 
 from .rig import free_port, server
 

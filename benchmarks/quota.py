@@ -5,10 +5,10 @@ import json
 import time
 from itertools import count, islice
 
-from carpool.cli.simulator import answer_for
-from carpool.schemas import wire
-from carpool.schemas.plan import Planner
-from tests.cluster import CHAT, Cluster, chat, said
+from carpool.workflows.simulator import answer_for
+from carpool.schemas.events import wire
+from carpool.schemas.planning.plan import Planner
+from tests.rigs.cluster import CHAT, Cluster, chat, said
 
 from . import rig
 

@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager, suppress
 import aiohttp
 import psutil
 
-from tests.cluster import chat, eventually
+from tests.rigs.cluster import chat, eventually
 
 _WORDS = ("route", "queue", "batch", "ticket", "answer", "vector", "stream", "window", "partition")
 

@@ -7,8 +7,8 @@ import time
 import aiohttp
 import psutil
 
-from carpool.cli.simulator import answer_for, floats_for
-from tests.cluster import CARPOOL, Cluster, chat, eventually, said
+from carpool.workflows.simulator import answer_for, floats_for
+from tests.rigs.cluster import CARPOOL, Cluster, chat, eventually, said
 
 from . import rig
 

@@ -7,8 +7,8 @@ import time
 
 import aiohttp
 
-from carpool.cli.simulator import answer_for
-from tests.cluster import CHAT, chat, said
+from carpool.workflows.simulator import answer_for
+from tests.rigs.cluster import CHAT, chat, said
 
 from . import peers, rig
 

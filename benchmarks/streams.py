@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from benchmarks.rig import percentile, simulated, text
-from tests.cluster import CHAT, Cluster, chat
+from tests.rigs.cluster import CHAT, Cluster, chat
 
 _ROUNDS = 5
 _LATENCY_S = 0.3

@@ -6,7 +6,7 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.cluster import CHAT
+from tests.rigs.cluster import CHAT
 
 from . import peers, rig
 

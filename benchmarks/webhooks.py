@@ -7,10 +7,10 @@ import sys
 import time
 from pathlib import Path
 
-from carpool.cli.simulator import answer_for
-from carpool.client.reader import Reader
-from tests.cluster import Cluster, chat, said
-from tests.webhooks.parties import ENVIRONMENT, burst, hook, prebuilt
+from carpool.workflows.simulator import answer_for
+from carpool.transport.reader import Reader
+from tests.rigs.cluster import Cluster, chat, said
+from tests.rigs.webhooks import ENVIRONMENT, burst, hook, prebuilt
 
 from .rig import cpu_s, free_port, percentile, server, text
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import confluent_kafka
 
-from carpool.client.reader import Reader
-from carpool.schemas import wire
-from carpool.schemas.plan import Planner
-from tests.cluster import CHAT, Cluster, chat
+from carpool.transport.reader import Reader
+from carpool.schemas.events import wire
+from carpool.schemas.planning.plan import Planner
+from tests.rigs.cluster import CHAT, Cluster, chat
 
 from . import rig
 

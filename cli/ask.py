@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from .options import Config, DataDir, Tenant, Upstream
-from .terminal import printable
+from ..workflows.text import printable
 
 commands = typer.Typer()
 
@@ -111,10 +111,10 @@ def _through_kafka(
     data_dir: Path | None,
 ) -> str:
     from ..client.caller import new_id
-    from ..schemas import prompts
+    from ..schemas.planning import prompts
     from . import process
-    from .config import choose_tenant, data_folder, load_settings
-    from .parts import calling
+    from ..workflows.running.config import choose_tenant, data_folder, load_settings
+    from ..workflows.running.parts import calling
 
     async def main() -> str:
         question, settings = prompts.read_question(body), load_settings(config, upstream)

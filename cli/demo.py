@@ -58,8 +58,8 @@ def demo(
         raise typer.BadParameter("--live would spend without end, so it takes no --upstream.")
 
     from . import process
-    from .bursts import bursts_for
-    from .comparison import compare
+    from ..workflows.demo.bursts import bursts_for
+    from ..workflows.demo.comparison import compare
 
     if upstream:
         bursts = bursts_for(requests or _PAID_REQUESTS, model, embedding_model)

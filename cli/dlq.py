@@ -14,11 +14,11 @@ import typer
 from typer import Argument, Option
 
 from .options import Config, DataDir, Json
-from .terminal import printable
+from ..workflows.text import printable
 
 if TYPE_CHECKING:
-    from ..schemas.settings import Settings
-    from .letters import Entry, Letters
+    from ..schemas.settings.models import Settings
+    from ..workflows.admin.letters import Entry, Letters
 
 T = TypeVar("T")
 Tenant = Annotated[str | None, Option(help="Only this tenant's.")]
@@ -76,7 +76,7 @@ def show(
     """Show one dead letter: its request, waiters and attempts."""
     from msgspec.structs import asdict
 
-    from ..schemas.environment import SetupError
+    from ..schemas.settings.environment import SetupError
 
     async def main(letters: Letters, _: Settings) -> Entry:
         if found := [entry async for entry in letters.read([letter_id])]:
@@ -165,8 +165,8 @@ def _run(
     work: Callable[[Letters, Settings], Awaitable[T]], config: Path | None, data_dir: Path | None
 ) -> T:
     from . import process
-    from .config import data_folder, load_settings
-    from .letters import Letters
+    from ..workflows.running.config import data_folder, load_settings
+    from ..workflows.admin.letters import Letters
 
     async def main() -> T:
         settings = load_settings(config)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import typer
 
 from .options import GATEWAY_PORT, LOOPBACK, Config, DataDir, Host, Json, Port, Upstream, Workload
-from .terminal import printable
+from ..workflows.text import printable
 
 commands = typer.Typer()
 
@@ -30,8 +30,8 @@ def doctor(
     import msgspec
 
     from . import process
-    from .checks import examine
-    from .config import data_folder
+    from ..workflows.admin.checks import examine
+    from ..workflows.running.config import data_folder
 
     examination = examine(config, upstream, workload, host, port, data_folder(data_dir))
     findings = process.run(examination, "error")

@@ -34,10 +34,10 @@ def explain(
     """
     import msgspec
 
-    from .config import load_settings
-    from .explanation import Explainer, render
+    from ..workflows.running.config import load_settings
+    from ..workflows.admin.explanation import Explainer, render
     from .process import plain_errors
-    from .samples import read_samples
+    from ..workflows.admin.samples import read_samples
 
     with plain_errors():
         explainer = Explainer(load_settings(config, upstream, workload), tenant, url)

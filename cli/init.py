@@ -21,8 +21,8 @@ def init(
     ] = None,
 ) -> None:
     """Write a commented settings file. Never overwrites one."""
-    from ..schemas.environment import SetupError
-    from .config import DEFAULT_FILE
+    from ..schemas.settings.environment import SetupError
+    from ..workflows.running.config import DEFAULT_FILE
     from .process import plain_errors
 
     path = config or DEFAULT_FILE
@@ -43,7 +43,7 @@ def _starter(upstream: str | None) -> str:
     import json
     from string import Template
 
-    from .config import OPENAI_ROUTE, routes_from_keys, upstream_route, validated
+    from ..workflows.running.config import OPENAI_ROUTE, routes_from_keys, upstream_route, validated
 
     routes = upstream_route(upstream) if upstream else routes_from_keys() or OPENAI_ROUTE
     validated({"routes": routes})

@@ -18,10 +18,10 @@ import structlog
 import typer
 import uvloop
 
-from ..schemas.environment import SetupError
+from ..schemas.settings.environment import SetupError
 from ..schemas.errors import Refusal
-from ..streams.broker import BrokerError
-from .terminal import printable
+from ..transport.broker import BrokerError
+from ..workflows.text import printable
 
 T = TypeVar("T")
 _LEVELS = logging.getLevelNamesMapping()

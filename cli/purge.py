@@ -28,15 +28,15 @@ def purge(
     import time
     from contextlib import AsyncExitStack
 
-    from ..client.control import Control, publish
-    from ..client.outbox import Outbox
-    from ..schemas import wire
-    from ..schemas.control import Purge
-    from ..schemas.environment import SetupError
-    from ..schemas.plan import planner_for
+    from ..transport.control import Control, publish
+    from ..transport.outbox import Outbox
+    from ..schemas.events import wire
+    from ..schemas.stored.control import Purge
+    from ..schemas.settings.environment import SetupError
+    from ..schemas.planning.plan import planner_for
     from . import process
-    from .config import data_folder, load_settings
-    from .parts import kafka
+    from ..workflows.running.config import data_folder, load_settings
+    from ..workflows.running.parts import kafka
 
     async def main() -> Purge:
         if everything == bool(tenant or model) or "" in (tenant, model):

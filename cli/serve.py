@@ -7,18 +7,7 @@ from typing import Annotated
 
 import typer
 
-from .options import (
-    GATEWAY_PORT,
-    KAFKA_PORT,
-    LOOPBACK,
-    WORKER_PORT,
-    Config,
-    DataDir,
-    Host,
-    Port,
-    Upstream,
-    Workload,
-)
+from .options import GATEWAY_PORT, KAFKA_PORT, LOOPBACK, WORKER_PORT, Config, DataDir, Host, Port, Upstream, Workload
 
 commands = typer.Typer()
 
@@ -75,8 +64,8 @@ def broker(
     from contextlib import suppress
 
     from . import process
-    from .config import data_folder
-    from .embedded import embedded_broker
+    from ..workflows.running.config import data_folder
+    from ..workflows.running.embedded import embedded_broker
 
     async def main() -> None:
         with suppress(asyncio.CancelledError):
@@ -110,8 +99,8 @@ def _serve(
     from contextlib import suppress
 
     from . import process
-    from .config import UPSTREAM_KEY, check_not_itself, data_folder, load_settings
-    from .parts import serving
+    from ..workflows.running.config import UPSTREAM_KEY, check_not_itself, data_folder, load_settings
+    from ..workflows.running.parts import serving
 
     async def main() -> None:
         settings, folder = load_settings(config, upstream, workload), data_folder(data_dir)

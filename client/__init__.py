@@ -1,17 +1,9 @@
 """The Kafka caller that users, the gateway and the CLI share."""
 
-from ..schemas.events import Reply
+from ..schemas.events.public import Reply
 from .api import AsyncClient
 from .blocking import Client
-from .errors import (
-    Cancelled,
-    CarpoolError,
-    Expired,
-    InvalidRequest,
-    ProviderError,
-    Shed,
-    Unavailable,
-)
+from .errors import Cancelled, CarpoolError, Expired, InvalidRequest, ProviderError, Shed, Unavailable
 
 __all__ = [
     "AsyncClient",

@@ -11,16 +11,18 @@ from typing import Any, Self, TypedDict, Unpack
 
 import msgspec
 
-from ..schemas import embeddings, sse, wire
+from ..schemas.planning import embeddings
+from ..schemas.bodies import sse
+from ..schemas.events import wire
 from ..schemas.dialects.base import unpack
-from ..schemas.environment import SetupError
+from ..schemas.settings.environment import SetupError
 from ..schemas.errors import Refusal, fault
-from ..schemas.events import Reply, Share
-from ..schemas.plan import Plan
-from ..schemas.settings import Kafka
-from ..schemas.wire import WireReply
+from ..schemas.events.public import Reply, Share
+from ..schemas.planning.plan import Plan
+from ..schemas.settings.models import Kafka
+from ..schemas.events.wire import WireReply
 from .caller import Caller, new_id
-from .connection import Connection
+from ..transport.connection import Connection
 from .errors import error_for
 
 Body = Mapping[str, Any] | bytes

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from threading import Thread
 from typing import Any, Self, TypeVar, Unpack
 
-from ..schemas.events import Reply
+from ..schemas.events.public import Reply
 from .api import AsyncClient, Body, RequestOptions
 
 T = TypeVar("T")

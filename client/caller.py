@@ -14,24 +14,25 @@ from typing import Self
 
 import msgspec
 
-from ..schemas import embeddings, wire
-from ..schemas.audit import Outcome
-from ..schemas.control import ALIVE_S
-from ..schemas.environment import SetupError
+from ..schemas.planning import embeddings
+from ..schemas.events import wire
+from ..schemas.stored.audit import Outcome
+from ..schemas.stored.control import ALIVE_S
+from ..schemas.settings.environment import SetupError
 from ..schemas.errors import Refusal, fault
-from ..schemas.plan import Plan, Planner, planner_for
-from ..schemas.records import FORWARDED
-from ..schemas.topics import partition_of
-from ..schemas.wire import WireReply
-from .connection import Connection
-from .control import Control
-from .durable import DurableWrites
+from ..schemas.planning.plan import Plan, Planner, planner_for
+from ..schemas.events.records import FORWARDED
+from ..schemas.events.topics import partition_of
+from ..schemas.events.wire import WireReply
+from ..transport.connection import Connection
+from ..transport.control import Control
+from ..transport.durable import DurableWrites
 from .exchange import BROKEN, NO_ROOM, Arrival, Exchange, Sent
-from .outbox import Outbox
-from .reader import Reader
+from ..transport.outbox import Outbox
+from ..transport.reader import Reader
 from .repeats import Repeats
 from .spool import Spool, SpooledReply, Spools, in_memory, spooled
-from .tasks import end, vital
+from ..transport.tasks import end, vital
 
 # The worker's own `expired` should come first, since that is the one in the audit.
 _LATE_S = 0.2

@@ -12,7 +12,7 @@ CarpoolError
 from __future__ import annotations
 
 from ..schemas.errors import Fault
-from ..schemas.events import Reply
+from ..schemas.events.public import Reply
 
 
 class CarpoolError(Exception):

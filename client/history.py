@@ -11,12 +11,12 @@ from math import inf
 
 import msgspec
 
-from ..schemas.audit import AuditRecord, Outcome, read_audit
-from ..schemas.embeddings import read_input_id
-from ..schemas.records import Record
-from ..schemas.wire import TICKET, encode
-from .connection import Connection
-from .reader import Reader
+from ..schemas.stored.audit import AuditRecord, Outcome, read_audit
+from ..schemas.planning.embeddings import read_input_id
+from ..schemas.events.records import Record
+from ..schemas.events.wire import TICKET, encode
+from ..transport.connection import Connection
+from ..transport.reader import Reader
 
 # A repeat just inside a time range is known as one only if what it repeats is read too.
 _LOOK_BACK = 500

@@ -5,14 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from ..schemas import embeddings
-from ..schemas.answer import from_reply
-from ..schemas.audit import AuditRecord, Outcome, Trail
-from ..schemas.cache import Cache
-from ..schemas.control import Cluster, Message, Purge, Replaced
+from ..schemas.planning import embeddings
+from ..schemas.stored.answer import from_reply
+from ..schemas.stored.audit import AuditRecord, Outcome, Trail
+from ..schemas.stored.cache import Cache
+from ..schemas.stored.control import Cluster, Message, Purge, Replaced
 from ..schemas.errors import Fault
-from ..schemas.plan import Plan
-from ..schemas.wire import WireReply
+from ..schemas.planning.plan import Plan
+from ..schemas.events.wire import WireReply
 from .spool import SpooledReply
 
 

@@ -15,7 +15,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from ..schemas.wire import NO_BODY, WireReply
+from ..schemas.events.wire import NO_BODY, WireReply
 
 # The most that one reader holds of an answer at a time.
 SLICE_BYTES = 2**15

@@ -8,22 +8,23 @@ from typing import Generic
 import msgspec
 import structlog
 
-from ..schemas import fingerprint
-from ..schemas.answer import Answer, failed
-from ..schemas.audit import Attempt
+from ..schemas.bodies import fingerprint
+from ..schemas.stored.answer import Answer, failed
+from ..schemas.stored.audit import Attempt
 from ..schemas.dialects.base import Generation, Reading
 from ..schemas.errors import fault
-from ..schemas.transcript import Transcript
-from . import acting, batches
+from ..schemas.bodies.transcript import Transcript
+from . import acting
+from .batching import batches
 from .call import Call, Owner, Result, Suspects, Usage
-from .checkers import Checkers
-from .contracts import violation
-from .memory import AnswerMemory
-from .provider import Provider
-from .queue import C
-from .quotas import Gate
-from .reception import Reception
-from .spending import ASSUMED_OUTPUT_TOKENS, Bill
+from .contracts.checkers import Checkers
+from .contracts.violations import violation
+from .provider.memory import AnswerMemory
+from .provider.client import Provider
+from .limits.queue import C
+from .limits.quotas import Gate
+from .provider.reception import Reception
+from .money.spending import ASSUMED_OUTPUT_TOKENS, Bill
 
 log = structlog.get_logger()
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
-from ..schemas.answer import Answer
-from ..schemas.audit import Attempt
+from ..schemas.stored.answer import Answer
+from ..schemas.stored.audit import Attempt
 from ..schemas.errors import Fault
-from ..schemas.plan import Plan
-from ..schemas.transcript import Transcript
+from ..schemas.planning.plan import Plan
+from ..schemas.bodies.transcript import Transcript
 
 Kind = Literal[
     "answered",

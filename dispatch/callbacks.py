@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 
 from standardwebhooks import Webhook as Signer
 
-from ..schemas.settings import Webhook
-from ..schemas.signing import standard_key
-from .http import Http, Lost, NotSent
+from ..schemas.settings.models import Webhook
+from ..schemas.settings.signing import standard_key
+from .provider.http import Http, Lost, NotSent
 
 # Not a failure of the receiver's: the try was no longer wanted when its turn came.
 PUT_OFF = "put off"

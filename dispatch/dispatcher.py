@@ -12,22 +12,22 @@ from typing import Any, Generic
 
 import msgspec
 
-from ..schemas.answer import Answer, failed
-from ..schemas.audit import Attempt
-from ..schemas.control import Catalogue, Cluster, Report
+from ..schemas.stored.answer import Answer, failed
+from ..schemas.stored.audit import Attempt
+from ..schemas.stored.control import Catalogue, Cluster, Report
 from ..schemas.errors import fault
-from ..schemas.settings import Settings
+from ..schemas.settings.models import Settings
 from . import routing
 from .attempts import Run
 from .call import Owner, Result
-from .checkers import Checkers
-from .http import Http
-from .memory import POLL_S, AnswerMemory
-from .provider import Provider
-from .queue import C, withdraw
-from .quotas import Gate, Quotas
-from .spending import Bill
-from .watch import Watch
+from .contracts.checkers import Checkers
+from .provider.http import Http
+from .provider.memory import POLL_S, AnswerMemory
+from .provider.client import Provider
+from .limits.queue import C, withdraw
+from .limits.quotas import Gate, Quotas
+from .money.spending import Bill
+from .provider.watch import Watch
 
 # Past this many embedding calls at once, another starts only with enough inputs to be worth it.
 _MAX_PART_BATCHES = 8

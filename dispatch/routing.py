@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..schemas.plan import Plan, matches
-from ..schemas.settings import Settings
+from ..schemas.planning.plan import Plan, matches
+from ..schemas.settings.models import Settings
 from .call import Call, Result, Step
 
 # A model that breaks a contract twice will likely go on doing so, and each try is paid for.

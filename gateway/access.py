@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 from aiohttp import HttpVersion11
 from aiohttp.web import BaseRequest
 
-from ..schemas.environment import SetupError, secret
+from ..schemas.settings.environment import SetupError, secret
 from ..schemas.errors import Refusal
-from ..schemas.settings import Settings
+from ..schemas.settings.models import Settings
 
 # What proxies, tunnels and CDNs add. `Via` is judged by its value.
 _PROXY_HEADER = re.compile(

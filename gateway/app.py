@@ -11,13 +11,13 @@ import structlog
 from aiohttp import web
 
 from ..client.caller import Caller, new_id
-from ..client.connection import Connection
+from ..transport.connection import Connection
 from ..client.repeats import Repeats
-from ..schemas import wire
-from ..schemas.audit import AuditRecord, Outcome
+from ..schemas.events import wire
+from ..schemas.stored.audit import AuditRecord, Outcome
 from ..schemas.dialects import DIALECTS, resolve
 from ..schemas.errors import Fault, Refusal, fault
-from ..schemas.settings import Settings
+from ..schemas.settings.models import Settings
 from . import catalogue
 from .access import Access, Identity
 from .bodies import Budget, Hold

@@ -11,7 +11,7 @@ from aiohttp.web import BaseRequest, RequestPayloadError
 
 from ..client.spool import Spools
 from ..schemas.errors import Refusal
-from ..schemas.events import MAX_BODY_BYTES
+from ..schemas.events.public import MAX_BODY_BYTES
 
 # A body is held as it came, as an event, in Kafka's buffers, and for a moment parsed.
 _COPIES = 4

@@ -17,13 +17,15 @@ from aiohttp import web
 
 from ..client.caller import NO_WORKER_S, Caller, new_id
 from ..client.spool import SpooledReply, in_memory
-from ..schemas import fingerprint, prompts, wire
+from ..schemas.bodies import fingerprint
+from ..schemas.planning import prompts
+from ..schemas.events import wire
 from ..schemas.dialects import DIALECTS
 from ..schemas.dialects.base import Dialect
 from ..schemas.errors import Refusal
-from ..schemas.plan import Plan, Planner
-from ..schemas.settings import Settings
-from ..schemas.wire import WireReply
+from ..schemas.planning.plan import Plan, Planner
+from ..schemas.settings.models import Settings
+from ..schemas.events.wire import WireReply
 from . import headers
 from .access import Identity
 from .bodies import Hold

@@ -6,11 +6,11 @@ import time
 from contextlib import suppress
 
 from ..client.caller import Caller
-from ..schemas.control import budget_account
+from ..schemas.stored.control import budget_account
 from ..schemas.dialects.base import Dialect
 from ..schemas.errors import Refusal
-from ..schemas.fingerprint import Json
-from ..schemas.settings import Settings
+from ..schemas.bodies.fingerprint import Json
+from ..schemas.settings.models import Settings
 
 
 def models(caller: Caller, tenant: str, dialect: Dialect) -> dict[str, Json]:

@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp.web import BaseRequest
 
 from ..schemas.errors import Refusal
-from ..schemas.policy import Policy
+from ..schemas.settings.policy import Policy
 from .access import Identity
 
 Found = tuple[tuple[bytes, bytes], ...]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from ..schemas.audit import AuditRecord
+from ..schemas.stored.audit import AuditRecord
 from ..schemas.metrics import NO_ROUTE, Reading, Requests, families
 
 if TYPE_CHECKING:

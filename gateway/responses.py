@@ -10,11 +10,12 @@ from contextlib import aclosing, suppress
 from aiohttp import web
 
 from ..client.spool import SpooledReply
-from ..schemas import sse, wire
-from ..schemas.answer import STREAM
+from ..schemas.bodies import sse
+from ..schemas.events import wire
+from ..schemas.stored.answer import STREAM
 from ..schemas.dialects.base import Dialect, error_in
 from ..schemas.errors import Refusal
-from ..schemas.wire import WireReply
+from ..schemas.events.wire import WireReply
 from .bodies import Hold
 from .sending import Sender
 

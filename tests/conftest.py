@@ -3,9 +3,9 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from carpool.cli.simulator import Simulator
-from tests.cluster import Cluster
-from tests.kafka import kafka as kafka
+from carpool.workflows.simulator import Simulator
+from tests.rigs.cluster import Cluster
+from tests.rigs.kafka import kafka as kafka
 
 for noisy in ("aiokafka", "faust", "mode"):
     logging.getLogger(noisy).setLevel(logging.CRITICAL)

@@ -46,7 +46,7 @@ def test_imports_point_one_way(part):
 
 
 def test_libraries_stay_in_their_places():
-    assert users_of({"faust", "mode"}) == {"streams/faust_adapter.py"}
+    assert users_of({"faust", "mode"}) == {"streams/runtime/faust_adapter.py"}
     assert users_of(NETWORK, ["schemas"]) == set()
     assert users_of({"aiokafka"}, ["dispatch"]) == set()
     # These names work only in a checkout: installed, they are under `carpool`.

@@ -6,8 +6,8 @@ import random
 
 import confluent_kafka
 
-from carpool.cli.simulator import answer_for
-from tests.cluster import CHAT, chat, eventually, said
+from carpool.workflows.simulator import answer_for
+from tests.rigs.cluster import CHAT, chat, eventually, said
 
 PROMPT = "Why is the sky blue?"
 

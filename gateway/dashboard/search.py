@@ -12,9 +12,9 @@ from typing import Any
 
 import msgspec
 
-from ...client.connection import Connection
+from ...transport.connection import Connection
 from ...client.history import Filter, Pace, look_up
-from ...schemas.audit import AuditRecord
+from ...schemas.stored.audit import AuditRecord
 from ...schemas.errors import Refusal
 
 # Most look-ups are for something recent, so the search widens only while it finds nothing.

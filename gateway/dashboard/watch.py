@@ -10,11 +10,11 @@ from contextlib import aclosing, suppress
 import msgspec
 import structlog
 
-from ...client.connection import Connection
+from ...transport.connection import Connection
 from ...client.history import Filter, History, Pace
-from ...client.reader import Reader
-from ...client.tasks import end
-from ...schemas.audit import AuditRecord, read_dead_letter
+from ...transport.reader import Reader
+from ...transport.tasks import end
+from ...schemas.stored.audit import AuditRecord, read_dead_letter
 from .window import Window
 
 log = structlog.get_logger()

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from heapq import nlargest
 from typing import Any
 
-from ...schemas.audit import AuditRecord, DeadLetter
-from ...schemas.sharing import REASONS
-from ...schemas.tally import Duplicates, Tally
+from ...schemas.stored.audit import AuditRecord, DeadLetter
+from ...schemas.planning.sharing import REASONS
+from ...schemas.stored.tally import Duplicates, Tally
 
 # The spans that can be shown, and the seconds that one bar of the chart stands for in each.
 STEPS_S = {300: 5, 3600: 60, 86_400: 1800}

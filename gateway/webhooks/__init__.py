@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from ...client.caller import Caller
-from ...schemas import wire
-from ...schemas.audit import DeadLetter, Outcome
+from ...schemas.events import wire
+from ...schemas.stored.audit import DeadLetter, Outcome
 from ...schemas.errors import Fault, Refusal
-from ...schemas.events import MAX_BODY_BYTES
-from ...schemas.plan import Plan
-from ...schemas.settings import Settings
+from ...schemas.events.public import MAX_BODY_BYTES
+from ...schemas.planning.plan import Plan
+from ...schemas.settings.models import Settings
 from ..calls import Incoming
 from ..responses import json_response
 from .hook import MAX_EVENTS, Event, Hook

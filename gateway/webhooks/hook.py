@@ -5,14 +5,14 @@ from __future__ import annotations
 from hashlib import sha256
 from typing import Any, NamedTuple, cast
 
-from ...schemas import wire
+from ...schemas.events import wire
 from ...schemas.dialects import resolve
 from ...schemas.dialects.base import obj
-from ...schemas.environment import SetupError
+from ...schemas.settings.environment import SetupError
 from ...schemas.errors import Refusal
-from ...schemas.events import MAX_NAME_CHARS
-from ...schemas.fingerprint import digest
-from ...schemas.settings import Webhook
+from ...schemas.events.public import MAX_NAME_CHARS
+from ...schemas.bodies.fingerprint import digest
+from ...schemas.settings.models import Webhook
 from . import payloads
 from .senders import Headers, sender_for
 from .templates import FILTERS, NAMES, Body, Expression, Sandbox, Template, Variables, is_template

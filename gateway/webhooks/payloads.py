@@ -14,7 +14,7 @@ from urllib.parse import parse_qs
 import msgspec
 
 from ...schemas.errors import Refusal
-from ...schemas.weighing import VALUE_BYTES, count_values
+from ...schemas.bodies.weighing import VALUE_BYTES, count_values
 
 Reserve = Callable[[int], None]
 

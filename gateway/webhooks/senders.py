@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from standardwebhooks import Webhook as Signer
 
-from ...schemas.environment import secret
+from ...schemas.settings.environment import secret
 from ...schemas.errors import Refusal
-from ...schemas.settings import Webhook
-from ...schemas.signing import standard_key
+from ...schemas.settings.models import Webhook
+from ...schemas.settings.signing import standard_key
 from .payloads import number_of
 
 Headers = Mapping[str, str]

@@ -14,7 +14,7 @@ from jinja2.environment import TemplateExpression
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from ...schemas.environment import SetupError
+from ...schemas.settings.environment import SetupError
 from ...schemas.errors import Refusal
 from .meter import Meter, Overrun
 

@@ -11,8 +11,8 @@ from typing import Any, ClassVar, NamedTuple, cast
 import msgspec
 
 from ..errors import Fault, Refusal
-from ..fingerprint import Json, trim_edges
-from ..settings import Route
+from ..bodies.fingerprint import Json, trim_edges
+from ..settings.models import Route
 
 
 def obj(value: object) -> Json:

@@ -11,28 +11,9 @@ import msgspec
 from pydantic.alias_generators import to_camel, to_snake
 
 from ..errors import Fault
-from ..fingerprint import Json
-from ..settings import Route
-from .base import (
-    Contract,
-    Dialect,
-    Embedding,
-    Generation,
-    Input,
-    Reading,
-    Target,
-    Traits,
-    count_of,
-    descend,
-    invalid,
-    is_zero,
-    obj,
-    objs,
-    pack,
-    text_of,
-    trim,
-    unpack,
-)
+from ..bodies.fingerprint import Json
+from ..settings.models import Route
+from .base import Contract, Dialect, Embedding, Generation, Input, Reading, Target, Traits, count_of, descend, invalid, is_zero, obj, objs, pack, text_of, trim, unpack
 
 _PATH = re.compile(r"/(v1|v1beta)/models/(\w[\w.-]*):(\w+)", re.ASCII)
 _READING_TOOLS = {"googleSearch", "googleSearchRetrieval", "googleMaps", "urlContext", "fileSearch"}

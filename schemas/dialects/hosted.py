@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..fingerprint import Json
+from ..bodies.fingerprint import Json
 from .base import obj, objs, text_of
 
 # The caller runs these, or they only read. Any other call might act, so it is assumed to.

@@ -8,29 +8,10 @@ from urllib.parse import quote
 import msgspec
 
 from ..errors import Fault
-from ..fingerprint import Json
-from ..settings import Route
+from ..bodies.fingerprint import Json
+from ..settings.models import Route
 from . import openai_tools
-from .base import (
-    Contract,
-    Dialect,
-    Embedding,
-    Generation,
-    Input,
-    Reading,
-    Target,
-    Traits,
-    count_of,
-    descend,
-    invalid,
-    is_zero,
-    obj,
-    objs,
-    pack,
-    text_of,
-    trim,
-    unpack,
-)
+from .base import Contract, Dialect, Embedding, Generation, Input, Reading, Target, Traits, count_of, descend, invalid, is_zero, obj, objs, pack, text_of, trim, unpack
 
 _STORED = (
     *("file_id", "file_ids", "vector_store_ids", "container_id", "skill_id"),

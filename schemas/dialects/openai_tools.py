@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import cast
 
-from ..fingerprint import Json
+from ..bodies.fingerprint import Json
 from .base import obj, objs, text_of
 
 # Tools that cannot act at the provider. Any other type might, so it is assumed to.

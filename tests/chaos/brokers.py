@@ -6,7 +6,7 @@ import uuid
 from base64 import urlsafe_b64encode
 from contextlib import ExitStack, suppress
 
-from carpool.streams.broker import Broker
+from carpool.transport.broker import Broker
 
 HOST = "127.0.0.1"
 

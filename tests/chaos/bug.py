@@ -8,7 +8,7 @@ _STEPS = 60
 
 
 def _plant(*_):
-    from carpool.streams.partition import Partition
+    from carpool.streams.core.partition import Partition
 
     usual, countdown = Partition._read, random.randrange(_STEPS)
 

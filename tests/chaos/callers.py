@@ -11,8 +11,8 @@ import aiohttp
 from aiohttp import web
 
 from tests.chaos.stage import SECRET, TENANTS, key_of
-from tests.cluster import CHAT, Response, chat, said
-from tests.recovery.scenes import RESPONSES, acting, streamed_text
+from tests.rigs.cluster import CHAT, Response, chat, said
+from tests.rigs.scenes import RESPONSES, acting, streamed_text
 
 KINDS = ("plain", "large", "sampled", "stream", "embedding", "keyed", "acting", "job", "webhook")
 _WEIGHTS = (10, 0.2, 10, 10, 10, 10, 10, 10, 10)

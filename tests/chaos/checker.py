@@ -7,7 +7,7 @@ was made for, and two answers show whether they came from one call.
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from carpool.cli.simulator import answer_for, vector_for
+from carpool.workflows.simulator import answer_for, vector_for
 
 # What a caller may be told when a provider misbehaves or a process dies. Anything else is wrong.
 EXCUSES = {

@@ -7,8 +7,8 @@ from functools import partial
 
 from tests.chaos.provider import MOODS
 from tests.chaos.stage import TENANTS
-from tests.cluster import eventually
-from tests.recovery.damage import cut, pages, segments, zero_page
+from tests.rigs.cluster import eventually
+from tests.rigs.damage import cut, pages, segments, zero_page
 
 
 class Faults:

@@ -8,12 +8,12 @@ from itertools import count
 import msgspec
 import orjson
 
-from carpool.client.outbox import Outbox
-from carpool.client.reader import Reader
-from carpool.client.tasks import end
-from carpool.schemas.topics import partition_of
+from carpool.transport.outbox import Outbox
+from carpool.transport.reader import Reader
+from carpool.transport.tasks import end
+from carpool.schemas.events.topics import partition_of
 from tests.chaos.stage import TENANTS
-from tests.cluster import CHAT, chat, said
+from tests.rigs.cluster import CHAT, chat, said
 
 CALLER = "flood"
 _EVENT = b'{"v":1,"id":"%b","caller":"flood","tenant":"%b","timeout_s":%d,"url":"%b","body":%b}'

@@ -8,15 +8,15 @@ from random import Random
 
 import psutil
 
-from carpool.client.tasks import end
-from carpool.streams.broker import Broker
+from carpool.transport.tasks import end
+from carpool.transport.broker import Broker
 from tests.chaos.checker import Checker, Verdict
 from tests.chaos.command import main
 from tests.chaos.flood import Flood
 from tests.chaos.provider import Provider
 from tests.chaos.run import settle
 from tests.chaos.stage import TENANTS, Stage, key_of
-from tests.cluster import CHAT, chat, eventually
+from tests.rigs.cluster import CHAT, chat, eventually
 
 
 @dataclass

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
-from carpool.client.tasks import end
+from carpool.transport.tasks import end
 from tests.chaos.brokers import Brokers
 from tests.chaos.callers import KINDS, Callers, receiver
 from tests.chaos.checker import Checker

@@ -8,9 +8,9 @@ from random import Random
 from statistics import mean
 from typing import NamedTuple
 
-from carpool.client.tasks import end
-from carpool.schemas.settings import DAY_S
-from carpool.streams.broker import Broker
+from carpool.transport.tasks import end
+from carpool.schemas.settings.models import DAY_S
+from carpool.transport.broker import Broker
 from tests.chaos.checker import Checker, Verdict
 from tests.chaos.command import main
 from tests.chaos.flood import Flood
@@ -18,7 +18,7 @@ from tests.chaos.overload import resident_mb
 from tests.chaos.provider import Provider
 from tests.chaos.run import settle
 from tests.chaos.stage import Stage
-from tests.cluster import eventually
+from tests.rigs.cluster import eventually
 
 _TARGET_S = 15
 _FLAT_MEMORY = 1.1

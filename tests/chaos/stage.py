@@ -4,7 +4,7 @@ import asyncio
 import sys
 
 from tests.chaos.provider import READ_TIMEOUT_S
-from tests.cluster import Cluster, chat
+from tests.rigs.cluster import Cluster, chat
 
 TENANTS = ("red", "blue")
 SECRET = "c2VjcmV0LWZvci10aGUtY2hhb3MtcnVu"

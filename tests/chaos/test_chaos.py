@@ -12,8 +12,8 @@ from tests.chaos.flood import Flood
 from tests.chaos.provider import Provider
 from tests.chaos.run import Script, run, settle
 from tests.chaos.stage import Stage
-from tests.cluster import eventually
-from tests.recovery.scenes import all_committed
+from tests.rigs.cluster import eventually
+from tests.rigs.scenes import all_committed
 
 NO_JOURNAL = """
 from carpool.streams.faust_adapter import Group

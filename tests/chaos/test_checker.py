@@ -1,6 +1,6 @@
 import pytest
 
-from carpool.cli.simulator import vector_for
+from carpool.workflows.simulator import vector_for
 from tests.chaos.checker import Checker, signed
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from carpool.cli.config import check_not_itself, load_settings, validated
+from carpool.workflows.running.config import check_not_itself, load_settings, validated
 from carpool.gateway.access import Access
-from carpool.schemas.environment import SetupError
-from tests.cli.running import home as home
-from tests.cli.running import invoke
+from carpool.schemas.settings.environment import SetupError
+from tests.rigs.commands import home as home
+from tests.rigs.commands import invoke
 
 pytestmark = pytest.mark.usefixtures("home")
 ROUTE = '[routes.main]\nbase_url = "http://127.0.0.1:9000/v1"\n'

@@ -3,9 +3,9 @@ import json
 import pytest
 import tomli_w
 
-from carpool.cli.checks import examine
-from tests.cli.running import free_port, run
-from tests.cli.running import home as home
+from carpool.workflows.admin.checks import examine
+from tests.rigs.commands import free_port, run
+from tests.rigs.commands import home as home
 
 pytestmark = pytest.mark.usefixtures("home")
 

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.running import home as home
-from tests.cli.running import invoke
-from tests.cluster import CHAT, chat
+from tests.rigs.commands import home as home
+from tests.rigs.commands import invoke
+from tests.rigs.cluster import CHAT, chat
 from tests.schemas.planning import with_schema
 
 pytestmark = pytest.mark.usefixtures("home")

@@ -7,9 +7,9 @@ import pytest
 from aiohttp import web
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 
-from carpool.cli.simulator import answer_body, answer_for, floats_for, stream_frames
-from carpool.schemas.events import Reply
-from tests.cluster import CHAT, chat, eventually, said
+from carpool.workflows.simulator import answer_body, answer_for, floats_for, stream_frames
+from carpool.schemas.events.public import Reply
+from tests.rigs.cluster import CHAT, chat, eventually, said
 from tests.gateway.helpers import answer_with, code_in, hold, hold_after, waiters
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

@@ -4,9 +4,9 @@ import json
 import time
 
 from carpool.client.repeats import Repeats
-from carpool.schemas import wire
-from carpool.schemas.control import Purge
-from tests.cluster import CHAT, chat
+from carpool.schemas.events import wire
+from carpool.schemas.stored.control import Purge
+from tests.rigs.cluster import CHAT, chat
 from tests.simulation.driver import Driver
 
 

@@ -7,7 +7,7 @@ from msgspec import Raw
 
 from carpool.client.exchange import Arrival, Exchange
 from carpool.client.spool import Spools
-from carpool.schemas import wire
+from carpool.schemas.events import wire
 
 LONG = 2 * wire.WHOLE_BYTES
 

@@ -21,11 +21,11 @@ import msgspec
 
 from carpool.dispatch.call import Call
 from carpool.dispatch.dispatcher import Dispatcher
-from carpool.schemas import wire
-from carpool.schemas.control import Cluster, Report, read_message
-from carpool.schemas.plan import Planner
-from carpool.schemas.settings import Settings
-from carpool.streams.heartbeat import Heartbeat
+from carpool.schemas.events import wire
+from carpool.schemas.stored.control import Cluster, Report, read_message
+from carpool.schemas.planning.plan import Planner
+from carpool.schemas.settings.models import Settings
+from carpool.streams.runtime.heartbeat import Heartbeat
 
 NOON = datetime(2030, 3, 15, 12, tzinfo=UTC).timestamp()
 

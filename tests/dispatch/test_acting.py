@@ -6,7 +6,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from carpool.cli.simulator import send_frames
+from carpool.workflows.simulator import send_frames
 from tests.dispatch.rig import Provider, Reply, Rig, codes, error, simulated
 
 RESPONSES = "/v1/responses"

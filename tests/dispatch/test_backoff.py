@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from carpool.dispatch.http import Lost, NotSent
+from carpool.dispatch.provider.http import Lost, NotSent
 from tests.dispatch.limiters import script
 from tests.dispatch.rig import Provider, Reply, Rig, codes, error, now, simulated
 

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from carpool.dispatch.checkers import Checkers
-from carpool.dispatch.schema_check import Check
+from carpool.dispatch.contracts.checkers import Checkers
+from carpool.dispatch.contracts.schema_check import Check
 from tests.dispatch.test_costly_schemas import BACKTRACKS, NEVER_MATCHED
 
 YEAR = {"pattern": r"^\d{4}$"}

@@ -8,15 +8,8 @@ import pytest
 import pytest_asyncio
 from aiohttp import web
 
-from carpool.cli.simulator import (
-    Simulator,
-    answer_body,
-    answer_for,
-    error_for,
-    gemini_error,
-    openai_error,
-)
-from tests.cluster import CHAT, Cluster, chat, eventually, said
+from carpool.workflows.simulator import Simulator, answer_body, answer_for, error_for, gemini_error, openai_error
+from tests.rigs.cluster import CHAT, Cluster, chat, eventually, said
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 PER_DAY = "GenerateRequestsPerDayPerProjectPerModel-FreeTier"

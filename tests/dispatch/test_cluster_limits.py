@@ -7,8 +7,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from carpool.cli.simulator import drop_connection, openai_error, send_frames, stream_frames
-from tests.cluster import CHAT, chat, eventually
+from carpool.workflows.simulator import drop_connection, openai_error, send_frames, stream_frames
+from tests.rigs.cluster import CHAT, chat, eventually
 from tests.dispatch.rig import most_within
 
 DOLLAR_A_CALL = {"*": {"call": 1}}

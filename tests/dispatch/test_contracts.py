@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from carpool.dispatch import contracts
-from carpool.dispatch.checkers import Checkers
+from carpool.dispatch.contracts import violations as contracts
+from carpool.dispatch.contracts.checkers import Checkers
 from carpool.schemas.dialects import resolve
 from carpool.schemas.dialects.base import Contract, Reading
 from tests.dispatch.limiters import script

@@ -5,7 +5,7 @@ import asyncio
 import psutil
 from aiohttp import web
 
-from tests.cluster import CHAT, chat, eventually
+from tests.rigs.cluster import CHAT, chat, eventually
 from tests.dispatch.rig import completion
 
 
@@ -41,7 +41,7 @@ async def test_costly_checks_hold_up_neither_calls_nor_checks_of_others(
 
     provider.hook = echo
     # The simulator would take for ever to make up an answer to some of these.
-    monkeypatch.setattr("carpool.cli.simulator.call.instance_of", lambda schema, text: None)
+    monkeypatch.setattr("carpool.workflows.simulator.call.instance_of", lambda schema, text: None)
     route = {"max_concurrency": 2, "on_violation": "dead_letter"}
     cluster = await carpool(processes=True, gateways=0, tenants={"a": {}, "b": {}}, route=route)
     await cluster.produce(*(event(f"slow {n}", "a", BACKTRACKS, NEVER_MATCHED) for n in range(20)))

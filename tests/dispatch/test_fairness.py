@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from carpool.dispatch.batches import Room
+from carpool.dispatch.batching.batches import Room
 from carpool.dispatch.call import Call
-from carpool.dispatch.queue import FairQueue, withdraw
+from carpool.dispatch.limits.queue import FairQueue, withdraw
 from tests.dispatch.limiters import bucket, script
 from tests.dispatch.rig import Provider, Reply, Rig, codes, error, now, simulated
 

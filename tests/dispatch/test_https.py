@@ -6,8 +6,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from tests.cluster import CHAT, chat, said
-from tests.clusters.secured import certificate
+from tests.rigs.cluster import CHAT, chat, said
+from tests.transport.clusters.secured import certificate
 
 
 @pytest.mark.parametrize("trusted", [True, False])

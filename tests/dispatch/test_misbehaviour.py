@@ -10,16 +10,9 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from yarl import URL
 
-from carpool.cli.simulator import (
-    Simulator,
-    answer_body,
-    answer_for,
-    drop_connection,
-    send_frames,
-    stream_frames,
-)
-from carpool.dispatch.http import Http, NotSent, proxy_for
-from tests.cluster import CHAT, Cluster, chat, eventually, said
+from carpool.workflows.simulator import Simulator, answer_body, answer_for, drop_connection, send_frames, stream_frames
+from carpool.dispatch.provider.http import Http, NotSent, proxy_for
+from tests.rigs.cluster import CHAT, Cluster, chat, eventually, said
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 KEY = "sk-of-the-route"

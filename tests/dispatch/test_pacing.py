@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from carpool.dispatch.claims import fair_share
+from carpool.dispatch.limits.claims import fair_share
 from tests.dispatch.limiters import bucket, fixed_window, sliding_window
 from tests.dispatch.rig import Provider, Reply, Rig, codes, most_within, now, simulated
 

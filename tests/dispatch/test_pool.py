@@ -1,6 +1,6 @@
 """The room that answers share while they are read."""
 
-from carpool.dispatch.memory import Pool
+from carpool.dispatch.provider.memory import Pool
 
 
 def test_a_long_stream_gives_up_its_exemption_once_it_fits_again():

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from carpool.dispatch.vectors import VectorReader
+from carpool.dispatch.batching.vectors import VectorReader
 from carpool.schemas.dialects import resolve
 from carpool.schemas.dialects.base import pack
 

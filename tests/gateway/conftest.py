@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import pytest_asyncio
 
-from carpool.cli.simulator import Simulator
-from tests.cluster import Cluster, eventually
+from carpool.workflows.simulator import Simulator
+from tests.rigs.cluster import Cluster, eventually
 
 KEYS = {name: f"{name}-key-0123456789" for name in ("acme", "acme_ci", "bolt", "provider")}
 ACME = {"authorization": f"Bearer {KEYS['acme']}"}

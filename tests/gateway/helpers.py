@@ -8,9 +8,9 @@ from pathlib import Path
 import openai
 from google import genai
 
-from carpool.cli.simulator import send_frames, stream_frames
-from carpool.streams.post import TICKET
-from tests.cluster import eventually
+from carpool.workflows.simulator import send_frames, stream_frames
+from carpool.streams.core.state.publisher import TICKET
+from tests.rigs.cluster import eventually
 from tests.gateway.conftest import ACME, KEYS
 
 ROOT = Path(__file__).parents[2]

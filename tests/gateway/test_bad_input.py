@@ -14,10 +14,10 @@ import pytest
 import pytest_asyncio
 from aiohttp import web
 
-from carpool.cli.simulator import Simulator, answer_body, answer_for
+from carpool.workflows.simulator import Simulator, answer_body, answer_for
 from carpool.gateway.calls import Calls
-from carpool.schemas.events import MAX_BODY_BYTES
-from tests.cluster import CHAT, Cluster, chat, eventually, said
+from carpool.schemas.events.public import MAX_BODY_BYTES
+from tests.rigs.cluster import CHAT, Cluster, chat, eventually, said
 from tests.gateway.helpers import answer_with, finished, hold, openai_sdk, waiters
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

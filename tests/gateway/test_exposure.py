@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.cluster import CHAT, chat
-from tests.webhooks.parties import SECRET, deliver, hook
+from tests.rigs.cluster import CHAT, chat
+from tests.rigs.webhooks import SECRET, deliver, hook
 
 FROM_PROXIES = [
     {"Forwarded": "for=203.0.113.7"},

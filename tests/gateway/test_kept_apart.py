@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from tests.cluster import CHAT, chat
+from tests.rigs.cluster import CHAT, chat
 from tests.gateway.helpers import answer_with
 
 

@@ -12,11 +12,11 @@ from urllib.parse import urlsplit
 import pytest
 from aiohttp import web
 
-from carpool.cli.simulator import answer_body, stream_frames
-from tests.cluster import CHAT, chat, eventually
+from carpool.workflows.simulator import answer_body, stream_frames
+from tests.rigs.cluster import CHAT, chat, eventually
 from tests.gateway.helpers import answer_with, stream_with
-from tests.memory import linux_only, peak_mb
-from tests.webhooks.parties import SECRET, hook
+from tests.rigs.memory import linux_only, peak_mb
+from tests.rigs.webhooks import SECRET, hook
 
 pytestmark = linux_only
 

@@ -6,14 +6,14 @@ import ssl
 import openai
 import pytest
 
-from carpool.cli.parts import serving
-from carpool.cli.simulator import answer_for
+from carpool.workflows.running.parts import serving
+from carpool.workflows.simulator import answer_for
 from carpool.client import caller
 from carpool.gateway import calls
-from carpool.schemas.environment import SetupError
-from carpool.schemas.settings import Settings
-from tests.cluster import CHAT, chat, eventually, said
-from tests.clusters.secured import certificate
+from carpool.schemas.settings.environment import SetupError
+from carpool.schemas.settings.models import Settings
+from tests.rigs.cluster import CHAT, chat, eventually, said
+from tests.transport.clusters.secured import certificate
 from tests.gateway.conftest import ACME, KEYS
 from tests.gateway.helpers import finished, hold, hold_after, openai_sdk, text_of
 

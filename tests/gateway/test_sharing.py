@@ -6,8 +6,8 @@ import json
 import openai
 import pytest
 
-from carpool.cli.simulator import answer_for
-from tests.cluster import CHAT, chat, eventually, said
+from carpool.workflows.simulator import answer_for
+from tests.rigs.cluster import CHAT, chat, eventually, said
 from tests.gateway.conftest import ACME, BOLT
 from tests.gateway.helpers import FLASH, gemini_sdk, hold, openai_sdk, waiters
 

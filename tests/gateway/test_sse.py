@@ -6,7 +6,7 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from carpool.schemas.sse import Array, Splitter, data_of
+from carpool.schemas.bodies.sse import Array, Splitter, data_of
 
 fuzz = settings(deadline=None, max_examples=200)
 noise = st.lists(st.sampled_from([b"\n", b"\r", b"data:", b":", b"{"]) | st.binary(max_size=3))

@@ -4,8 +4,8 @@ import openai
 import pytest
 from google.genai.errors import APIError as GeminiError
 
-from carpool.cli.simulator import error_for
-from tests.cluster import CHAT, chat
+from carpool.workflows.simulator import error_for
+from tests.rigs.cluster import CHAT, chat
 from tests.gateway.conftest import ACME, BOLT, KEYS
 from tests.gateway.helpers import FLASH, answer_with, gemini_sdk, openai_sdk
 

@@ -16,10 +16,10 @@ import aiohttp
 import pytest
 from uv import find_uv_bin
 
-from carpool.cli.simulator import answer_for
-from tests.cli.running import home as home
-from tests.cli.running import run, running
-from tests.cluster import CHAT, Cluster, chat, said
+from carpool.workflows.simulator import answer_for
+from tests.rigs.commands import home as home
+from tests.rigs.commands import run, running
+from tests.rigs.cluster import CHAT, Cluster, chat, said
 
 ROOT = Path(__file__).parents[2]
 PYTHON = os.environ.get("CARPOOL_TEST_PYTHON", sys.executable)

@@ -8,7 +8,7 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from tests.cluster import Cluster, chat
+from tests.rigs.cluster import Cluster, chat
 from tests.real.conftest import CHAT_MODEL, EMBEDDING_MODEL
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(1800)]

@@ -2,10 +2,10 @@
 
 import json
 
-from carpool.schemas import wire
-from carpool.schemas.plan import Planner
-from carpool.schemas.settings import Settings
-from tests.cluster import CHAT
+from carpool.schemas.events import wire
+from carpool.schemas.planning.plan import Planner
+from carpool.schemas.settings.models import Settings
+from tests.rigs.cluster import CHAT
 
 EMBED = "/v1/embeddings"
 RESPONSES = "/v1/responses"

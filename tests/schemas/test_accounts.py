@@ -5,8 +5,8 @@ import json
 import pytest
 
 from carpool.schemas.errors import Refusal
-from carpool.schemas.plan import planner_for
-from carpool.schemas.settings import Settings
+from carpool.schemas.planning.plan import planner_for
+from carpool.schemas.settings.models import Settings
 from tests.schemas.planning import RESPONSES, plan
 
 FOLLOW_UP = {"model": "m", "input": "And then?", "previous_response_id": "resp_of_a"}

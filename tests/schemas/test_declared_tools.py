@@ -3,7 +3,7 @@
 import pytest
 
 from carpool.schemas.errors import Refusal
-from tests.cluster import chat
+from tests.rigs.cluster import chat
 from tests.schemas.planning import RESPONSES, plan, planner
 
 MCP = {"type": "mcp", "server_label": "shop", "server_url": "https://shop.example"}

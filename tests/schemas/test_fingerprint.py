@@ -6,19 +6,9 @@ from hashlib import sha256
 
 import pytest
 
-from carpool.schemas import fingerprint
-from tests.cluster import CHAT, chat
-from tests.schemas.planning import (
-    EMBED,
-    EMBED_CONTENT,
-    GENERATE,
-    IMAGES,
-    RESPONSES,
-    gemini,
-    plan,
-    planner,
-    with_schema,
-)
+from carpool.schemas.bodies import fingerprint
+from tests.rigs.cluster import CHAT, chat
+from tests.schemas.planning import EMBED, EMBED_CONTENT, GENERATE, IMAGES, RESPONSES, gemini, plan, planner, with_schema
 
 
 def of(*request, **options):

@@ -7,7 +7,8 @@ from array import array
 import msgspec
 import pytest
 
-from carpool.schemas import embeddings, wire
+from carpool.schemas.planning import embeddings
+from carpool.schemas.events import wire
 from carpool.schemas.dialects.base import Vector
 from tests.schemas.planning import EMBED, EMBED_CONTENT, plan
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from carpool.schemas import skimming
+from carpool.schemas.events import skimming
 from carpool.schemas.errors import Refusal
 
 SENDER = {"id": 'a"1', "caller": "c", "tenant": "t"}

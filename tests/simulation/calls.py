@@ -3,9 +3,9 @@
 import json
 from dataclasses import dataclass, field
 
-from carpool.cli.simulator import vector_for
-from carpool.schemas.answer import STREAM, Answer, failed
-from carpool.schemas.audit import Attempt
+from carpool.workflows.simulator import vector_for
+from carpool.schemas.stored.answer import STREAM, Answer, failed
+from carpool.schemas.stored.audit import Attempt
 from carpool.schemas.errors import fault
 
 DIMENSIONS = 2

@@ -3,7 +3,7 @@
 import json
 from collections import Counter, defaultdict
 
-from carpool.cli.simulator import floats_for
+from carpool.workflows.simulator import floats_for
 
 from .calls import DIMENSIONS, prompt_of
 

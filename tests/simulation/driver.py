@@ -5,13 +5,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count
 
-from carpool.schemas import wire
-from carpool.schemas.audit import read_audit, read_dead_letter
-from carpool.schemas.plan import Planner
-from carpool.schemas.settings import Settings
-from carpool.schemas.topics import Topics
-from carpool.streams.tickets import BROKEN
-from tests.cluster import CHAT, chat
+from carpool.schemas.events import wire
+from carpool.schemas.stored.audit import read_audit, read_dead_letter
+from carpool.schemas.planning.plan import Planner
+from carpool.schemas.settings.models import Settings
+from carpool.schemas.events.topics import Topics
+from carpool.streams.core.flights.children import BROKEN
+from tests.rigs.cluster import CHAT, chat
 
 from .log import Log
 from .worker import Worker

@@ -2,8 +2,8 @@
 
 from collections import defaultdict, deque
 
-from carpool.schemas.records import Made
-from carpool.streams.bookmark import Commit
+from carpool.schemas.events.records import Made
+from carpool.streams.core.state.bookmark import Commit
 
 
 class Log:

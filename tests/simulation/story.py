@@ -3,9 +3,9 @@
 import random
 import sys
 
-from carpool.schemas import wire
-from carpool.schemas.topics import partition_of
-from tests.cluster import CHAT, chat
+from carpool.schemas.events import wire
+from carpool.schemas.events.topics import partition_of
+from tests.rigs.cluster import CHAT, chat
 
 from .checks import check
 from .driver import Driver, Injected

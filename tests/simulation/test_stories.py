@@ -1,6 +1,6 @@
 import pytest
 
-from carpool.streams.journal import Journal
+from carpool.streams.core.state.journal import Journal
 
 from .story import Story
 

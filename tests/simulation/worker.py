@@ -4,17 +4,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
-from carpool.schemas.answer import read_answer
-from carpool.schemas.cache import Cache
-from carpool.schemas.control import Cluster
-from carpool.streams.answers import Answers, IndexLost
-from carpool.streams.bookmark import Bookmark
-from carpool.streams.checkpoint import checkpoint
-from carpool.streams.journal import read_row
-from carpool.streams.lanes import COLD, Memory
-from carpool.streams.resume import Stored, recover, stand_ins
-from carpool.streams.takeover import load
-from carpool.streams.world import World
+from carpool.schemas.stored.answer import read_answer
+from carpool.schemas.stored.cache import Cache
+from carpool.schemas.stored.control import Cluster
+from carpool.streams.core.state.answers import Answers, IndexLost
+from carpool.streams.core.state.bookmark import Bookmark
+from carpool.streams.core.recovery.checkpoint import checkpoint
+from carpool.streams.core.state.journal import read_row
+from carpool.streams.core.state.lanes import COLD, Memory
+from carpool.streams.core.recovery.resume import Stored, recover, stand_ins
+from carpool.streams.core.recovery.takeover import load
+from carpool.streams.core.context import World
 
 from .calls import Calls
 from .log import Outbox, Turn

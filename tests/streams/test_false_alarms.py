@@ -1,8 +1,8 @@
 """What guards against Kafka's losses must cost nothing when there are none."""
 
-from carpool.schemas.cache import MIN_STAY_S
-from carpool.streams.tickets import RESEND_AFTER_S
-from tests.cluster import CHAT, chat
+from carpool.schemas.stored.cache import MIN_STAY_S
+from carpool.streams.core.flights.children import RESEND_AFTER_S
+from tests.rigs.cluster import CHAT, chat
 from tests.simulation.driver import Driver
 
 

@@ -15,10 +15,10 @@ import aiohttp
 import psutil
 import tomli_w
 
-from carpool.client.connection import Connection
-from carpool.schemas.settings import Settings
-from tests.cli.running import run, running
-from tests.cluster import Cluster
+from carpool.transport.connection import Connection
+from carpool.schemas.settings.models import Settings
+from tests.rigs.commands import run, running
+from tests.rigs.cluster import Cluster
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("schemas", "client", "dispatch", "streams", "gateway", "cli")

@@ -9,13 +9,13 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from carpool.cli.simulator import answer_for, error_for
-from tests.cli.running import home as home
-from tests.cli.running import running
-from tests.cluster import CARPOOL, CHAT, chat, eventually, said
-from tests.recovery.scenes import all_committed
+from carpool.workflows.simulator import answer_for, error_for
+from tests.rigs.commands import home as home
+from tests.rigs.commands import running
+from tests.rigs.cluster import CARPOOL, CHAT, chat, eventually, said
+from tests.rigs.scenes import all_committed
 from tests.upgrade.releases import install, up
-from tests.webhooks.parties import ENVIRONMENT, Receiver, deliver, hook
+from tests.rigs.webhooks import ENVIRONMENT, Receiver, deliver, hook
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(600)]
 

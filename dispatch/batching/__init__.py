@@ -1,0 +1,1 @@
+"""Many embedding inputs in one provider call."""

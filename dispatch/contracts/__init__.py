@@ -1,0 +1,1 @@
+"""Checking an answer against the shape that its request asked for."""

@@ -1,0 +1,1 @@
+"""When a call may start: quotas, pacing and fair queues."""

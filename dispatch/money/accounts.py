@@ -1,0 +1,64 @@
+"""Counts and money that outlive a worker: calls a day, spend a day, and tenants' budgets."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from fnmatch import fnmatchcase
+from functools import lru_cache
+
+from ...schemas.stored.control import Cluster, Ledger, is_closed
+from ...schemas.settings.models import Price, Settings
+
+
+class Accounts:
+    def __init__(self, settings: Settings, cluster: Cluster, worker: str) -> None:
+        self._prices = settings.prices
+        self._cluster = cluster
+        self._worker = worker
+        self._own: defaultdict[str, float] = defaultdict(float)
+        self.held: dict[str, float] = {}  # On accounts with a cap, for calls that are running.
+        self.changed = False
+        self.urgent = False  # An account is so near its cap that others should hear from us now.
+        self.price = lru_cache(maxsize=1024)(self._price)
+
+    def _price(self, model: str) -> Price | None:
+        matching = (price for name, price in self._prices.items() if fnmatchcase(model, name))
+        return self._prices.get(model) or next(matching, None)
+
+    def add(self, account: str, amount: float) -> None:
+        if amount:
+            self._own[account] += amount
+            self.changed = True
+
+    def hold(self, account: str, amount: float) -> None:
+        """A negative amount lets go."""
+        if (held := round(self.held.pop(account, 0) + amount, 12)) > 1e-10:
+            self.held[account] = held
+
+    def total(self, account: str) -> float:
+        return self._cluster.totals.get(account, 0) + self._unechoed(account)
+
+    def _unechoed(self, account: str) -> float:
+        echoed = self._cluster.ledgers.get(self._worker, {}).get(account, 0)
+        return self._own.get(account, 0) - echoed
+
+    def share_used(self, account: str, cap: float) -> float:
+        """How much of our part of what is left is spent or held. At 1, no more calls may start.
+
+        Until the others have heard of it, a worker commits only half an equal part of what is
+        left. A whole part would be too much: some commit again before they hear from the rest.
+        """
+        reports = self._cluster.reports
+        held = {worker: report.held.get(account, 0) for worker, report in reports.items()}
+        left = cap - self._cluster.totals.get(account, 0) - sum(held.values())
+        unheard = self._unechoed(account) + self.held.get(account, 0) - held.get(self._worker, 0)
+        if unheard >= left:
+            return 1
+        workers = len(reports.keys() | {self._worker})
+        return unheard * (2 * workers if workers > 1 else 1) / left if unheard > 0 else 0
+
+    def ledger(self, now: float) -> Ledger:
+        self.changed = False
+        for account in [name for name in self._own if is_closed(name, now)]:
+            del self._own[account]
+        return Ledger(worker=self._worker, totals=dict(self._own))

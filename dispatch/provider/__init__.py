@@ -1,0 +1,1 @@
+"""Talking to a provider: HTTP, one attempt, and what its answer means."""

@@ -1,0 +1,49 @@
+"""One attempt's answer while it arrives: what it has shown so far, and the memory it takes."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from io import BytesIO
+
+from ...schemas.dialects.base import Reading
+from ...schemas.bodies.transcript import Transcript
+from .http import Response
+from .memory import AnswerMemory
+
+
+@dataclass(slots=True, eq=False)
+class Reception:
+    """It outlives an error in the attempt, so that what was seen before the error still counts."""
+
+    memory: AnswerMemory
+    # Takes a stream's events as they come, except those that end it, and all of them so far.
+    emit: Callable[[bytes, Transcript], None]
+    accepted: bool = False  # The status was 2xx.
+    tool_ran: bool = False  # The answer shows that the provider ran a tool that may act.
+    time_limit: asyncio.Timeout | None = None
+    unchecked: Reading | None = None  # A whole answer that has a contract to keep.
+    transcript: Transcript | None = None  # What was emitted.
+    ending: bytes = b""  # The events that follow those.
+
+    async def read(self, response: Response, max_bytes: int) -> bytes:
+        """The whole body, as memory allows. Raises OverflowError if it is over `max_bytes`."""
+        body = BytesIO()  # Unlike a list of chunks, it gives up its bytes without a copy.
+        async for chunk in response.chunks:
+            body.write(chunk)
+            if (size := body.tell()) > max_bytes:
+                raise OverflowError
+            if room := self.memory.room_to_read(self, size):
+                await self.pause(room)
+        return body.getvalue()
+
+    async def pause(self, until: Awaitable[None]) -> None:
+        """Wait with the call's clock stopped, since the provider is not the one who is slow."""
+        limit, now = self.time_limit, asyncio.get_running_loop().time
+        assert limit is not None
+        left_s = (limit.when() or 0) - now()
+        if not limit.expired():
+            limit.reschedule(None)
+        await until
+        limit.reschedule(now() + left_s)

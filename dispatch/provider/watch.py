@@ -1,0 +1,122 @@
+"""What a route's provider says of itself: the models that it has, and the money that is left."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable
+from typing import cast
+
+import structlog
+
+from ...schemas.stored.control import Catalogue
+from ...schemas.dialects.base import obj, objs
+from ...schemas.bodies.fingerprint import Json
+from ...schemas.settings.models import Balance
+from .client import Provider
+from .signals import number
+
+log = structlog.get_logger()
+
+_CATALOGUE_S = 300
+# A model that was just pulled or released is found at its first request after this long.
+_RECHECK_S = 10
+_MAX_PAGES = 20
+
+
+class Watch:
+    def __init__(self, provider: Provider, publish: Callable[[Catalogue], None]) -> None:
+        self._provider, self._publish = provider, publish
+        self._route = provider.route
+        self._models: dict[str, Json] = {}
+        self._names: set[str] = set()
+        self._listed_at = -math.inf
+        self._listing: asyncio.Task[None] | None = None
+        self._polling: list[asyncio.Task[None]] = []
+        self._loop = asyncio.get_running_loop()
+        self.spent = False
+
+    @property
+    def tasks(self) -> list[asyncio.Task[None]]:
+        return [*self._polling, *filter(None, [self._listing])]
+
+    def start(self) -> list[asyncio.Task[None]]:
+        """Returns the first readings."""
+        firsts = [self.refresh()]
+        self._polling = [asyncio.create_task(self._keep_listing())]
+        if balance := self._route.balance:
+            firsts.append(asyncio.create_task(self._read_balance(balance)))
+            self._polling += firsts[-1], asyncio.create_task(self._keep_balance(balance))
+        return firsts
+
+    def lacks(self, model: str) -> bool:
+        """An unknown catalogue lacks nothing."""
+        if not self._names or not self._route.check_models or model in self._route.models:
+            return False
+        # Ollama lists `name:latest` for `name`, and OpenRouter takes `name:variant` for `name`.
+        return model.removeprefix("models/").partition(":")[0].lower() not in self._names
+
+    @property
+    def stale(self) -> bool:
+        return self._loop.time() - self._listed_at > _RECHECK_S
+
+    def refresh(self) -> asyncio.Task[None]:
+        if self._listing is None or self._listing.done():
+            self._listing = asyncio.create_task(self._list())
+        return self._listing
+
+    async def _keep_listing(self) -> None:
+        while True:
+            await asyncio.sleep(_CATALOGUE_S if self._models else 3 * _RECHECK_S)
+            await self.refresh()
+
+    async def _list(self) -> None:
+        # Azure's catalogue names models, while callers name deployments.
+        if self._route.kind == "azure":
+            return
+        provider, page = self._provider, ""
+        models: dict[str, Json] = {}
+        try:
+            for _ in range(_MAX_PAGES):
+                data = await provider.get(provider.dialect.catalogue_address(self._route, page))
+                found, page = provider.dialect.catalogue_page(data)
+                models |= found
+                if not page:
+                    break
+        except (OSError, LookupError) as error:
+            log.debug("no model catalogue", route=provider.name, error=str(error))
+            self._names = set()
+            return
+        finally:
+            self._listed_at = self._loop.time()
+        # A server with one model loaded, such as llama.cpp or TEI, answers to any name.
+        complete = len(models) > 1 and not page
+        self._names = {name.partition(":")[0].lower() for name in models} if complete else set()
+        if models != self._models:
+            self._models = models
+            self._publish(Catalogue(route=provider.name, models=models))
+
+    async def _keep_balance(self, balance: Balance) -> None:
+        while True:
+            await asyncio.sleep(balance.interval_s)
+            await self._read_balance(balance)
+
+    async def _read_balance(self, balance: Balance) -> None:
+        try:
+            amount = amount_in(await self._provider.get(balance.url), balance.field)
+        except OSError:
+            amount = None
+        if amount is None:
+            log.warning("the provider's balance is unknown", route=self._provider.name)
+        self.spent = amount is not None and amount <= 0
+
+
+def amount_in(data: object, field: str) -> float | None:
+    """The number, or the text of one, at a dotted path such as `accounts.0.balance`."""
+    for name in field.split("."):
+        if isinstance(data, list):
+            data = {str(index): item for index, item in enumerate(objs(cast(object, data)))}
+        data = obj(data).get(name)
+    text = str(data)
+    amount = number(text.removeprefix("-"))
+    return amount and (-amount if text.startswith("-") else amount)

@@ -1,0 +1,1 @@
+"""Request and answer bodies as bytes: parsing, the fingerprint, and streams."""

@@ -1,0 +1,1 @@
+"""What travels on Kafka: the public events, their bytes, records and topic names."""

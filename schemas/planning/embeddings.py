@@ -1,0 +1,185 @@
+"""Splitting an embeddings request into its inputs, and gathering their vectors again."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import lru_cache
+
+import msgspec
+
+from ..bodies import fingerprint
+from ..dialects.base import Embedding, Vector, descend
+from ..errors import Fault, fault
+from .plan import Plan, Planner
+from ..events.wire import NO_BODY, WireReply, change_options, encode, failure
+
+_read_vector = msgspec.json.Decoder(Vector).decode
+_INPUT_ID = re.compile(r"(.*)#(\d+)/(\d+)", re.DOTALL)
+_DIMENSIONS = ("outputDimensionality", "output_dimensionality")
+# A step of rendering takes a few milliseconds: this is about 50,000 floats.
+_STEP_BYTES = 200_000
+# Stands for the rows in an answer. JSON itself never holds this byte.
+_ROWS = b"\0"
+MIXED = Fault(
+    "bad_answer",
+    "The vectors differ in width. If the model has changed under its name, run `carpool purge`",
+    retryable=False,
+)
+
+UNSETTLED = fault("unavailable", "The model changed while the inputs were embedded", 1)
+
+
+def split(plan: Plan) -> list[bytes]:
+    """A body for each input. Send them with the option `packed` set to the plan's shape."""
+    endpoint = plan.target.endpoint
+    assert isinstance(endpoint, Embedding)
+    if plan.inputs == 1:
+        return [plan.body]
+    body = fingerprint.parse(plan.body)
+    # The name as it was given: a tenant may be allowed an alias but not what it stands for.
+    model = plan.target.model or body["model"]
+    return [
+        encode(endpoint.merge(each.options, [each.value], model, None))
+        for each in endpoint.inputs(body)
+    ]
+
+
+def input_plans(planner: Planner, plan: Plan) -> list[Plan]:
+    """A request for each input, whose reply is a packed vector."""
+    return list(plan_inputs(planner, plan))
+
+
+def plan_inputs(planner: Planner, plan: Plan) -> Iterator[Plan]:
+    """`input_plans`, one at a time."""
+    options = _packed(plan.terms.raw, plan.shape)
+    return (planner.plan(options, body) for body in split(plan))
+
+
+@lru_cache(maxsize=256)
+def _packed(options: bytes, shape: str) -> bytes:
+    return change_options(options, packed=shape)
+
+
+def input_id(request_id: str, index: int, count: int) -> str:
+    return f"{request_id}#{index}/{count}" if count > 1 else request_id
+
+
+def read_input_id(child_id: str) -> tuple[str, int, int]:
+    found = _INPUT_ID.fullmatch(child_id)
+    return (found[1], int(found[2]), int(found[3])) if found else (child_id, 0, 1)
+
+
+def render_vectors(endpoint: Embedding, shape: str, vectors: list[Vector]) -> bytes:
+    if shape.startswith("packed:"):
+        return encode(vectors[0])
+    rows = [_render_row(endpoint, shape, n, vector.packed) for n, vector in enumerate(vectors)]
+    tokens = sum(vector.tokens for vector in vectors)
+    return encode(endpoint.answer(shape, list(map(msgspec.Raw, rows)), tokens, vectors[0].model))
+
+
+def _render_row(endpoint: Embedding, shape: str, index: int, packed: bytes) -> bytes:
+    return encode(endpoint.row(shape, index, packed))
+
+
+def vector_of(reply: WireReply) -> Vector:
+    return _read_vector(reply.content)
+
+
+def summarise(plan: Plan, replies: Sequence[WireReply]) -> WireReply:
+    """The reply to the whole request, still without a body, from its inputs' replies."""
+    ways = {reply.served for reply in replies}
+    return msgspec.structs.replace(
+        replies[0],
+        served=next(way for way in ("called", "joined", "cached") if way in ways),
+        fingerprint=plan.fingerprint,
+        tokens=(sum(reply.tokens[0] for reply in replies if reply.tokens), 0),
+        usd=sum(reply.usd or 0 for reply in replies) or None,
+        reusable_until=None,
+        body=NO_BODY,
+    )
+
+
+def straddle(plans: list[Plan], replies: list[WireReply]) -> bool:
+    """Whether the inputs were embedded under different settings, as when an alias moves."""
+    pairs = zip(plans, replies, strict=True)
+    return len({plan.fingerprint == reply.fingerprint for plan, reply in pairs}) > 1
+
+
+def alike(plan: Plan, vectors: list[Vector]) -> bool:
+    """Whether inputs that asked alike have one width. They may come from different calls."""
+    return _widths_agree(plan, [len(vector.packed) for vector in vectors])
+
+
+def _widths_agree(plan: Plan, widths: list[int]) -> bool:
+    if len(set(widths)) == 1:
+        return True
+    endpoint = plan.target.endpoint
+    assert isinstance(endpoint, Embedding)
+    asked = [asked_width(each.value) for each in endpoint.inputs(fingerprint.parse(plan.body))]
+    return len(set(zip(asked, widths, strict=True))) == len(set(asked))
+
+
+def asked_width(value: object) -> str | None:
+    """Gemini sets the width input by input."""
+    nodes = descend(value)
+    return next((str(node[name]) for node in nodes for name in _DIMENSIONS if name in node), None)
+
+
+def gather(plan: Plan, replies: list[WireReply]) -> WireReply:
+    """The reply to the whole request. For many inputs, `gather_in_steps` lets others go on."""
+    endpoint = plan.target.endpoint
+    assert isinstance(endpoint, Embedding)
+    vectors = [vector_of(reply) for reply in replies]
+    if not alike(plan, vectors):
+        return failure(MIXED, plan.fingerprint)
+    whole = summarise(plan, replies)
+    whole.body = msgspec.Raw(render_vectors(endpoint, plan.shape, vectors))
+    return whole
+
+
+def gather_in_steps(
+    plan: Plan, replies: Sequence[WireReply], write: Callable[[bytes], object]
+) -> Generator[None, None, WireReply]:
+    """`gather`, pausing every few milliseconds. It holds only one step's vectors at a time.
+
+    The body goes to `write`, piece by piece, so the reply that is returned has none. If that reply
+    is a failure, nothing was written.
+    """
+    endpoint = plan.target.endpoint
+    assert isinstance(endpoint, Embedding)
+    if plan.shape.startswith("packed:"):
+        write(encode(vector_of(replies[0])))
+        return summarise(plan, replies)
+
+    widths: list[int] = []
+    tokens = 0
+    for step in _steps(replies):
+        if widths:
+            yield
+        widths += [len(vector.packed) for _, vector in step]
+        tokens += sum(vector.tokens for _, vector in step)
+    if not _widths_agree(plan, widths):
+        return failure(MIXED, plan.fingerprint)
+
+    answer = endpoint.answer(plan.shape, [msgspec.Raw(_ROWS)], tokens, vector_of(replies[0]).model)
+    before, after = encode(answer).split(_ROWS)
+    for step in _steps(replies):
+        rows = (_render_row(endpoint, plan.shape, n, vector.packed) for n, vector in step)
+        write(before + b",".join(rows))
+        before = b","
+        yield
+    write(after)
+    return summarise(plan, replies)
+
+
+def _steps(replies: Sequence[WireReply]) -> Iterator[list[tuple[int, Vector]]]:
+    """The vectors with their indexes, a step's worth at a time."""
+    step: list[tuple[int, Vector]] = []
+    size = 0
+    for index, reply in enumerate(replies):
+        step.append((index, vector := vector_of(reply)))
+        size += max(len(vector.packed), _STEP_BYTES // 1000)
+        if size >= _STEP_BYTES or index == len(replies) - 1:
+            yield step
+            step, size = [], 0

@@ -1,0 +1,57 @@
+"""One question and its answer as plain text, for callers that name only a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from ..bodies import fingerprint
+from ..events import wire
+from ..dialects.base import Generation, Reading
+from ..errors import Refusal, describe
+from ..events.public import Name
+from .plan import Plan, Planner
+
+# A CI job should not hang for the ten minutes that a long generation may take.
+TIMEOUT_S = 30
+
+
+class Question(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    model: Name
+    prompt: str = Field(min_length=1)
+    temp: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+
+
+def read_question(body: bytes) -> Question:
+    try:
+        return Question.model_validate(fingerprint.parse(body))
+    except ValidationError as error:
+        raise Refusal(
+            "invalid_request", f"{describe(error)}. Send model, prompt and temp"
+        ) from None
+
+
+def plan_question(planner: Planner, question: Question, options: Mapping[str, Any]) -> Plan:
+    if options.get("timeout_s") is None:
+        options = {**options, "timeout_s": TIMEOUT_S}
+    terms = planner.terms(wire.write_options(options))
+    dialect = planner.dialect_for(terms.tenant, question.model)
+    url, body = dialect.prompt(question.model, question.prompt, question.temp)
+    return planner.plan(
+        wire.write_options({**options, "url": url, "rendered": "text"}), wire.encode(body)
+    )
+
+
+def answer_text(plan: Plan, body: bytes) -> str:
+    assert isinstance(plan.target.endpoint, Generation)
+    plan.target.endpoint.read(reading := Reading(), msgspec.json.decode(body), streamed=False)
+    text = reading.texts.get(0, "")
+    # A script would take an empty answer for "nothing to report".
+    if not text and (reading.cut or not reading.ended):
+        raise Refusal("bad_answer", "The model gave no text: it refused, or was cut off")
+    return text

@@ -1,0 +1,59 @@
+"""Whether a request may share a call, and for how long its answer may be reused.
+
+A wrong merge is the worst thing Carpool can do, and a missed one only costs a call.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..dialects.base import Traits
+from ..events.public import Options
+from ..settings.policy import Sharing, Workload
+
+
+class Verdict(NamedTuple):
+    ttl_s: float = 0
+    unshared: str = ""  # A word for why not; empty if it may be shared.
+
+
+# What each word means, and what would make such a request shareable.
+REASONS = {
+    "never": "The request or its workload says share = never.",
+    "changes-state": "It changes state at the provider, so it is never shared.",
+    "tools": "It reads live data or lets the model choose a tool. List the tools in "
+    "read_only_tools, or set share = always.",
+    "sampled": "It is sampled (no temperature 0 and no seed). The workload ci would share it.",
+    "sampled-schema": "It is sampled, with an output schema. The workload extraction would "
+    "share it.",
+    "sampled-snapshot": "It is sampled, with a retrieval snapshot. The workload rag would "
+    "share it.",
+}
+
+
+def decide(traits: Traits, options: Options, sharing: Sharing, workload: Workload) -> Verdict:
+    share = workload.share if options.share == "auto" else options.share
+    if traits.acts:
+        return Verdict(unshared="changes-state")
+    if share == "never":
+        return Verdict(unshared="never")
+
+    asked = options.cache_ttl_s
+    cap = max(sharing.max_cache_ttl_s, sharing.cache_ttl_s)
+    ttl_s = sharing.cache_ttl_s if asked is None else min(asked, cap)
+    free_tools = any(tool not in sharing.read_only_tools for tool in traits.tools)
+    if not traits.sampled and not free_tools:
+        return Verdict(ttl_s)
+
+    when = "any" if options.share == "always" else workload.when
+    if share == "always" and (when == "any" or not free_tools):
+        covered = {"any": True, "schema": traits.has_schema, "snapshot": options.retrieval_snapshot}
+        if covered[when]:
+            # One draw is reused only where someone has said for how long.
+            return Verdict(0 if asked is None and workload.cache_ttl_s is None else ttl_s)
+
+    if free_tools:
+        return Verdict(unshared="tools")
+    if traits.has_schema:
+        return Verdict(unshared="sampled-schema")
+    return Verdict(unshared="sampled-snapshot" if options.retrieval_snapshot else "sampled")

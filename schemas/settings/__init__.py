@@ -1,0 +1,1 @@
+"""What an operator can set, and the part of it that workers publish."""

@@ -1,0 +1,129 @@
+"""The settings that decide what is shared and who may ask for what.
+
+Workers publish these on `control`, so they hold no address and no secret.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..events.public import Seconds, Share
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Sharing(Section):
+    window_ms: int = Field(
+        default=0, ge=0, description="Hold a new flight this long before its call."
+    )
+    cache_ttl_s: Seconds = Field(default=120, description="0 shares only while in flight.")
+    max_cache_ttl_s: Seconds = Field(default=3600, description="The most a caller may ask for.")
+    max_waiters: int = Field(default=10_000, ge=1, description="Waiters on one flight.")
+    whitespace: Literal["edges", "exact"] = Field(
+        default="edges",
+        description="`edges` ignores leading blank lines and trailing space of prompts.",
+    )
+    read_only_tools: list[str] = Field(
+        default=[], description="Tools that every caller may safely run on one shared decision."
+    )
+
+
+class Overrides(Section):
+    """Any of `[sharing]`, for one tenant or workload."""
+
+    window_ms: int | None = Field(default=None, ge=0)
+    cache_ttl_s: Seconds | None = None
+    max_cache_ttl_s: Seconds | None = None
+    max_waiters: int | None = Field(default=None, ge=1)
+    whitespace: Literal["edges", "exact"] | None = None
+    read_only_tools: list[str] | None = None
+
+    def over(self, sharing: Sharing) -> Sharing:
+        given = self.model_dump(include=set(Sharing.model_fields), exclude_none=True)
+        return sharing.model_copy(update=given)
+
+
+class Workload(Overrides):
+    share: Share = Field(default="auto", description="For requests that do not say.")
+    when: Literal["any", "schema", "snapshot"] = Field(
+        default="any",
+        description="Limits `always` to requests with an output schema, or a retrieval snapshot.",
+    )
+
+
+BUILT_IN_WORKLOADS = {
+    "extraction": Workload(share="always", when="schema", cache_ttl_s=120),
+    "rag": Workload(share="always", when="snapshot", cache_ttl_s=120),
+    # A pipeline's jobs start minutes apart.
+    "ci": Workload(share="always", cache_ttl_s=3600),
+}
+
+
+class TenantRules(Overrides):
+    models: list[str] = Field(default=["*"], description="Patterns of the models it may use.")
+    routes: list[str] | None = Field(default=None, description="The routes it may use.")
+    workload: str | None = Field(default=None, description="For requests that name none.")
+    max_priority: int = Field(
+        default=9,
+        ge=0,
+        le=9,
+        description="Higher ones are lowered to this. Priority counts between tenants only if set.",
+    )
+
+    def may_use(self, route: str) -> bool:
+        return self.routes is None or route in self.routes
+
+
+class RouteRules(Section):
+    kind: Literal["openai", "azure", "gemini"] = Field(
+        default="openai", description="The API that the provider speaks."
+    )
+    models: list[str] = Field(
+        default=["*"],
+        description="Patterns of the models it serves. The first matching route is used.",
+    )
+    embedding_ttl_s: Seconds | None = Field(
+        default=None, description="Keep vectors on disk this long. Absent: `cache_ttl_s`."
+    )
+    ignore_fields: list[str] = Field(
+        default=[], description="Top-level body fields left out of the fingerprint."
+    )
+    defaults: dict[str, Any] = Field(
+        default={}, description="Top-level values that mean the same as leaving the field out."
+    )
+    forward_headers: list[str] = Field(
+        default=["openai-beta"], description="Caller headers that reach the provider."
+    )
+    allow_state: bool = Field(
+        default=False,
+        description="Let tenants that share its account refer to files and stored responses.",
+    )
+
+    @property
+    def dialect(self) -> str:
+        return "gemini" if self.kind == "gemini" else "openai"
+
+
+class RoutePolicy(RouteRules):
+    # A digest of the address, so that a route pointed elsewhere does not serve old answers.
+    identity: str
+    # Another tenant reaches this route's account by another route. It is published only when
+    # true, because earlier releases refuse a policy with a field that they do not know.
+    shares_account: bool = Field(default=False, exclude_if=lambda shares: not shares)
+
+
+class Policy(Section):
+    v: Literal[1] = 1
+    partitions: int
+    sharing: Sharing
+    workloads: dict[str, Workload]
+    aliases: dict[str, str]
+    routes: dict[str, RoutePolicy]
+    tenants: dict[str, TenantRules]
+    timeout_s: float
+    job_timeout_s: float
+    retention_s: float

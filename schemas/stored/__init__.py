@@ -1,0 +1,1 @@
+"""What Carpool keeps: answers, audit records, dead letters and control messages."""

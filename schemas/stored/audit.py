@@ -1,0 +1,173 @@
+"""What is written to `audit` and `dead-letters`."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+
+from .answer import Answer
+from ..errors import Fault
+from ..planning.plan import Plan
+
+# More outcomes than this start a new record, which keeps records small.
+_MAX_OUTCOMES = 2000
+SERVED = ("called", "joined", "cached")
+
+
+class Attempt(msgspec.Struct, omit_defaults=True, gc=False):
+    """One call to a provider. Embedding flights that went out together share an `id`."""
+
+    id: str
+    route: str
+    model: str
+    at: float
+    waited_s: float  # In the queue or in backoff, before this call.
+    took_s: float = 0
+    status: int = 0  # The provider's; 0 if it gave none.
+    result: str = ""  # A `dispatch.signals.Kind`.
+    inputs: int = 1
+    first: bool = True  # True on exactly one of the flights that shared the call.
+    # This flight's part of what the provider billed.
+    tokens_in: int = 0
+    tokens_out: int = 0
+    usd: float = 0
+
+
+class Outcome(msgspec.Struct, array_like=True, gc=False):
+    """How one request ended."""
+
+    caller: str
+    id: str
+    result: str  # How it was served, or else `expired`, `shed`, `cancelled`, `error`, ...
+    offset: int = -1  # In `requests`, on the record's partition; -1 if a gateway answered.
+    key_name: str | None = None
+    shape: str = ""
+    traceparent: str = ""
+    # How a gateway reshaped the answer (`text` or `array`), or the dialect of its own refusal.
+    rendered: str | None = None
+
+
+class AuditRecord(msgspec.Struct, omit_defaults=True, gc=False):
+    """Holds no prompt and no answer.
+
+    `flight`: a flight ended. `ticket`: a ticket delivered its children's answer. `hits`: requests
+    were given an answer that already existed. `unanswered`: requests ended with `error`,
+    or polled a job too early.
+    """
+
+    v: Literal[1]
+    kind: Literal["flight", "ticket", "hits", "unanswered"]
+    at: float
+    tenant: str
+    requests: list[Outcome]
+    partition: int = -1
+    fingerprint: str = ""
+    fingerprint_version: int = 0
+    flight: str = ""
+    url: str = ""
+    model: str = ""
+    route: str = ""
+    unshared: str = ""
+    http_status: int = 0
+    error: Fault | None = None
+    answer_hash: str = ""  # SHA-256 of the stored answer's body.
+    tokens_in: int = 0
+    tokens_out: int = 0
+    usd: float = 0
+    # The rest is for flights and tickets.
+    action: str = ""  # `answered`, `cached`, `failed` or `abandoned`.
+    took_s: float = 0
+    token_estimate: int = 0
+    joined: int = 0  # Everyone who ever waited.
+    fan_out: int = 0
+    left: list[Outcome] = []  # Those who expired, were shed or cancelled; also audited as they go.
+    attempts: list[Attempt] = []
+    retries: int = 0
+    validation: str = ""  # `passed` or `failed`, if there was a contract to check.
+    child_id: str = ""  # The id of a ticket's child requests.
+
+    def describe(self, answer: Answer) -> None:
+        self.model, self.route = answer.model or self.model, answer.route or self.route
+        self.http_status, self.error = answer.http_status, answer.error
+        self.tokens_in, self.tokens_out = answer.tokens_in, answer.tokens_out
+        self.answer_hash, self.usd = answer.digest, answer.usd
+
+    def result_of(self, outcome: Outcome) -> str:
+        """As `outcome.result`, except that sharing a failure counts as failing."""
+        return self.error.status if self.error and outcome.result in SERVED else outcome.result
+
+
+class Trail:
+    """Collects audit records, putting requests that ended alike into one."""
+
+    def __init__(self, partition: int = -1) -> None:
+        self.partition = partition
+        self.records: list[AuditRecord] = []
+        self._open: dict[object, list[Outcome]] = {}
+
+    def hit(self, answer: Answer, outcome: Outcome, now: float, url: str) -> None:
+        name = answer.flight, url
+        outcomes = self._open.get(name)
+        if outcomes is None or len(outcomes) >= _MAX_OUTCOMES:
+            record = self._begin(name, AuditRecord(1, "hits", now, answer.tenant, []))
+            record.fingerprint, record.flight, record.url = answer.fingerprint, answer.flight, url
+            record.describe(answer)
+            outcomes = record.requests
+        outcomes.append(outcome)
+
+    def unanswered(
+        self,
+        tenant: str,
+        outcome: Outcome,
+        why: Fault,
+        now: float,
+        plan: Plan | None = None,
+        flight: str = "",
+    ) -> None:
+        name = tenant, why, plan and plan.fingerprint, flight
+        outcomes = self._open.get(name)
+        if outcomes is None or len(outcomes) >= _MAX_OUTCOMES:
+            record = self._begin(name, AuditRecord(1, "unanswered", now, tenant, []))
+            record.flight, record.error, record.http_status = flight, why, why.http_status
+            if plan:
+                record.fingerprint, record.url = plan.fingerprint, plan.terms.options.url
+                record.route, record.model = plan.lane.route, plan.lane.model
+            outcomes = record.requests
+        outcomes.append(outcome)
+
+    def pending(self, tenant: str, outcome: Outcome, now: float) -> None:
+        """A poll found its job unfinished."""
+        record = AuditRecord(1, "unanswered", now, tenant, [outcome], self.partition)
+        record.http_status = 202
+        self.records.append(record)
+
+    def _begin(self, name: object, record: AuditRecord) -> AuditRecord:
+        record.partition = self.partition
+        self.records.append(record)
+        self._open[name] = record.requests
+        return record
+
+    def take(self) -> list[AuditRecord]:
+        records, self.records, self._open = self.records, [], {}
+        return records
+
+
+class DeadLetter(msgspec.Struct, omit_defaults=True):
+    """Work that could not be done, with all that is needed to try it again."""
+
+    v: Literal[1]
+    kind: Literal["malformed", "failed", "webhook", "callback"]
+    at: float
+    reason: Fault
+    tenant: str = ""
+    event: str = ""  # The request event, or as much of a malformed one as is text.
+    flight: str = ""
+    waiters: list[Outcome] = []
+    attempts: list[Attempt] = []
+    partition: int = -1
+    offset: int = -1
+
+
+read_audit = msgspec.json.Decoder(AuditRecord).decode
+read_dead_letter = msgspec.json.Decoder(DeadLetter).decode

@@ -1,0 +1,105 @@
+"""What audit records add up to. Metrics, the dashboard and `carpool audit` all count this way."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from .audit import SERVED, Attempt, AuditRecord, Outcome
+from ..planning.embeddings import read_input_id
+from ..events.wire import TICKET
+
+FILE_CALLER = "file-"  # Begins the names of `carpool embed` and `carpool batch`.
+_SHARED = SERVED[1:]
+# A file's inputs belong to no request. To claim the least, take them as sent in full calls.
+_FULL_CALL = 2048
+
+
+@dataclass(slots=True)
+class Tally:
+    # Callers' requests, by how they were served, or else by why they were not. As in the audit,
+    # each input that a client or gateway split off an embeddings request is a request.
+    requests: Counter[str] = field(default_factory=Counter[str])
+    attempts: Counter[str] = field(default_factory=Counter[str])  # By result; a batch is one.
+    throttled: int = 0  # Calls answered with 429.
+    tokens_in: int = 0
+    tokens_out: int = 0
+    usd: float = 0
+    avoided_calls: float = 0
+    avoided_tokens: int = 0
+    avoided_usd: float = 0
+
+    @property
+    def calls(self) -> int:
+        """The attempts that reached a provider."""
+        return self.attempts.total() - self.attempts["unsent"]
+
+    def add(self, record: AuditRecord) -> None:
+        self.add_requests(record)
+        for attempt in record.attempts:
+            self.add_attempt(attempt)
+
+    def add_attempt(self, attempt: Attempt) -> None:
+        if attempt.first:
+            self.attempts[attempt.result] += 1
+            self.throttled += attempt.status == 429
+        self.tokens_in += attempt.tokens_in
+        self.tokens_out += attempt.tokens_out
+        self.usd += attempt.usd
+
+    def add_requests(self, record: AuditRecord) -> int:
+        """Returns how many of them were spared a call of their own."""
+        requests, shared = self.requests, list[Outcome]()
+        for outcome in record.requests:
+            result = record.result_of(outcome)
+            # A ticket's children stand for a request that is counted already.
+            if not outcome.caller.startswith(TICKET):
+                requests[result] += 1
+            if result in _SHARED:
+                shared.append(outcome)
+        if record.kind != "hits" and len(shared) >= record.fan_out:
+            # One of them paid: the first waiter had left, or a ticket's children count instead.
+            del shared[:1]
+        if not shared:
+            return 0
+        self.avoided_calls += sum(map(_part_of_a_call, shared)) if shared[0].shape else len(shared)
+        self.avoided_tokens += len(shared) * (record.tokens_in + record.tokens_out)
+        self.avoided_usd += len(shared) * record.usd
+        return len(shared)
+
+    def merge(self, other: Tally) -> None:
+        for name in self.__slots__:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+
+def _part_of_a_call(outcome: Outcome) -> float:
+    """A thousand embedding inputs in one request would have been one call, not a thousand."""
+    if not outcome.shape.startswith("packed:"):
+        return 1
+    if outcome.caller.startswith(FILE_CALLER):
+        return 1 / _FULL_CALL
+    return 1 / (read_input_id(outcome.id)[2] or 1)
+
+
+class Duplicates:
+    """Notices a flight that repeats a recent one only because it could not be shared.
+
+    Records may come in any order, since the two are rarely on one partition.
+    """
+
+    _SLOT_S = 60
+    _REMEMBERED = 50_000
+
+    def __init__(self) -> None:
+        self._new, self._old = set[int](), set[int]()
+
+    def repeats(self, record: AuditRecord) -> bool:
+        if not record.unshared or record.kind != "flight":
+            return False
+        slot = int(record.at // self._SLOT_S)
+        near = [hash((record.fingerprint, slot + step)) for step in (0, -1, 1)]
+        found = not (self._new.isdisjoint(near) and self._old.isdisjoint(near))
+        if len(self._new) >= self._REMEMBERED:
+            self._new, self._old = set[int](), self._new
+        self._new.add(near[0])
+        return found

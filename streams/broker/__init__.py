@@ -1,7 +1,0 @@
-"""Real Apache Kafka as a child process, with no Docker and no system Java."""
-
-from ...schemas.local_broker import running_address
-from .errors import BrokerError, DiskFull
-from .server import Broker
-
-__all__ = ["Broker", "BrokerError", "DiskFull", "running_address"]

@@ -1,0 +1,1 @@
+"""Flights: who waits for which answer, and how that answer is got."""

@@ -1,0 +1,1 @@
+"""Surviving crashes and moves: checkpoints, and taking partitions over."""

@@ -1,0 +1,1 @@
+"""Webhook deliveries: redeliveries, bursts, results and callbacks."""

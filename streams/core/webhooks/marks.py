@@ -1,0 +1,174 @@
+"""What is remembered of webhook deliveries, and the place that it gives each among its entity's.
+
+A delivery is given its order when it is first read, and keeps it however often it is read or sent
+again. That is its offset, unless Kafka has lost records and used their offsets again.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import msgspec
+
+from ....schemas.stored.answer import Answer
+from ....schemas.events.public import Source
+from ....schemas.bodies.fingerprint import digest
+from ....schemas.settings.models import DAY_S, Webhook
+from ..state.answers import Answers, IndexLost
+from ..flights.flight import Waiter
+from ..state.publisher import Post
+
+# Their senders are home-made, and may send the same bytes twice and mean it.
+_MAY_REPEAT_BYTES = ("hmac", "token")
+
+
+class Place(NamedTuple):
+    """Where an event stands among those of its entity."""
+
+    version: float | None
+    order: int
+
+    def precedes(self, other: Place) -> bool:
+        if self.version is None or other.version is None:
+            return self.order < other.order
+        return self < other
+
+
+class Receipt(msgspec.Struct, array_like=True):
+    """The mark of one delivery."""
+
+    place: Place
+    record: str  # The record that first brought this event. Any other is a redelivery.
+    # It was received by release 0.1, which named its child request and callback in other ways.
+    from_v1: bool = False
+
+
+class Latest(msgspec.Struct, array_like=True):
+    """The mark of an entity's latest event."""
+
+    receipt: Receipt
+    digest: str | None
+    offset: int
+    sent_at: float
+
+    def follows(self, request: Waiter, in_order: bool) -> bool:
+        """Whether a delivery that has no receipt was nonetheless sent before this one."""
+        if in_order:  # It is being read again, and Kafka has lost its receipt.
+            return request.offset < self.offset and request.sent_at < self.sent_at
+        return request.sent_at <= self.sent_at
+
+
+class Asked(msgspec.Struct, array_like=True):
+    """The mark of the last event that an entity was asked for."""
+
+    place: Place
+    finished_by: str = ""  # The record whose result has been delivered.
+
+
+_read_receipt = msgspec.json.Decoder(Receipt).decode
+_read_latest = msgspec.json.Decoder(Latest).decode
+_read_asked = msgspec.json.Decoder(Asked | float | None).decode
+
+
+def repeats_bytes(hook: Webhook, source: Source) -> bool:
+    """Whether this delivery may be a new event, even if its bytes have been seen before."""
+    return hook.scheme in _MAY_REPEAT_BYTES and bool(source.digest and source.entity)
+
+
+def came_late(mark: Answer, answers: Answers) -> bool:
+    """Whether a former owner wrote this mark after its successor had written a later one."""
+    try:
+        current = answers.find(mark.key, kept=True) if mark.first >= 0 else None
+    except IndexLost:
+        return False
+    return bool(current and mark.at < current.answer.until and mark.first < current.answer.first)
+
+
+class Marks:
+    def __init__(self, answers: Answers, post: Post) -> None:
+        self._answers, self._post = answers, post
+
+    def receive(
+        self,
+        hook: Webhook,
+        request: Waiter,
+        record: str,
+        rivals: list[Place],
+        *,
+        in_order: bool,
+        since: float,
+        now: float,
+    ) -> Receipt:
+        """The delivery's receipt, which is made now unless it or its original already has one.
+
+        `rivals` are its entity's known events. `in_order`: no later record was read before it.
+        An event from before `since` may have had a successor whose marks are lost.
+        """
+        source = request.terms.options.source
+        assert source is not None
+        received = "received", hook.tenant, source.webhook
+        key = usual_key = digest(*received, source.identity)
+        if repeats := repeats_bytes(hook, source):
+            has_id = request.id != source.digest
+            key = digest(*received, request.id if has_id else record, "again")
+        mark, latest_key = self._find(key, now), digest("latest", request.terms.ticket)
+        found = self._find(latest_key, now) if source.entity else None
+        latest = _read_latest(found.body) if found else None
+        latest_order = latest.receipt.place.order if latest else -1
+        highest = max([latest_order, *(each.order for each in rivals)])
+
+        # A mark of release 0.1 has no body, and holds the offset of the original.
+        old = self._find(usual_key, now) if repeats and not mark else mark
+        if old and not old.body:
+            same_record = old.first == request.offset and request.sent_at <= old.at + 1
+            if same_record or not repeats or old.first >= highest:
+                place = Place(source.version, old.first)
+                return Receipt(place, record if same_record else "", from_v1=True)
+
+        if mark:
+            receipt = _read_receipt(mark.body)
+        else:
+            is_sure = found and found.at >= since and latest_order == highest
+            if repeats and latest and is_sure and latest.digest == source.digest:
+                receipt = latest.receipt
+            elif latest and latest.follows(request, in_order):
+                order = min(request.offset, latest_order - 1)
+                receipt = Receipt(Place(source.version, order), record)
+            else:
+                receipt = Receipt(Place(source.version, max(request.offset, highest + 1)), record)
+            self._store(key, receipt, hook, now)
+        # Also when it is read again, since a crash may have come between the two writes.
+        if source.entity and receipt.place.order > latest_order:
+            latest = Latest(receipt, source.digest, request.offset, request.sent_at)
+            self._store(latest_key, latest, hook, now, rank=receipt.place.order)
+        return receipt
+
+    def asked(self, entity: str) -> Asked | None:
+        if (entry := self._answers.find(entity, kept=True)) is None:
+            return None
+        if isinstance(body := _read_asked(entry.answer.body), Asked):
+            return body
+        return Asked(Place(version=body, order=entry.answer.through))  # From release 0.1.
+
+    def note_asked(self, entity: str, asked: Asked, hook: Webhook, now: float) -> None:
+        self._store(entity, asked, hook, now)
+
+    def _find(self, key: str, now: float) -> Answer | None:
+        entry = self._answers.find(key, kept=True)
+        return entry.answer if entry and now < entry.answer.until else None
+
+    def _store(
+        self, key: str, body: msgspec.Struct, hook: Webhook, now: float, rank: int = -1
+    ) -> None:
+        mark = Answer(
+            v=1,
+            form="mark",
+            body=msgspec.json.encode(body),
+            key=key,
+            tenant=hook.tenant,
+            at=now,
+            until=now + hook.remember_days * DAY_S,
+            first=rank,
+            pinned=True,
+        )
+        self._post.store(mark, kept=True)

@@ -1,0 +1,1 @@
+"""What gives the core a clock, Kafka, a disk and a dispatcher."""

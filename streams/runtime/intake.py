@@ -1,0 +1,184 @@
+"""Feeding owned partitions: new records, parked ones as memory frees, and the clock."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from asyncio import FIRST_COMPLETED
+from collections.abc import Callable, Mapping
+
+import structlog
+from aiokafka.errors import KafkaError
+
+from ...transport.connection import Connection
+from ...transport.outbox import Outbox
+from ...transport.reader import Positions, Reader
+from ...transport.tasks import end
+from ..core.state.lanes import COLD, LARGE
+from ..core.partition import Partition
+from ..core.recovery.takeover import check_requests
+from ..core.context import World
+
+log = structlog.get_logger()
+
+# A request takes several times its size in memory, and parked ones are read a few at a time.
+_GROWTH = 16
+_MAX_REREAD_BYTES = 4 * 2**20
+# Timers can also be set by the dispatcher's word, but none of those is urgent.
+_LONGEST_SLEEP_S = 0.25
+_ROOM_POLL_S = 0.005
+_STEP = 128
+
+
+class Intake:
+    """Runs between two rebalances."""
+
+    def __init__(
+        self,
+        world: World,
+        connection: Connection,
+        outbox: Outbox,
+        partitions: Mapping[int, Partition],
+        max_large_bytes: int,
+        on_disturbance: Callable[[], None],
+    ) -> None:
+        """It waits while the outbox is congested, or its large records pass `max_large_bytes`."""
+        self._max_large_bytes, self._on_disturbance = max_large_bytes, on_disturbance
+        self._world, self._connection = world, connection
+        self._outbox, self._partitions = outbox, partitions
+        self._topic = connection.topics.requests
+        self._reader = Reader(connection, following=True)
+        self._parked = asyncio.Event()
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_at = 0.0
+        self._over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.reading = False
+
+    async def run(self, on_reading: Callable[[], None]) -> None:
+        """Return once a partition has failed, and must be taken over again."""
+        try:
+            async with self._reader, Reader(self._connection) as rereader:
+                starts = await self._check_log(rereader)
+                self._tick()  # Before any call, which would otherwise be made for expired work.
+                self.reading = True
+                on_reading()
+                works = self._read(starts), self._reread(rereader)
+                tasks = [asyncio.create_task(work) for work in works]
+                try:
+                    done, _ = await asyncio.wait([self._over, *tasks], return_when=FIRST_COMPLETED)
+                    for each in done:
+                        each.result()
+                finally:
+                    self.reading = False
+                    await end(*tasks)
+        finally:
+            if self._alarm:
+                self._alarm.cancel()
+
+    def stop(self) -> None:
+        if not self._over.done():
+            self._over.set_result(None)
+
+    def lag(self) -> int:
+        return self._reader.lag() if self.reading else 0
+
+    async def _check_log(self, reader: Reader) -> Positions:
+        """Where to read on, which is further back if Kafka has lost what was read."""
+        if read := {number: list(each.landmarks) for number, each in self._partitions.items()}:
+            surviving, restart_at = await check_requests(reader, self._world, read)
+            for number, partition in self._partitions.items():
+                partition.rewind(surviving[number], restart_at[number], time.time())
+                if partition.disturbed:
+                    partition.after_disturbance(time.time())
+        return {(self._topic, number): each.position for number, each in self._partitions.items()}
+
+    async def _relocate(self) -> Positions:
+        # Noted first, since a rebalance may end this intake before Kafka is back.
+        for partition in self._partitions.values():
+            partition.disturbed = True
+        self._on_disturbance()
+        async with Reader(self._connection) as reader:
+            return await self._check_log(reader)
+
+    async def _read(self, starts: Positions) -> None:
+        if not starts:
+            return await asyncio.shield(self._over)
+        async for _, run in self._reader.follow(starts, join=False, relocate=self._relocate):
+            partition = self._partitions[run[0].partition]
+            taken = 0
+            while taken < len(run):
+                records = run[taken : (taken := taken + self._step)]
+                partition.take(records, now := time.time())
+                if partition.timers.next_at < self._alarm_at:
+                    self._set_alarm(partition.timers.next_at, now)
+                if partition.backlog.lanes:
+                    self._parked.set()
+                await self._until_room()
+            if len(run) > 200:
+                await asyncio.sleep(0)
+
+    @property
+    def _step(self) -> int:
+        """How many records to take at once. Any one may put a whole answer in the outbox."""
+        return 1 if self._world.answers.cache.large_answers else _STEP
+
+    def _is_full(self) -> bool:
+        return self._outbox.congested or self._outbox.large_size > self._max_large_bytes
+
+    async def _until_room(self) -> None:
+        """Reading waits only for Kafka to take some of our writes, never for a provider."""
+        while self._is_full():
+            await asyncio.sleep(_ROOM_POLL_S)
+
+    async def _reread(self, reader: Reader) -> None:
+        while True:
+            self._parked.clear()
+            progress = False
+            for partition in self._partitions.values():
+                try:
+                    progress |= await self._unpark(reader, partition)
+                except KafkaError as error:
+                    log.warning("parked requests cannot be read; retrying", error=repr(error))
+            if not any(partition.backlog.lanes for partition in self._partitions.values()):
+                await self._parked.wait()
+            elif not progress:
+                await asyncio.sleep(0.05)
+
+    async def _unpark(self, reader: Reader, partition: Partition) -> bool:
+        memory, progress = partition.world.memory, False
+        for lane in list(partition.backlog.lanes):
+            if lane not in partition.backlog.lanes:
+                continue  # The partition has gone back meanwhile.
+            room = memory.room(lane)
+            # Waiting for a good deal of room makes each read worth its round trip. A piece of
+            # a large request may be a reply that frees memory, so those are always read.
+            if lane != LARGE and (
+                room < memory.worth_reading(lane) or (lane == COLD and not partition.warm)
+            ):
+                continue
+            offsets = partition.backlog.peek(lane)[: max(1, room // 4096)]
+            max_bytes = max(1, min(room // _GROWTH, _MAX_REREAD_BYTES))
+            records = await reader.fetch(self._topic, partition.number, offsets, max_bytes)
+            partition.unpark(lane, records, time.time())
+            progress = True
+            await self._until_room()
+        return progress
+
+    def _tick(self) -> None:
+        now = time.time()
+        try:
+            for partition in self._partitions.values():
+                partition.tick(now)
+                if partition.backlog.lanes:
+                    self._parked.set()
+        finally:
+            soonest = min(
+                (each.timers.next_at for each in self._partitions.values()), default=now + 1
+            )
+            self._set_alarm(min(soonest, now + _LONGEST_SLEEP_S), now)
+
+    def _set_alarm(self, at: float, now: float) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        self._alarm_at = at
+        self._alarm = asyncio.get_running_loop().call_later(at - now + 0.001, self._tick)

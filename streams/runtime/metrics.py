@@ -1,0 +1,135 @@
+"""The worker's Prometheus metrics, and its word in the log on duplicates that were not shared."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import structlog
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from ...schemas.stored.audit import Attempt, AuditRecord
+from ...schemas.metrics import NO_ROUTE, Histogram, Reading, Requests, each, families
+from ...schemas.planning.sharing import REASONS
+from ...schemas.stored.tally import Duplicates
+
+if TYPE_CHECKING:
+    from .worker import Worker
+
+log = structlog.get_logger()
+
+# The advice is the same each time, so it is given this rarely for each route and reason.
+_ADVICE_GAP_S = 600
+
+
+@dataclass(slots=True)
+class _Route:
+    joined: int = 0
+    actions: Counter[str] = field(default_factory=Counter[str])
+    unshared: Counter[str] = field(default_factory=Counter[str])
+    advised_at: dict[str, float] = field(default_factory=dict[str, float])
+    flights: Histogram = field(default_factory=Histogram)
+    waits: Histogram = field(default_factory=Histogram)
+    calls: Histogram = field(default_factory=Histogram)
+
+
+class Metrics(Collector):
+    """Counters move once per audit record or attempt. Gauges are worked out only for a scrape."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._requests, self._duplicates = Requests(), Duplicates()
+        self._routes = {name: _Route() for name in worker.settings.routes}
+
+    def observe(self, record: AuditRecord) -> None:
+        route = self._routes.get(record.route)
+        self._requests.add(record.route if route else NO_ROUTE, record)
+        if route is None or not record.action:
+            return
+        route.joined += max(0, record.joined - 1)
+        if record.kind == "flight":
+            route.actions[record.action] += 1
+            if record.action != "abandoned":
+                route.flights.observe(record.took_s)
+            if self._duplicates.repeats(record):
+                route.unshared[record.unshared] += 1
+                _advise(route, record)
+
+    def attempt(self, attempt: Attempt) -> None:
+        """Counted as it ends, so that a run of 429s shows while its flights still wait."""
+        route = self._routes[attempt.route]
+        self._requests.tallies[attempt.route].add_attempt(attempt)
+        route.waits.observe(attempt.waited_s)
+        if attempt.first and attempt.result != "unsent":
+            route.calls.observe(attempt.took_s)
+
+    def collect(self) -> Iterable[Metric]:
+        self._worker.flush_audit()
+        counters = [*self._requests.readings(self._routes), *self._counters()]
+        return families([*counters, *self._route_gauges(), *self._gauges()])
+
+    def _counters(self) -> Iterator[Reading]:
+        for name, route in self._routes.items():
+            tally, labels = self._requests.tallies[name], (name,)
+            yield "carpool_joined_callers_total", labels, route.joined
+            yield from each("carpool_unshared_duplicates_total", name, route.unshared, REASONS)
+            yield from each(
+                "carpool_ended_flights_total", name, route.actions, ("answered", "failed")
+            )
+            yield from each("carpool_attempts_total", name, tally.attempts, ("answered",))
+            yield "carpool_provider_calls_total", labels, tally.calls
+            yield "carpool_provider_429_total", labels, tally.throttled
+            yield "carpool_provider_tokens_total", (name, "input"), tally.tokens_in
+            yield "carpool_provider_tokens_total", (name, "output"), tally.tokens_out
+            yield "carpool_provider_usd_total", labels, tally.usd
+            yield "carpool_validation_failures_total", labels, tally.attempts["violated"]
+            yield "carpool_flight_seconds", labels, route.flights
+            yield "carpool_queue_seconds", labels, route.waits
+            yield "carpool_provider_call_seconds", labels, route.calls
+
+    def _route_gauges(self) -> Iterator[Reading]:
+        worker, now = self._worker, time.time()
+        flights, waiters, parked = Counter[str](), Counter[str](), Counter[str]()
+        for partition in worker.partitions.values():
+            for flight in partition.flights.by_key.values():
+                if route := flight.lane.route:  # A ticket has none: its children are the flights.
+                    flights[route] += 1
+                    waiters[route] += flight.count
+            for lane, count in partition.backlog.counts.items():
+                parked[lane.route if lane.route in self._routes else NO_ROUTE] += count
+        yield "carpool_parked_requests", (NO_ROUTE,), parked[NO_ROUTE]
+        for name in self._routes:
+            gates = [gate for gate in worker.dispatcher.quotas if gate.quota.step.route == name]
+            paused_until = max((gate.quota.blocked_until(now) for gate in gates), default=0)
+            yield "carpool_flights", (name,), flights[name]
+            yield "carpool_waiters", (name,), waiters[name]
+            yield "carpool_parked_requests", (name,), parked[name]
+            yield "carpool_running_calls", (name,), sum(gate.quota.running for gate in gates)
+            yield "carpool_queue_depth", (name,), sum(gate.queue.size for gate in gates)
+            yield "carpool_route_paused_seconds", (name,), max(0, paused_until - now)
+            yield "carpool_route_down", (name,), any(gate.quota.down for gate in gates)
+
+    def _gauges(self) -> Iterator[Reading]:
+        worker = self._worker
+        yield "carpool_consumer_lag", (), worker.intake.lag() if worker.intake else 0
+        yield "carpool_partitions", (), len(worker.partitions)
+        yield "carpool_memory_pressure", ("worker",), worker.world.memory.pressure
+        yield "carpool_ready", ("worker",), worker.ready
+
+
+def _advise(route: _Route, record: AuditRecord) -> None:
+    if record.at - route.advised_at.get(record.unshared, 0) >= _ADVICE_GAP_S:
+        route.advised_at[record.unshared] = record.at
+        log.info(
+            "duplicates are not being shared",
+            tenant=record.tenant,
+            route=record.route,
+            model=record.model,
+            fingerprint=record.fingerprint,
+            reason=record.unshared,
+            why=REASONS[record.unshared],
+        )

@@ -1,0 +1,11 @@
+import pytest_asyncio
+
+from tests.gateway.monitoring.traffic import mixed_run
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def mixed(kafka, tmp_path_factory):
+    """Two workers and two gateways after a mixed run. Tests must send them no more requests."""
+    folder, limits = tmp_path_factory.mktemp("mixed"), {"rpm": 60_000, "rpd": 1000}
+    async with mixed_run(kafka, folder, workers=2, gateways=2, route=limits) as run:
+        yield run

@@ -1,0 +1,38 @@
+"""The commands and settings in docs/ingestion.md."""
+
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+from carpool.workflows.simulator import answer_for
+from carpool.schemas.settings.models import Settings
+from tests.rigs.cluster import said
+from tests.workflows.ingest.rig import jsonl, on_the_shared_loop, vectors_for
+
+ROOT = Path(__file__).parents[3]
+
+
+def blocks(language):
+    page = (ROOT / "docs" / "ingestion.md").read_text()
+    return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
+
+
+def test_its_settings_are_valid():
+    for text in (*blocks("toml"), (ROOT / "examples" / "rag" / "carpool.toml").read_text()):
+        assert Settings.model_validate(tomllib.loads(text)).routes["main"].embedding_ttl_s
+
+
+@on_the_shared_loop
+async def test_its_commands_run(rig):
+    folder = rig.cluster.folder
+    (folder / "texts.csv").write_text("id,text\na,First\nb,Second\n")
+    (folder / "requests.jsonl").write_text(*blocks("json"))
+    for line in "".join(blocks("sh")).splitlines():
+        ran = await rig.cluster.cli(*shlex.split(line)[1:])
+        assert ran.code == 0, ran.err
+    rows = jsonl(folder / "vectors.jsonl")
+    assert [row["id"] for row in rows] == ["a", "b"]
+    assert [row["embedding"] for row in rows] == vectors_for(["First", "Second"])
+    (answer,) = jsonl(folder / "answers.jsonl")
+    assert said(answer["response"]["body"]) == answer_for("Define entropy")

@@ -1,0 +1,1 @@
+"""Kafka's plumbing: connections, reading, writing, topics and the embedded broker."""

@@ -1,0 +1,262 @@
+"""Reading topics by position, outside any consumer group."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import aclosing
+from functools import partial
+from typing import Any, Self
+
+import structlog
+from aiokafka.errors import KafkaError
+
+from ..schemas.events import landmarks
+from ..schemas.settings.environment import SetupError
+from ..schemas.events.landmarks import Landmark
+from ..schemas.events.records import Joiner, Record, piece_of
+from .connection import Connection, close, despite_outages, topic_partition
+from .patches.disturbance import Disturbance
+
+log = structlog.get_logger()
+
+# More records at once would keep timers and replies waiting while they are handled.
+_RUN = 5000
+# What was written after a loss is at most this old, by its writer's clock, when that is noticed.
+_RECENT_S = 60
+
+Positions = dict[tuple[str, int], int]  # The next offset to read, by topic and partition.
+
+
+class Reader:
+    """Does one `scan`, `follow` or `fetch` at a time. Values that were cut come back whole."""
+
+    def __init__(
+        self, connection: Connection, *, following: bool = False, max_bytes: int | None = None
+    ) -> None:
+        """`max_bytes` keeps fetches small, so that handling one never holds the loop for long."""
+        self._connection = connection
+        # A seek must wait out the fetch in flight, while a long wait keeps a follower idle.
+        self._options = {"fetch_max_wait_ms": 1000 if following else 10}
+        if following:  # To hear of new leaders on partitions that it does not read.
+            self._options["metadata_max_age_ms"] = 10_000
+        if max_bytes:
+            self._options |= {"fetch_max_bytes": max_bytes, "max_partition_fetch_bytes": max_bytes}
+        self._consumer: Any = None
+
+    async def start(self) -> None:
+        consumer = self._connection.new_consumer(**self._options)
+        self._disturbance = Disturbance(consumer)
+        self._consumer = await self._connection.start(consumer)
+
+    async def close(self) -> None:
+        if self._consumer is not None:
+            consumer, self._consumer = self._consumer, None
+            await close(consumer)
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def partitions(self, topic: str) -> range:
+        cluster = await self._consumer._client.fetch_all_metadata()
+        if not (found := cluster.partitions_for_topic(topic)):
+            raise SetupError(
+                f"The topic {topic} is not on {self._connection.address}, or may not be read. "
+                "Start a worker first, and check the tenant and kafka.topic_prefix."
+            )
+        return range(len(found))
+
+    async def beginnings(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
+        return await self._offsets(self._consumer.beginning_offsets, topic, partitions)
+
+    async def ends(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
+        return await self._offsets(self._consumer.end_offsets, topic, partitions)
+
+    async def _offsets(self, ask: Any, topic: str, partitions: Iterable[int]) -> dict[int, int]:
+        client = self._consumer._client
+        if client.cluster.partitions_for_topic(topic) is None:
+            await client.add_topic(topic)  # Or aiokafka fails once, and backs off.
+        found = await ask([topic_partition(topic, partition) for partition in partitions])
+        return {place.partition: offset for place, offset in found.items()}
+
+    async def offsets_at(self, topic: str, times: Mapping[int, float]) -> dict[int, int]:
+        """The first offset at or after each partition's time, or else its end."""
+        asked = {topic_partition(topic, p): max(0, int(at * 1000)) for p, at in times.items()}
+        ends = await self.ends(topic, times)
+        found = await self._consumer.offsets_for_times(asked)
+        return ends | {place.partition: hit.offset for place, hit in found.items() if hit}
+
+    def lag(self) -> int:
+        """How many offsets lay beyond what `follow` has read, at its last fetch."""
+        subscription = self._consumer._subscription
+        states = map(subscription._assigned_state, subscription.assigned_partitions())
+        return sum(
+            max(0, (each.highwater or 0) - each.position)
+            for each in states
+            if each.has_valid_position
+        )
+
+    def _seek(self, starts: Mapping[tuple[str, int], int]) -> list[Any]:
+        places = [topic_partition(*place) for place in starts]
+        if set(places) != self._consumer.assignment():
+            self._consumer.assign(places)
+        for place in places:
+            self._consumer.seek(place, starts[place])
+        self._consumer.resume(*places)
+        return places
+
+    async def scan(
+        self, topic: str, starts: Mapping[int, int], ends: Mapping[int, int], join: bool = True
+    ) -> AsyncGenerator[list[Record]]:
+        """Runs of records, each from one partition, before `ends` or to the end of the log."""
+        wanted = {(topic, p): start for p, start in starts.items() if start < ends[p]}
+        if not wanted:
+            return
+        unfinished, joiner = self._seek(wanted), Joiner()
+        try:
+            while unfinished:
+                fetched = await self._consumer.getmany(*unfinished, timeout_ms=100)
+                flowing = bool(fetched)
+                for place, records in fetched.items():
+                    span = range(starts[place.partition], ends[place.partition])
+                    # Asked for an offset that the log lacks, aiokafka goes to its beginning.
+                    flowing &= records[0].offset >= span.start
+                    run = [each for each in records if each.offset in span]
+                    if run := [*filter(None, map(joiner.add, run))] if join else run:
+                        yield run
+                if not flowing:
+                    last = await self.ends(topic, [place.partition for place in unfinished])
+                    ends = {**ends, **{p: min(ends[p], end) for p, end in last.items()}}
+                for place in list(unfinished):
+                    # Compaction and transactions leave gaps, so the last record may be missing.
+                    position = await self._consumer.position(place)
+                    if max(position, starts[place.partition]) >= ends[place.partition]:
+                        unfinished.remove(place)
+                        self._consumer.pause(place)
+        finally:
+            self._consumer.pause(*set(unfinished) & self._consumer.assignment())
+
+    async def follow(
+        self,
+        starts: Mapping[tuple[str, int], int],
+        join: bool = True,
+        relocate: Callable[[], Awaitable[Positions]] | None = None,
+    ) -> AsyncGenerator[tuple[str, list[Record]]]:
+        """Runs of records with their topic, for ever and through outages.
+
+        If a log loses its end, it goes back far enough to miss nothing that was written since, so
+        some records may come again. With `relocate`, the caller says where to go on.
+        """
+        positions, joiner = dict(starts), Joiner()
+        read: dict[tuple[str, int], list[Landmark]] = {place: [] for place in starts}
+        self._disturbance.watch(topic for topic, _ in starts)
+        self._seek(positions)
+        while True:
+            try:
+                fetched = await self._consumer.getmany(timeout_ms=1000, max_records=_RUN)
+            except KafkaError as error:
+                log.warning("Kafka refused a read; retrying", error=repr(error))
+                await asyncio.sleep(1)
+                continue
+            went_back = any(run[0].offset < positions[place] for place, run in fetched.items())
+            if self._disturbance.seen or went_back:
+                self._disturbance.seen = False
+                locate = relocate or partial(self._relocate, dict(starts), read)
+                self._seek(positions := await despite_outages(locate))
+                continue
+            for place, records in fetched.items():
+                positions[place] = records[-1].offset + 1
+                if not relocate:
+                    landmarks.extend(read[place], records[-1])
+                yield place.topic, [*filter(None, map(joiner.add, records))] if join else records
+
+    async def _relocate(
+        self, starts: Positions, read: dict[tuple[str, int], list[Landmark]]
+    ) -> Positions:
+        positions: Positions = {}
+        async with Reader(self._connection) as reader:
+            for topic in {topic for topic, _ in starts}:
+                known = {
+                    number: read[name, number] or [Landmark(start - 1, checksum=None)]
+                    for (name, number), start in starts.items()
+                    if name == topic
+                }
+                surviving = await reader.surviving(topic, known)
+                times = dict.fromkeys(known, time.time() - _RECENT_S)
+                for number, recent in (await reader.offsets_at(topic, times)).items():
+                    place, kept = (topic, number), surviving[number]
+                    positions[place] = kept[-1].offset + 1 if kept else min(starts[place], recent)
+                    read[place] = kept or [Landmark(positions[place] - 1, checksum=None)]
+        return positions
+
+    async def surviving(
+        self, topic: str, read: Mapping[int, Sequence[Landmark]]
+    ) -> dict[int, list[Landmark]]:
+        """Each partition's landmarks, without those that were lost with the end of its log."""
+        if not read:
+            return {}
+        beginnings, ends = await self.beginnings(topic, read), await self.ends(topic, read)
+        kept = {p: [each for each in read[p] if each.offset < ends[p]] for p in read}
+        doubtful = set(kept)
+        # One that retention has deleted cannot be checked, and nothing before it is left to read.
+        while doubtful := {p for p in doubtful if kept[p] and kept[p][-1].offset >= beginnings[p]}:
+            found = await self.records_at(topic, {p: kept[p][-1].offset for p in doubtful})
+            doubtful = {p for p in doubtful if not kept[p][-1].matches(found.get(p))}
+            for partition in doubtful:
+                kept[partition].pop()
+        return kept
+
+    async def records_at(self, topic: str, offsets: Mapping[int, int]) -> dict[int, Record]:
+        """At most one record of each partition, as it is: a piece stays a piece."""
+        starts = {partition: offset for partition, offset in offsets.items() if offset >= 0}
+        ends = {partition: offset + 1 for partition, offset in starts.items()}
+        return {run[0].partition: run[0] async for run in self.scan(topic, starts, ends, False)}
+
+    async def fetch(
+        self, topic: str, partition: int, offsets: Sequence[int], max_bytes: float = float("inf")
+    ) -> dict[int, Record | None]:
+        """The records at these offsets, lowest first, until `max_bytes` have been read.
+
+        None stands for a record that Kafka no longer has. If the log has ever lost its end, an
+        offset may hold another record than it did, which only the caller can tell.
+        """
+        found: dict[int, Record | None] = {}
+        wanted = sorted(set(offsets), reverse=True)
+        while wanted and max_bytes > 0:
+            # Take one fetch from the next wanted offset, which skips any long gap before it.
+            span = {partition: wanted[-1]}, {partition: wanted[0] + 1}
+            async with aclosing(self.scan(topic, *span, join=False)) as runs:
+                run = await anext(runs, list[Record]())
+            by_offset = {record.offset: record for record in run}
+            while wanted and max_bytes > 0 and (not run or wanted[-1] <= run[-1].offset):
+                record = by_offset.get(offset := wanted.pop())
+                if record and record.headers and piece_of(record):
+                    record = await self._whole(topic, record)
+                found[offset] = record
+                max_bytes -= len(record.value or b"") if record else 0
+        return found
+
+    async def _whole(self, topic: str, last: Record) -> Record | None:
+        piece, partition = piece_of(last), last.partition
+        assert piece is not None
+        # Pieces are written one after another, but other writers' records may come between.
+        for reach in (piece[2] * 4**step for step in range(10)):
+            start, joiner = max(0, last.offset + 1 - reach), Joiner()
+            whole = None
+            async for run in self.scan(
+                topic, {partition: start}, {partition: last.offset + 1}, False
+            ):
+                for record in run:
+                    if (piece_of(record) or (None,))[0] == piece[0]:
+                        whole = joiner.add(record) or whole
+            if whole:
+                whole.offset = last.offset
+                return whole
+            if start == 0:
+                break
+        return None

@@ -1,0 +1,1 @@
+"""An operator's tasks: checks, explanations, dead letters and purges."""

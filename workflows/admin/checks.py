@@ -1,0 +1,215 @@
+"""The doctor's checks. Where start-up has a check of its own, that one is run."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from ...client.caller import Caller
+from ...transport.connection import Connection
+from ...transport.control import Control
+from ...dispatch.callbacks import Receiver
+from ...dispatch.provider.http import Http, Lost, NotSent
+from ...gateway.access import Access
+from ...gateway.server import METRICS_REFUSED, Server, tls_context
+from ...gateway.webhooks import Webhooks
+from ...schemas.dialects import DIALECTS
+from ...schemas.dialects.base import obj
+from ...schemas.settings.environment import SetupError, secret
+from ...schemas.events.public import MAX_BODY_BYTES
+from ...schemas.settings.models import Kafka, Route, Settings
+from ...transport import topic_setup
+from ...transport.broker import jars, running_address
+from ..running.config import DEFAULT_FILE, NO_PROVIDER, UPSTREAM_KEY, check_not_itself, load_settings
+
+_TIMEOUT_S = 10
+
+
+class Finding(msgspec.Struct):
+    check: str
+    status: Literal["ok", "warn", "fail"]
+    message: str
+
+
+class Doubt(Exception):
+    """Something that may be wrong, but would not stop Carpool."""
+
+
+async def examine(
+    config: Path | None,
+    upstream: str | None,
+    workload: str | None,
+    host: str,
+    port: int,
+    data_dir: Path,
+) -> list[Finding]:
+    try:
+        settings = load_settings(config, upstream, workload)
+    except SetupError as error:
+        return [Finding("settings", "fail", str(error))]
+    http = Http()
+    checks = {
+        "settings": _settings(settings, config, host, port),
+        "data folder": _data_folder(data_dir),
+        "port": _port(settings, host, port, http),
+        "keys": _keys(settings, host),
+        **{f"route {n}": _route(n, route, http) for n, route in settings.routes.items()},
+        **{f"webhook {name}": _webhook(settings, name, http) for name in settings.webhooks},
+    }
+    try:
+        found = asyncio.gather(*(_finding(name, check) for name, check in checks.items()))
+        cluster = await _cluster(settings, data_dir)
+        return [*await found, *cluster]
+    finally:
+        await http.close()
+
+
+async def _finding(name: str, check: Awaitable[str]) -> Finding:
+    try:
+        async with asyncio.timeout(2 * _TIMEOUT_S):
+            return Finding(name, "ok", await check)
+    except Doubt as doubt:
+        return Finding(name, "warn", str(doubt))
+    except SetupError as error:
+        return Finding(name, "fail", str(error))
+    except TimeoutError:
+        why = f"No answer came in {2 * _TIMEOUT_S} s. Check its address, and any firewall."
+        return Finding(name, "fail", why)
+
+
+async def _settings(settings: Settings, config: Path | None, host: str, port: int) -> str:
+    if not settings.routes:
+        raise SetupError(NO_PROVIDER)
+    check_not_itself(settings, host, port)
+    path = config or DEFAULT_FILE
+    return f"{path} is valid" if path.exists() else "No file; `carpool init` writes one"
+
+
+async def _data_folder(folder: Path) -> str:
+    nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.exists(each))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise SetupError(f"{nearest} is not a folder you can write to. Choose another --data-dir.")
+    return str(folder)
+
+
+async def _port(settings: Settings, host: str, port: int, http: Http) -> str:
+    tls = tls_context(settings.gateway)
+    try:
+        async with Server().listening(host, port, tls, 0):
+            return f"{host}:{port} is free"
+    except SetupError as taken:
+        if tls:  # Its certificate need not name this address, so it cannot be asked.
+            raise Doubt(f"Unless that is Carpool running: {taken}") from None
+        with suppress(NotSent, Lost, OverflowError):
+            url = f"http://{f'[{host}]' if ':' in host else host}:{port}/metrics"
+            async with http.open(url, {}, None, 2, 2) as response:
+                body = await response.read(MAX_BODY_BYTES)
+                if b"# TYPE carpool_" in body or body.startswith(METRICS_REFUSED.encode()):
+                    return f"Carpool is running at {host}:{port}"
+        raise
+
+
+async def _keys(settings: Settings, host: str) -> str:
+    Access(settings).check_host(host)
+    if keyed := [name for name, tenant in settings.tenants.items() if tenant.key_variables]:
+        return f"Set for {', '.join(keyed)}"
+    return "None are set, so only programs on this machine may call"
+
+
+async def _webhook(settings: Settings, name: str, http: Http) -> str:
+    hook = settings.webhooks[name]
+    unstarted = Caller(Connection(Kafka()), [hook.tenant])
+    Webhooks(settings.model_copy(update={"webhooks": {name: hook}}), unstarted)
+    if hook.callback_url:
+        Receiver(name, hook.callback_url, hook, http)
+    return "Its secrets are set, and its templates are valid"
+
+
+async def _route(name: str, route: Route, http: Http) -> str:
+    dialect, variable = DIALECTS[route.dialect], route.api_key_env
+    key = variable and secret(variable, f"routes.{name}.api_key_env")
+    headers = dialect.credentials(route, key) if key else {}
+    url = dialect.catalogue_address(route, "")
+    try:
+        async with http.open(url, headers, None, _TIMEOUT_S, _TIMEOUT_S) as response:
+            status, body = response.status, await response.read(MAX_BODY_BYTES)
+    except (NotSent, Lost, OverflowError) as error:
+        why = f"{route.base_url} does not answer ({error}). Start the provider, or fix base_url."
+        raise SetupError(why) from None
+    # The body is never shown: providers quote the key in it.
+    if status == 401 or (status == 400 and route.is_google):
+        fix = (
+            f"Check {variable}." if key else f"Set api_key_env, or with --upstream {UPSTREAM_KEY}."
+        )
+        raise SetupError(f"{route.base_url} wants a valid key (HTTP {status}). {fix}")
+    if status == 403:
+        raise Doubt(f"{route.base_url} does not let this key list models. Check its permissions.")
+    if route.kind == "azure" and status == 404:
+        return f"{route.base_url} answers. Azure's deployments and key show only in a paid call"
+    if 300 <= status < 400:
+        raise SetupError(f"{route.base_url} redirects. Set base_url to the final address.")
+    with suppress(ValueError, LookupError, RecursionError, msgspec.DecodeError):
+        if status == 200:
+            models, more = dialect.catalogue_page(obj(msgspec.json.decode(body)))
+            return f"{route.base_url} lists {len(models)}{' or more' if more else ''} models"
+    usual = "has no version segment" if route.kind != "openai" else "usually ends in /v1"
+    raise Doubt(f"{url} gave HTTP {status} and no list of models. Check base_url, which {usual}.")
+
+
+async def _cluster(settings: Settings, data_dir: Path) -> list[Finding]:
+    """Each check needs the one before it to pass."""
+    address = settings.kafka.bootstrap_servers
+    with suppress(OSError):  # The check of the data folder reports it.
+        address = address or running_address(data_dir / "kafka")
+    if not address:
+        fetched = all(jar.cached() for jar in jars.pinned())
+        first = "" if fetched else ", after fetching Kafka from Maven Central"
+        return [Finding("kafka", "ok", f"`carpool up` will start the embedded broker{first}")]
+    own = settings.kafka.model_copy(update={"bootstrap_servers": address})
+
+    async def run(check: Callable[[Settings, Connection], Awaitable[str]]) -> str:
+        return await check(settings, Connection(own, broker_folder=data_dir / "kafka"))
+
+    findings: list[Finding] = []
+    for name, check in (("kafka", _kafka), ("topics", _topics), ("workers", _workers)):
+        findings.append(await _finding(name, run(check)))
+        if findings[-1].status != "ok":
+            break
+    return findings
+
+
+async def _kafka(_: Settings, connection: Connection) -> str:
+    async with connection.admin():
+        return f"{connection.address} answers"
+
+
+async def _topics(settings: Settings, connection: Connection) -> str:
+    async with connection.admin() as admin:
+        missing = topic_setup.wanted_topics(settings, connection).keys() - await admin.list_topics()
+    if missing and settings.kafka.create_topics:
+        raise Doubt(f"{len(missing)} do not exist yet. A worker makes them when it starts.")
+    await topic_setup.prepare(settings, connection, change=False)
+    return f"{connection.topics.prefix}.* are as Carpool needs them"
+
+
+async def _workers(settings: Settings, connection: Connection) -> str:
+    control = Control(connection)
+    try:
+        await control.start()
+    finally:
+        await control.close()
+    cluster, now = control.cluster, time.time()
+    if not cluster.serving(now, settings.kafka.partitions):
+        raise Doubt(
+            "Some or all partitions have no worker. Start `carpool up` or `carpool worker`."
+        )
+    if cluster.policy != settings.policy().model_dump_json().encode():
+        raise Doubt("They run with other settings than these. Restart them to apply these.")
+    return f"{len(cluster.workers(now))} running"

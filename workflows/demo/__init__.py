@@ -1,0 +1,1 @@
+"""The demo's traffic, sent without and with Carpool."""

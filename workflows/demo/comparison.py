@@ -1,0 +1,159 @@
+"""Running the demo: each burst goes straight to the provider, and then through Carpool."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import orjson
+import typer
+from aiohttp import web
+
+from ...schemas.settings.environment import SetupError, secret
+from ...schemas.errors import Refusal
+from ...schemas.settings.models import Route
+from .bursts import RETRIES, Burst, Callers, read_answer
+from ..running.config import upstream_route, validated
+from ..running.parts import serving
+from ..simulator import Call, Hook, Simulator
+from ..text import printable
+
+Figures = dict[str, float]
+
+_CALLS_PER_S = 50
+_LATENCY_S = 0.3
+_PRICES = {"sim-chat": {"input": 2.5, "output": 10}, "sim-embed": {"input": 0.13}}
+_RELAYED = ("authorization", "x-goog-api-key", "content-type", "retry-after")
+_ROWS = {
+    "calls": "Calls the provider got",
+    "throttled": "  refused with 429",
+    "answered": "Callers answered",
+    "wrong": "  with a wrong answer",
+    "failed": "Callers that gave up",
+    "tokens_per_answer": "Tokens billed per answer",
+    "seconds": "Seconds",
+}
+
+
+async def compare(
+    bursts: list[Burst], upstream: str | None, port: int, *, live: bool, as_json: bool
+) -> None:
+    def say(text: str) -> None:
+        typer.echo(text, err=as_json)
+
+    async with AsyncExitStack() as stack:
+        http = await stack.enter_async_context(
+            aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+        )
+        provider = await stack.enter_async_context(Simulator(record=False))
+        if upstream:
+            route = _in_front_of(upstream, provider, http)
+            say(f"The provider is real: {upstream}. Calls are counted on their way to it.")
+        else:
+            provider.calls_per_s, provider.latency_s = _CALLS_PER_S, _LATENCY_S
+            route = Route(base_url=f"{provider.url}/v1")
+            say(
+                f"The provider is simulated: it admits {_CALLS_PER_S} calls a second, and each "
+                f"takes {_LATENCY_S} s.\nCarpool is not told of that limit."
+            )
+        say(f"Callers retry up to {RETRIES} times on 429, as SDKs do.")
+        say("\nCalling the provider directly...")
+        key = secret(route.api_key_env, "--upstream") if route.api_key_env else ""
+        direct = [await _measure(each, Callers(http, route, key), provider) for each in bursts]
+
+        say("Starting Apache Kafka and Carpool in a temporary folder...")
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="carpool-demo-")))
+        values = {"routes": {"demo": route}, "kafka": {"partitions": 4}, "grace_s": 1}
+        settings = validated(values if upstream else values | {"prices": _PRICES})
+        # Not on Kafka's usual port, where the user's own programs would find it.
+        parts = await stack.enter_async_context(serving(settings, folder, port=port, kafka_port=0))
+        base_url = parts.url if route.kind == "gemini" else f"{parts.url}/v1"
+        callers = Callers(http, Route(kind=route.kind, base_url=base_url))
+        shared = [await _measure(each, callers, provider) for each in bursts]
+
+        results = list(zip(bursts, direct, shared, strict=True))
+        if as_json:
+            sides = {
+                b.name: {"requests": len(b.texts), "direct": d, "carpool": c} for b, d, c in results
+            }
+            typer.echo(orjson.dumps({"simulated": not upstream, "bursts": sides}))
+        else:
+            typer.echo("\n".join(_table(*each) for each in results))
+        if any(figures.get("wrong") for figures in shared):
+            raise SetupError("Some callers got a wrong answer. This is a bug in Carpool.")
+        if live:
+            say(f"\nThe dashboard is at {parts.url}/ on simulated traffic. Ctrl-C stops it.")
+            with suppress(asyncio.CancelledError):
+                await callers.keep_sending()
+        elif not upstream:
+            say(
+                "\nWatch it on the dashboard:    carpool demo --live"
+                "\nUse it with a real provider:  carpool up --upstream URL"
+            )
+
+
+async def _measure(burst: Burst, callers: Callers, provider: Simulator) -> Figures:
+    provider.reset()
+    outcome = await callers.send(burst)
+    if not outcome.answers:
+        why = outcome.errors[0].replace(callers.key, "[key]") if callers.key else outcome.errors[0]
+        raise SetupError(f"No request for {burst.model} was answered: {printable(why[:400])}")
+    stats = provider.stats
+    tokens = stats.prompt_tokens + stats.completion_tokens
+    figures: Figures = {
+        "calls": stats.calls,
+        "throttled": stats.throttled,
+        "tokens": tokens,
+        "tokens_per_answer": round(tokens / len(outcome.answers), 1),
+        "answered": len(outcome.answers),
+        "failed": len(outcome.errors),
+        "seconds": round(outcome.took_s, 1),
+    }
+    # Only the simulator's answers are known in advance.
+    return figures if provider.hook else figures | {"wrong": outcome.wrong(provider.dimensions)}
+
+
+def _table(burst: Burst, direct: Figures, shared: Figures) -> str:
+    lines = ["", typer.style(burst.title, bold=True), f"{'Direct':>36}{'With Carpool':>16}"]
+    for name, label in _ROWS.items():
+        if name in direct:
+            lines.append(f"  {label:<24}{direct[name]:>10,}{shared[name]:>16,}")
+    return "\n".join(lines)
+
+
+def _in_front_of(upstream: str, meter: Simulator, http: aiohttp.ClientSession) -> Route:
+    """Make the simulator pass calls on to a real provider, so that both are counted alike."""
+    route = validated({"routes": upstream_route(upstream)}).routes["main"]
+    address = urlsplit(route.base_url)
+    meter.hook = _relay(f"{address.scheme}://{address.netloc}", meter, http)
+    # The meter's list of models is not the provider's.
+    return route.model_copy(update={"base_url": meter.url + address.path, "check_models": False})
+
+
+def _relay(origin: str, meter: Simulator, http: aiohttp.ClientSession) -> Hook:
+    def relayed(headers: Any) -> dict[str, str]:
+        return {name: headers[name] for name in _RELAYED if name in headers}
+
+    async def relay(call: Call, request: web.BaseRequest) -> web.Response:
+        try:
+            async with http.post(
+                origin + call.path,
+                data=call.raw,
+                headers=relayed(call.headers),
+                allow_redirects=False,
+            ) as response:
+                body = await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return web.Response(status=502, text=f"{origin} cannot be reached: {error}")
+        kind = "embeddings" if call.path.endswith("/embeddings") else "chat/completions"
+        with suppress(ValueError, TypeError, LookupError, Refusal):  # An error bills nothing.
+            url = call.path if call.dialect == "gemini" else f"/v1/{kind}"
+            meter.stats.prompt_tokens += read_answer(url, body)[1]
+        return web.Response(status=response.status, body=body, headers=relayed(response.headers))
+
+    return relay

@@ -1,0 +1,1 @@
+"""Reading the audit, and recording and replaying requests."""

@@ -1,0 +1,167 @@
+"""Filling an archive from the topics. It only reads them."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing, suppress
+from itertools import groupby, islice
+from operator import itemgetter
+from typing import NamedTuple
+
+import msgspec
+
+from ...transport.connection import Connection
+from ...transport.control import Control
+from ...client.history import Filter, History
+from ...transport.reader import Reader
+from ...schemas.events import wire
+from ...schemas.stored.answer import read_answer
+from ...schemas.errors import Refusal
+from ...schemas.planning.plan import planner_for
+from ...schemas.events.records import Record
+from ...schemas.events.topics import partition_of
+from .archive import Archive, Prompt, entries_of, place_of
+from .terminal import counted
+
+# Nearly every answer is stored within this time before it is given.
+_RECENT_S = 3600
+_PROMPTS_AT_ONCE = 2000
+_PROMPT_BYTES = 32 * 2**20
+
+_UNANSWERED = (
+    "SELECT min(at) FROM entries WHERE has_body AND flight NOT IN (SELECT flight FROM answers)"
+)
+# The latest request with each fingerprint is the likeliest to be kept still. A repeat that a
+# gateway answered was never written, but the request that began its flight was.
+_PLACES = """
+SELECT partition, offset, fingerprint, tenant, at FROM (
+    SELECT partition, offset, fingerprint, tenant, at, max(rank) FROM (
+        SELECT partition, offset, fingerprint, tenant, at, at AS rank FROM entries
+        WHERE offset >= 0 AND asked
+        UNION ALL
+        SELECT a.partition, a.offset, e.fingerprint, e.tenant, e.at, 0
+        FROM entries e JOIN answers a USING (flight) WHERE e.offset < 0
+    ) GROUP BY fingerprint
+) ORDER BY partition, offset
+"""
+
+
+async def gather(archive: Archive, connection: Connection, wanted: Filter, prompts: bool) -> None:
+    await gather_entries(archive, connection, wanted)
+    async with Reader(connection) as reader:
+        await _gather_answers(archive, connection, reader)
+        await _gather_partials(archive, connection, reader)
+        if prompts:
+            await _gather_prompts(archive, connection, reader)
+
+
+async def gather_entries(archive: Archive, connection: Connection, wanted: Filter) -> None:
+    history = History(connection, wanted)
+    async with aclosing(history.scan()) as runs:
+        async for records in runs:
+            archive.add_entries(entries_of(records))
+    if history.unreadable:
+        archive.gaps.append(f"{counted(history.unreadable, 'audit record')} could not be read")
+    if history.trimmed:
+        archive.gaps.append("The start of the range is older than what the audit still holds")
+    if incomplete := archive.incomplete():
+        rest = History(connection, Filter(tenant=wanted.tenant, caller=wanted.caller))
+        async with aclosing(rest.scan()) as runs:
+            async for records in runs:
+                archive.add_entries(e for e in entries_of(records) if place_of(e)[0] in incomplete)
+
+
+async def _gather_answers(archive: Archive, connection: Connection, reader: Reader) -> None:
+    for reach_s in (_RECENT_S, float("inf")):
+        for topic in (connection.topics.results, connection.topics.kept):
+            (earliest,) = archive.db.execute(_UNANSWERED).fetchone()
+            if earliest is None:
+                return
+            partitions = await reader.partitions(topic)
+            async for record in _since(reader, topic, partitions, earliest - reach_s):
+                with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                    if archive.has_flight((record.key or b"").decode()):
+                        answer = read_answer(record.value or b"")
+                        if answer.body:
+                            archive.add_answer(answer)
+
+
+async def _gather_partials(archive: Archive, connection: Connection, reader: Reader) -> None:
+    """A stream that broke off is not a stored answer. Only its callers' replies hold its start."""
+    db = archive.db
+    callers = (
+        "SELECT tenant, caller, min(at) FROM entries WHERE failed AND flight != '' GROUP BY 1, 2"
+    )
+    named = "WHERE failed AND tenant = ? AND caller = ? AND id = ? AND flight = ?"
+    for tenant, rows in groupby(db.execute(callers).fetchall(), itemgetter(0)):
+        topic, failed_at = connection.topics.replies(tenant), {c: at for _, c, at in rows}
+        count = len(await reader.partitions(topic))
+        partitions = {partition_of(caller, count) for caller in failed_at}
+        streams: dict[tuple[str, str], tuple[str, wire.Parts]] = {}
+        async for record in _since(reader, topic, partitions, min(failed_at.values()) - _RECENT_S):
+            if b'"status":"part"' not in (value := record.value or b""):
+                continue
+            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                reply = wire.read_reply(value)
+                for name in ((reply.caller, id) for id in (reply.id, *reply.also)):
+                    # Only a stream's first part names its flight.
+                    found = f"SELECT 1 FROM entries {named}", (tenant, *name, reply.flight)
+                    if reply.flight and db.execute(*found).fetchone():
+                        streams.setdefault(name, (reply.flight, wire.Parts()))
+                    if name in streams and streams[name][1].follows(reply):
+                        streams[name][1].add(reply)
+        for name, (flight, parts) in streams.items():
+            values = b"".join(parts.chunks), tenant, *name, flight
+            db.execute(f"UPDATE entries SET partial = ? {named}", values)
+
+
+async def _gather_prompts(archive: Archive, connection: Connection, reader: Reader) -> None:
+    control = Control(connection)
+    try:
+        await control.start()
+        archive.policy = control.cluster.policy
+    finally:
+        await control.close()
+    for partition, rows in groupby(archive.db.execute(_PLACES), itemgetter(0)):
+        while places := [_Place(*row[1:]) for row in islice(rows, _PROMPTS_AT_ONCE)]:
+            while places:
+                topic, offsets = connection.topics.requests, [each.offset for each in places]
+                found = await reader.fetch(topic, partition, offsets, _PROMPT_BYTES)
+                for place in places:
+                    if prompt := _prompt(place, found.get(place.offset), archive.policy):
+                        archive.add_prompt(place.fingerprint, prompt)
+                places = [each for each in places if each.offset not in found]
+
+
+class _Place(NamedTuple):
+    offset: int
+    fingerprint: str
+    tenant: str
+    audited_at: float
+
+
+def _prompt(place: _Place, record: Record | None, policy: bytes) -> Prompt | None:
+    """Nothing if Kafka no longer has it, even if another request has come to be in its place."""
+    with suppress(Refusal):
+        _, _, options, body, _, _ = wire.read_event((record.value if record else None) or b"")
+        assert record is not None
+        sent_before = record.timestamp / 1000 <= place.audited_at
+        if (
+            sent_before
+            and (msgspec.json.decode(options).get("tenant") or "default") == place.tenant
+        ):
+            return Prompt(options, body)
+        # The clock of its producer may be ahead.
+        if planner_for(policy).plan(options, body).fingerprint == place.fingerprint:
+            return Prompt(options, body)
+    return None
+
+
+async def _since(
+    reader: Reader, topic: str, partitions: Iterable[int], at: float
+) -> AsyncGenerator[Record]:
+    starts = await reader.offsets_at(topic, dict.fromkeys(partitions, max(0, at)))
+    async with aclosing(reader.scan(topic, starts, await reader.ends(topic, starts))) as runs:
+        async for run in runs:
+            for record in run:
+                yield record

@@ -1,0 +1,159 @@
+"""`carpool audit`: the latest requests, one request's story, and what it all adds up to."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing, suppress
+from operator import attrgetter
+
+from ...transport.connection import Connection
+from ...client.history import Filter, History, look_up
+from ...schemas.stored.audit import AuditRecord
+from ...schemas.planning.sharing import REASONS
+from ...schemas.stored.tally import Tally
+from ...schemas.events.wire import TICKET
+from .terminal import clock, counted, dollars, note, print_json, print_table
+
+_HEADINGS = ("TIME", "TENANT", "CALLER", "ID", "OUTCOME", "MODEL", "FINGERPRINT", "ERROR")
+
+
+async def show(
+    connection: Connection, wanted: Filter, limit: int, summary: bool, follow: bool, as_json: bool
+) -> bool:
+    """False if a request was asked for by its id and is not there."""
+    if wanted.id and not (summary or follow):
+        return _show_story(await look_up(connection, wanted, limit=100_000), as_json)
+    history, tally = History(connection, wanted), Tally()
+    latest: list[AuditRecord] = []
+    async with aclosing(history.scan()) as runs:
+        async for records in runs:
+            if as_json and not summary:
+                print_json(records)
+                continue
+            for record in records:
+                tally.add(record)
+            if not summary:
+                latest += filter(_has_rows, records)
+                latest = sorted(latest, key=attrgetter("at"))[-limit:]
+    if rows := [row for record in latest for row in _rows(record)][-limit:]:
+        print_table([_HEADINGS, *rows])
+    if follow:
+        await _follow(history, tally, not summary, as_json)
+    if history.unreadable:
+        note(f"Passed over {counted(history.unreadable, 'record')} that this release cannot read.")
+    if as_json and summary:
+        print_json([_figures(tally)])
+    elif not as_json:
+        print(end="\n" if rows else "")
+        _print_summary(tally, bool(wanted.caller))
+    return True
+
+
+async def _follow(history: History, tally: Tally, listed: bool, as_json: bool) -> None:
+    note("Following. Ctrl-C ends it.")
+    with suppress(asyncio.CancelledError):
+        async with aclosing(history.follow()) as runs:
+            async for records in runs:
+                for record in records:
+                    tally.add(record)
+                if listed and as_json:
+                    print_json(records)
+                elif listed:
+                    print_table([row for record in records for row in _rows(record)])
+
+
+def _has_rows(record: AuditRecord) -> bool:
+    return any(not outcome.caller.startswith(TICKET) for outcome in record.requests)
+
+
+def _rows(record: AuditRecord) -> Iterator[Sequence[str]]:
+    code = record.error.code if record.error else ""
+    for each in record.requests:
+        if not each.caller.startswith(TICKET):
+            who = record.tenant, each.caller, each.id
+            result = record.result_of(each)
+            details = record.model, record.fingerprint[:12], "" if code == result else code
+            yield clock(record.at), *who, result, *details
+
+
+def _figures(tally: Tally) -> dict[str, object]:
+    return {
+        "v": 1,
+        "requests": tally.requests.total(),
+        "outcomes": dict(tally.requests),
+        "calls": tally.calls,
+        "throttled": tally.throttled,
+        "tokens_in": tally.tokens_in,
+        "tokens_out": tally.tokens_out,
+        "usd": round(tally.usd, 9),
+        "avoided_calls": round(tally.avoided_calls),
+        "avoided_tokens": tally.avoided_tokens,
+        "avoided_usd": round(tally.avoided_usd, 9),
+    }
+
+
+def _print_summary(tally: Tally, of_a_caller: bool) -> None:
+    if not tally.requests and not tally.calls:
+        return print("No requests match.")
+    outcomes = ", ".join(f"{count:,} {result}" for result, count in tally.requests.most_common())
+    throttled = f" ({tally.throttled:,} throttled)" if tally.throttled else ""
+    used = f"{counted(tally.calls, 'call')}{throttled}, "
+    used += _usage(tally.tokens_in, tally.tokens_out, tally.usd)
+    saved = [counted(round(tally.avoided_calls), "call"), counted(tally.avoided_tokens, "token")]
+    saved += [dollars(tally.avoided_usd)] if tally.avoided_usd else []
+    rows = [("Requests", f"{tally.requests.total():,} ({outcomes})")]
+    # A call belongs to a flight, which may be shared or made for a ticket, and so to no caller.
+    print_table(rows if of_a_caller else [*rows, ("Provider", used), ("Saved", ", ".join(saved))])
+
+
+def _usage(tokens_in: int, tokens_out: int, usd: float) -> str:
+    return f"{tokens_in:,} tokens in, {tokens_out:,} out" + (f", {dollars(usd)}" if usd else "")
+
+
+def _show_story(records: list[AuditRecord], as_json: bool) -> bool:
+    if not records:
+        note("No request with this id is in the audit. One that has not ended is not there yet.")
+    elif as_json:
+        print_json(records)
+    else:
+        for record in records:
+            print_table([(clock(record.at), _title(record))])
+            print_table([fact for fact in _facts(record) if fact[1]], indent="  ")
+    return bool(records)
+
+
+def _title(record: AuditRecord) -> str:
+    if record.kind == "hits":
+        return f"answered from flight {record.flight}"
+    if record.kind == "unanswered":
+        return f"left flight {record.flight}" if record.flight else "not answered"
+    action = "answered, and kept for reuse" if record.action == "cached" else record.action
+    return f"{record.kind} {record.flight} {action or 'delivered'}"
+
+
+def _facts(record: AuditRecord) -> Iterator[tuple[str, str]]:
+    for each in record.requests:
+        yield "request", f"{each.id} from {each.caller}: {record.result_of(each)}"
+        yield "key", each.key_name or ""
+        yield "offset", f"{record.partition}:{each.offset}" if each.offset >= 0 else ""
+        yield "traceparent", each.traceparent
+    yield "tenant", record.tenant
+    yield "url", record.url
+    yield "model", record.model and f"{record.model} on {record.route}".removesuffix(" on ")
+    yield "fingerprint", record.fingerprint
+    yield "not shared", REASONS.get(record.unshared, record.unshared)
+    if record.joined:
+        waiters = (
+            f"{record.joined:,} joined, {record.fan_out:,} answered, {len(record.left):,} left"
+        )
+        yield "waiters", f"{waiters}, over {record.took_s:.3f} s"
+    for number, attempt in enumerate(record.attempts, 1):
+        status = f"HTTP {attempt.status}" if attempt.status else "no status"
+        times = f"waited {attempt.waited_s:.3f} s, took {attempt.took_s:.3f} s"
+        yield f"attempt {number}", f"{attempt.result} on {attempt.route}, {status}, {times}"
+    yield "validation", record.validation
+    if record.tokens_in or record.tokens_out:
+        yield "usage", _usage(record.tokens_in, record.tokens_out, record.usd)
+    yield "error", f"{record.error.code}: {record.error.message}" if record.error else ""
+    yield "answer sha256", record.answer_hash

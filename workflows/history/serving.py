@@ -1,0 +1,166 @@
+"""Serving a recording. It is the real gateway, with a caller that has no Kafka and no provider."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
+from functools import partial
+from math import inf
+from typing import Self
+
+from aiohttp import web
+
+from ...client.caller import Caller
+from ...transport.connection import Connection
+from ...client.repeats import Repeats
+from ...gateway.app import Gateway
+from ...gateway.server import Server, tls_context
+from ...schemas.planning import embeddings
+from ...schemas.stored.answer import Answer
+from ...schemas.stored.audit import AuditRecord
+from ...schemas.settings.environment import SetupError
+from ...schemas.errors import Refusal
+from ...schemas.planning.plan import Plan, planner_for
+from ...schemas.settings.models import Settings, Tenant
+from ...schemas.events.wire import WireReply
+from .archive import PACKED, Archive, Entry, bare
+from .terminal import counted, note
+
+
+class Tape:
+    """Equivalent requests get their recorded answers in the order in which they got them."""
+
+    def __init__(self, archive: Archive) -> None:
+        self._archive, self._planner = archive, planner_for(archive.policy)
+        self._turns: dict[tuple[str, str], deque[Entry]] = {}
+        self.tenants: set[str] = set()
+        self.size = 0
+        for entry in archive.entries():
+            prompt, answer = archive.prompt(entry), archive.answer(entry)
+            # Carpool's own errors, such as a missed deadline, are not answers to the prompt.
+            if not (entry.was_asked and prompt and answer):
+                continue
+            with suppress(Refusal):
+                plan = bare(self._planner, self._planner.plan(*prompt))
+                # A retry under an idempotency key was not a draw of its own.
+                if not plan.unshared or archive.first_time("draw", answer.flight):
+                    self._add(plan, entry, answer)
+
+    def _add(self, plan: Plan, entry: Entry, answer: Answer) -> None:
+        # A vector can take any shape, but a ticket stored its answer already rendered.
+        rendered = answer.form != "vector" and not answer.error
+        shape = entry.outcome.shape.removeprefix(PACKED) if rendered else ""
+        self._turns.setdefault((plan.fingerprint, shape), deque()).append(entry)
+        self.tenants.add(entry.record.tenant)
+        self.size += 1
+
+    def play(self, asked: Plan) -> WireReply:
+        """Raises Refusal on a miss."""
+        plan = bare(self._planner, asked)
+        if answer := self._take(plan, plan.shape) or self._take(plan, ""):
+            return answer.reply("cached", plan.shape, plan.target.endpoint)
+        if plan.inputs > 1:
+            replies = list(map(self.play, embeddings.input_plans(self._planner, plan)))
+            return next((r for r in replies if r.error), None) or embeddings.gather(plan, replies)
+        if (plan.fingerprint, "") in self._turns:
+            why = "Every recorded answer to this request has been given, and it may not be shared"
+        else:
+            why = "The recording has no answer to this request"
+        raise Refusal("not_found", f"{why} ({plan.lane.model}, {plan.fingerprint[:12]})")
+
+    def _take(self, plan: Plan, shape: str) -> Answer | None:
+        if not (turns := self._turns.get((plan.fingerprint, shape))):
+            return None
+        # The last answer stands, unless each request is owed a draw of its own.
+        entry = turns.popleft() if plan.unshared or len(turns) > 1 else turns[0]
+        return self._archive.answer(entry)
+
+
+class Player(Caller):
+    def __init__(
+        self,
+        archive: Archive,
+        tape: Tape,
+        connection: Connection,
+        tenants: Iterable[str],
+        name: str,
+        repeats: Repeats,
+    ) -> None:
+        super().__init__(connection, tenants, name, repeats)
+        self._tape = tape
+        self._promised: dict[str, tuple[str, WireReply]] = {}  # By ticket, with the fingerprint.
+        self.control.cluster.policy, self.control.cluster.heard_at = archive.policy, inf
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def call(self, plan: Plan, request_id: str, trace: str = "") -> WireReply:
+        if not (ticket := plan.terms.ticket):
+            return self._tape.play(plan)
+        if ticket not in self._promised:
+            self._promised[ticket] = plan.fingerprint, self._tape.play(plan)
+        fingerprint, reply = self._promised[ticket]
+        if fingerprint != plan.fingerprint:
+            raise Refusal("idempotency_conflict", "This key was already used for another request")
+        return reply
+
+    async def stream(
+        self, plan: Plan, request_id: str, trace: str = ""
+    ) -> AsyncGenerator[tuple[WireReply, bytes]]:
+        reply = await self.call(plan, request_id)
+        yield reply, reply.content
+
+    async def submit(self, requests: Iterable[tuple[Plan, str]], trace: str = "") -> None:
+        for plan, request_id in requests:
+            await self.call(plan, request_id)
+
+    async def ask_job(self, options: bytes, request_id: str) -> WireReply:
+        if promised := self._promised.get(self.planner.terms(options).ticket):
+            return promised[1]
+        raise Refusal("not_found", "There is no such job")
+
+
+async def serve(archive: Archive, settings: Settings, host: str, port: int) -> bool:
+    """Until it is interrupted. False if any request was refused."""
+    tape, misses = Tape(archive), list[str]()
+
+    def observe(record: AuditRecord) -> None:
+        for _ in record.requests:
+            misses.append(record.error.message if record.error else "")
+            note(f"Miss: {misses[-1]}")
+
+    settings = settings.model_copy(update={"tenants": _tenants(settings, tape), "webhooks": {}})
+    gateway = Gateway(settings, Connection(settings.kafka), observe, partial(Player, archive, tape))
+    gateway.access.check_host(host)
+
+    async def handle(request: web.BaseRequest) -> web.StreamResponse:
+        if request.path == "/" or request.path.startswith("/dashboard/"):
+            return web.Response(status=404, text="A recording has no dashboard.\n")
+        try:
+            return await gateway.handle(request)
+        finally:
+            assert gateway.caller.repeats
+            gateway.caller.repeats.take_audit()
+
+    server = Server(handler=handle, started=True)
+    with suppress(asyncio.CancelledError):
+        async with server.listening(host, port, tls_context(settings.gateway), settings.grace_s):
+            answers = counted(tape.size, "recorded answer")
+            print(f"Carpool is ready at {server.url} with {answers}", flush=True)
+            await asyncio.Future()
+    note(f"Misses: {len(misses):,}.")
+    return not misses
+
+
+def _tenants(settings: Settings, tape: Tape) -> dict[str, Tenant]:
+    """With no keys to tell tenants apart, only one tenant's answers may be served."""
+    if not tape.size:
+        raise SetupError("The recording has no answer to serve, or none that the filters allow")
+    if any(tenant.key_variables for tenant in settings.tenants.values()):
+        return settings.tenants
+    if len(tape.tenants) > 1:
+        names = ", ".join(sorted(tape.tenants))
+        raise SetupError(f"Choose one of the recording's tenants with --tenant: {names}")
+    return {name: Tenant() for name in tape.tenants}

@@ -1,0 +1,1 @@
+"""Whole files through Carpool: `embed` and `batch`."""

@@ -1,0 +1,235 @@
+"""Getting an answer for every row into the work folder, with only so many in flight.
+
+Requests go out under the work folder's own caller name, and its index records how far the replies
+topic has been read. So what is answered after an interruption waits in Kafka for the next run.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+import msgspec
+
+from ...client.caller import Caller
+from ...client.exchange import BROKEN
+from ...transport.reader import Reader
+from ...transport.tasks import end
+from ...schemas.planning import embeddings
+from ...schemas.bodies import fingerprint
+from ...schemas.events import wire
+from ...schemas.dialects.base import error_in, text_of
+from ...schemas.settings.environment import SetupError
+from ...schemas.errors import Fault
+from ...schemas.planning.plan import Lane, Plan
+from ...schemas.events.records import Record
+from ...schemas.events.topics import partition_of
+from ...schemas.events.wire import Parts, WireReply
+from .job import Asked, Summary
+from .lines import Bad
+from .work import Row, Stored, Work
+
+_KEY_CHARS = 32
+_IN_FLIGHT_BYTES = 64 * 2**20
+_ROWS_PER_TURN = 1024
+# Replies since the last save are read from Kafka again, so a long gap loses nothing.
+_SAVE_S = 5
+_SKEW_S = 60
+# Longer than it takes to replace a dead worker.
+_PATIENCE_S = 45
+_STOPPERS = (
+    *("provider_auth", "quota_exhausted", "budget_exhausted", "rate_limited"),
+    *("unavailable", "expired"),
+)
+
+
+class Fetcher:
+    def __init__(
+        self, caller: Caller, tenant: str, work: Work, summary: Summary, stoppers: tuple[str, ...]
+    ) -> None:
+        self._caller, self._work, self._summary = caller, work, summary
+        self._stoppers = _STOPPERS + stoppers
+        self._topic = caller.connection.topics.replies(tenant)
+        self._name = work.caller.encode()
+        self._pending: dict[str, int] = {}  # The size of each request, by key.
+        self._pending_bytes = 0
+        self._parts: dict[str, Parts] = {}
+        self._heard = asyncio.Event()
+        self._expiry = math.inf  # No request of this run can expire before then.
+        self.forgetful = ""  # A route that embedded, and does not keep vectors on disk.
+        self._served_at = self._saved_at = time.monotonic()
+
+    async def run(self, rows: Iterable[Asked | Bad], in_flight: int) -> None:
+        """Raises SetupError if no more rows can be answered for now."""
+        async with Reader(self._caller.connection, following=True) as reader:
+            partition = partition_of(self._work.caller, len(await reader.partitions(self._topic)))
+            start = (await reader.ends(self._topic, [partition]))[partition]
+            settled = self._work.next_offset is None  # No earlier run's reply is still due.
+            await self._catch_up(partition, start)
+            self._reading = asyncio.create_task(self._read(reader, partition, start))
+            try:
+                await self._send(rows, in_flight)
+                await self._wait(0, 0)
+                settled = True
+            finally:
+                await end(self._reading)
+                if settled and not self._pending:
+                    self._work.next_offset = None
+
+    async def _catch_up(self, partition: int, start: int) -> None:
+        if (left_at := self._work.next_offset) is not None:
+            async with Reader(self._caller.connection) as reader:
+                async for run in reader.scan(self._topic, {partition: left_at}, {partition: start}):
+                    self._take(run)
+        self._work.next_offset = start
+        self._work.save()
+
+    async def _send(self, rows: Iterable[Asked | Bad], in_flight: int) -> None:
+        for row in rows:
+            self._summary.rows += 1
+            if isinstance(row, Bad):
+                self._work.add(Row(row.line, wire.encode(row.id), "", row.why))
+            else:
+                keys = [_key(plan, row.id) for plan in row.plans]
+                self._work.add(Row(row.line, wire.encode(row.id), " ".join(keys), row.note))
+                for key, plan in zip(keys, row.plans, strict=True):
+                    self._ask(key, plan)
+                    if key in self._pending and self._doubtful(plan.lane):
+                        await self._wait(0, 0)
+                    if len(self._pending) >= in_flight or self._pending_bytes > _IN_FLIGHT_BYTES:
+                        # Inputs that are sent together go to the provider together.
+                        await self._wait(in_flight * 3 // 4, _IN_FLIGHT_BYTES * 3 // 4)
+            if not self._summary.rows % _ROWS_PER_TURN:
+                self._check()
+                await asyncio.sleep(0)
+
+    def _doubtful(self, lane: Lane) -> bool:
+        """True once for a model that its route does not list. If it is misspelt, trying one row
+        leaves one dead letter and not thousands."""
+        listed = self._caller.control.cluster.catalogues.get(lane.route)
+        if "model_not_found" not in self._stoppers or not listed or lane.model in listed:
+            return False
+        return self._work.first_sight(f"model {lane.model}")
+
+    def _ask(self, key: str, plan: Plan) -> None:
+        self._summary.inputs += 1
+        if not self._work.first_sight(key):
+            return
+        self._summary.distinct += 1
+        if self._work.has(key, self._purged_at(plan.lane)):
+            self._summary.resumed += 1
+            return
+        if plan.batch and not plan.kept:
+            self.forgetful = plan.lane.route
+        self._expiry = min(self._expiry, time.time() + plan.terms.timeout_s - _SKEW_S)
+        self._pending[key] = len(plan.body)
+        self._pending_bytes += len(plan.body)
+        self._caller.write(plan, self._work.caller, key, "")
+
+    def _purged_at(self, lane: Lane) -> float:
+        purges = self._caller.control.cluster.purges.values()
+        named = (
+            each
+            for each in purges
+            if each.tenant in (None, lane.tenant) and each.model in (None, lane.model)
+        )
+        return max((each.at for each in named), default=0)
+
+    async def _wait(self, count: int, size: int) -> None:
+        while len(self._pending) > count or self._pending_bytes > size:
+            self._heard.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    await self._heard.wait()
+            self._check()
+
+    def _check(self) -> None:
+        if self._reading.done():
+            self._reading.result()
+        now = time.monotonic()
+        if now > self._saved_at + _SAVE_S:
+            self._work.save()
+            self._saved_at = time.monotonic()
+        if self._caller.has_workers():
+            self._served_at = now
+        elif now > self._served_at + _PATIENCE_S:
+            raise SetupError(f"No worker has been heard from for {_PATIENCE_S} s")
+
+    async def _read(self, reader: Reader, partition: int, start: int) -> None:
+        async for _, run in reader.follow({(self._topic, partition): start}):
+            self._heard.set()
+            self._take(run)
+
+    def _take(self, run: list[Record]) -> None:
+        for record in run:
+            if record.key == self._name:
+                self._on_reply(wire.read_reply(record.value or b""))
+                if self._parts:
+                    continue  # The next run would need the first parts too.
+            self._work.next_offset = record.offset + 1
+
+    def _on_reply(self, reply: WireReply) -> None:
+        key = reply.id
+        if reply.status == "part":
+            self._parts.setdefault(key, Parts()).add(reply)
+            return
+        parts = self._parts.pop(key, None)
+        if reply.at:
+            reply = (parts and parts.whole(reply)) or wire.failure(BROKEN)
+        # An earlier run's request has the same id, and may have expired meanwhile.
+        stale = reply.status == "expired" and time.time() < self._expiry
+        awaited = key in self._pending and not stale
+        # The worker's fingerprint says which model and route really answered.
+        as_asked = reply.error or key.startswith((reply.fingerprint or "?")[:_KEY_CHARS])
+        if not awaited and (reply.error or not as_asked):
+            return
+        if not as_asked:
+            raise SetupError("The workers' models or routes changed during the run")
+        stored = _stored(reply, is_vector=key.endswith("v"))
+        if reply.error and self._stops(reply.error, stored.status):
+            raise SetupError(_explained(reply, reply.error).message)
+        self._work.put(key, reply.answered_at or 0, stored)
+        if awaited:
+            self._pending_bytes -= self._pending.pop(key)
+            self._count(reply, stored)
+
+    def _stops(self, why: Fault, status: int) -> bool:
+        """Whether the rows still to come would fail in the same way."""
+        down = why.code == "provider_unavailable" and why.retry_after_s is not None
+        no_model = status == 404 and "model_not_found" in self._stoppers
+        return down or no_model or status == 402 or why.code in self._stoppers
+
+    def _count(self, reply: WireReply, stored: Stored) -> None:
+        summary = self._summary
+        if reply.served == "called" or reply.error:
+            summary.sent += 1
+            summary.tokens += stored.tokens
+            if reply.attempt and not reply.error:
+                summary.calls += self._work.first_sight(f"call {reply.attempt}")
+        else:
+            summary.cached += 1
+
+
+def _key(plan: Plan, row_id: object) -> str:
+    """The request's id. Rows that may share an answer have the same one, in every run."""
+    own = fingerprint.digest(row_id)[:_KEY_CHARS] if plan.unshared else ""
+    return f"{plan.fingerprint[:_KEY_CHARS]}{own}{'v' if plan.batch else ''}"
+
+
+def _explained(reply: WireReply, why: Fault) -> Fault:
+    """The fault with the provider's own words, which Carpool keeps out of its messages."""
+    said = text_of(error_in(reply.content).get("message"))[:500]
+    return msgspec.structs.replace(why, message=f"{why.message}: {said}") if said else why
+
+
+def _stored(reply: WireReply, is_vector: bool) -> Stored:
+    status, tokens = reply.http_status or 200, sum(reply.tokens or ())
+    if is_vector and not reply.error:
+        vector = embeddings.vector_of(reply)
+        return Stored(status, tokens, vector.model, "", vector.packed)
+    error = wire.encode(_explained(reply, reply.error)).decode() if reply.error else ""
+    body = reply.content if reply.text is None else wire.encode(reply.text)
+    return Stored(status, tokens, "", error, body)

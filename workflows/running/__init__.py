@@ -1,0 +1,1 @@
+"""Loading the settings, and starting Carpool's parts in this process."""

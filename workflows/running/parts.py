@@ -1,0 +1,173 @@
+"""Starting and stopping Carpool's parts: the broker, a worker and a gateway."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import structlog
+from aiokafka.errors import KafkaError
+
+from ...transport.patches import lenient
+from ...client.caller import Caller
+from ...transport.connection import Connection, Unreachable
+from ...transport.control import Control
+from ...gateway.access import Access, MetricsAccess
+from ...gateway.app import Gateway
+from ...gateway.metrics import Metrics
+from ...gateway.server import Server, tls_context
+from ...schemas.settings.environment import SetupError
+from ...schemas.settings.models import Settings
+from ...transport.broker import running_address
+from .config import need_routes
+from .embedded import Embedded, embedded_broker, make_private
+from ...cli.options import KAFKA_PORT, LOOPBACK
+
+if TYPE_CHECKING:
+    from ...streams.runtime.worker import Worker
+
+log = structlog.get_logger()
+
+_READY_S = 120
+
+
+@dataclass
+class Parts:
+    connection: Connection
+    embedded: Embedded | None = None  # If this process started it.
+    worker: Worker | None = None
+    url: str = ""
+
+    def check(self) -> None:
+        if self.worker and self.worker.failure.done():
+            self.worker.failure.result()
+        if self.embedded and self.embedded.keeper.done():
+            self.embedded.keeper.result()
+
+    async def until(self, done: Callable[[], bool], poll_s: float = 0.02) -> None:
+        """Wait, but raise if a part fails meanwhile."""
+        while not done():
+            self.check()
+            await asyncio.sleep(poll_s)
+
+
+@asynccontextmanager
+async def kafka(settings: Settings, data_dir: Path, port: int = 0) -> AsyncGenerator[Parts]:
+    """The configured cluster, else the data folder's broker, which is started if need be.
+
+    That broker takes `port` if it is free.
+    """
+    lenient.install()  # Here and not in the client, whose users may have consumers of their own.
+    async with AsyncExitStack() as stack:
+        embedded = None
+        address = settings.kafka.bootstrap_servers or running_address(data_dir / "kafka")
+        if not address:
+            starting = embedded_broker(data_dir, port, or_any_port=True)
+            embedded = await stack.enter_async_context(starting)
+            address = embedded.broker.address
+        own = settings.kafka.model_copy(update={"bootstrap_servers": address})
+        try:
+            yield Parts(Connection(own, broker_folder=data_dir / "kafka"), embedded)
+        except KafkaError as error:
+            raise SetupError(f"Kafka at {address} stopped answering: {error!r}") from error
+
+
+async def _start_worker(
+    stack: AsyncExitStack, parts: Parts, settings: Settings, data_dir: Path
+) -> Worker:
+    from ...streams.runtime.worker import Worker  # Faust is slow to load, and only a worker needs it.
+
+    make_private(data_dir)
+    worker = parts.worker = Worker(settings, parts.connection, data_dir)
+    stack.push_async_callback(worker.stop)
+    await worker.start()
+    return worker
+
+
+@asynccontextmanager
+async def serving(
+    settings: Settings,
+    data_dir: Path,
+    host: str = LOOPBACK,
+    port: int = 0,
+    *,
+    worker: bool = True,
+    gateway: bool = True,
+    kafka_port: int = KAFKA_PORT,
+) -> AsyncGenerator[Parts]:
+    """Enter once a request sent now would be served. On leaving, each part drains in turn."""
+    if worker:
+        need_routes(settings)
+    server = Server(check_metrics=MetricsAccess(settings, gateway=gateway).check)
+    async with AsyncExitStack() as stack:
+        tls = None
+        if gateway:
+            Access(settings).check_host(host)
+            tls = tls_context(settings.gateway)
+        await stack.enter_async_context(server.listening(host, port, tls, settings.grace_s))
+        parts = await stack.enter_async_context(kafka(settings, data_dir, kafka_port))
+        parts.url = server.url
+        if worker:
+            own = await _start_worker(stack, parts, settings, data_dir)
+            server.registry.register(own.metrics)
+            server.checks.append(lambda: own.ready)
+        if gateway:
+            server.registry.register(metrics := Metrics())
+            front = Gateway(settings, parts.connection, metrics.observe)
+            metrics.gateway = front
+            await _start_gateway(stack, front)
+            server.handler = front.handle
+            server.checks.append(front.ready)
+        stack.push_async_callback(server.drain)
+        server.started = True
+        await parts.until(lambda: server.ready)
+        yield parts
+
+
+async def _start_gateway(stack: AsyncExitStack, gateway: Gateway) -> None:
+    """The topics are a worker's to make, and it may be starting at the same time."""
+    for tries in count():
+        try:
+            await stack.enter_async_context(gateway)
+            return
+        except Unreachable:
+            raise
+        except SetupError as error:
+            if tries % 100 == 10:
+                log.warning("waiting for a worker", reason=str(error))
+            await asyncio.sleep(0.2)
+
+
+@asynccontextmanager
+async def calling(settings: Settings, data_dir: Path, tenant: str) -> AsyncGenerator[Caller]:
+    """A caller of the Carpool that is running, or else of one started for this command."""
+    async with AsyncExitStack() as stack:
+        if not settings.kafka.bootstrap_servers and not running_address(data_dir / "kafka"):
+            need_routes(settings)  # Before the wait for a broker.
+        parts = await stack.enter_async_context(kafka(settings, data_dir))
+        if parts.embedded or not await _has_worker(parts.connection):
+            need_routes(settings)
+            worker = await _start_worker(stack, parts, settings, data_dir)
+            async with asyncio.timeout(_READY_S):
+                await parts.until(lambda: worker.ready)
+        caller = await stack.enter_async_context(Caller(parts.connection, [tenant]))
+        yield caller
+
+
+async def _has_worker(connection: Connection) -> bool:
+    control = Control(connection)
+    try:
+        await control.start()
+        return any(report.partitions for report in control.cluster.workers(time.time()))
+    except Unreachable:
+        raise
+    except SetupError:
+        return False
+    finally:
+        await control.close()
