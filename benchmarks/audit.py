@@ -8,10 +8,10 @@ from contextlib import suppress
 
 import psutil
 
-from carpool.transport.outbox import Outbox
 from carpool.schemas.events import wire
 from carpool.schemas.stored.audit import Attempt, AuditRecord, Outcome
 from carpool.transport import topic_setup
+from carpool.transport.outbox import Outbox
 from tests.rigs.cluster import CARPOOL, CHAT, Cluster
 
 from . import rig
@@ -28,17 +28,40 @@ def record(number, chance):
         ("cached",) if number % 4 > 1 else ("called", "joined", "joined")[: 1 + number % 4 * 2]
     )
     outcomes = [
-        Outcome("gateway-3f9c2a71d0be", f"{number * 3 + n:024x}", result, first + n, "default")
+        Outcome(
+            caller="gateway-3f9c2a71d0be",
+            id=f"{number * 3 + n:024x}",
+            result=result,
+            offset=first + n,
+            key_name="default",
+        )
         for n, result in enumerate(results)
     ]
-    made = AuditRecord(1, "hits", time.time(), "default", outcomes, partition, flight=f"w-{number}")
+    made = AuditRecord(
+        v=1,
+        kind="hits",
+        at=time.time(),
+        tenant="default",
+        requests=outcomes,
+        partition=partition,
+        flight=f"w-{number}",
+    )
     made.fingerprint, made.answer_hash = chance.randbytes(32).hex(), chance.randbytes(32).hex()
     made.url, made.model, made.route, made.http_status = CHAT, "sim-chat", "main", 200
     made.tokens_in, made.tokens_out, made.usd = 150, 40, 0.0001
     if results[0] == "called":
         made.kind, made.action, made.took_s, made.token_estimate = "flight", "cached", 0.8, 160
         made.joined = made.fan_out = len(outcomes)
-        call = Attempt(f"w-a{number}", "main", "sim-chat", made.at, 0.002, 0.8, 200, "answered")
+        call = Attempt(
+            id=f"w-a{number}",
+            route="main",
+            model="sim-chat",
+            at=made.at,
+            waited_s=0.002,
+            took_s=0.8,
+            status=200,
+            result="answered",
+        )
         call.tokens_in, call.tokens_out, call.usd = 150, 40, 0.0001
         made.attempts = [call]
     return made

@@ -9,8 +9,8 @@ import psutil
 import pyarrow.parquet
 
 from benchmarks.rig import simulated, text
-from carpool.workflows.simulator import vector_for
 from carpool.transport.reader import Reader
+from carpool.workflows.simulator import vector_for
 from tests.rigs.cluster import CARPOOL, Cluster
 
 ROWS = 200_000

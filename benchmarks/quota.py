@@ -5,9 +5,9 @@ import json
 import time
 from itertools import count, islice
 
-from carpool.workflows.simulator import answer_for
 from carpool.schemas.events import wire
-from carpool.schemas.planning.plan import Planner
+from carpool.schemas.planning.planner import Planner
+from carpool.workflows.simulator import answer_for
 from tests.rigs.cluster import CHAT, Cluster, chat, said
 
 from . import rig

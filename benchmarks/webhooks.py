@@ -7,8 +7,8 @@ import sys
 import time
 from pathlib import Path
 
-from carpool.workflows.simulator import answer_for
 from carpool.transport.reader import Reader
+from carpool.workflows.simulator import answer_for
 from tests.rigs.cluster import Cluster, chat, said
 from tests.rigs.webhooks import ENVIRONMENT, burst, hook, prebuilt
 

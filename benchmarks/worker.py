@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import confluent_kafka
 
-from carpool.transport.reader import Reader
 from carpool.schemas.events import wire
-from carpool.schemas.planning.plan import Planner
+from carpool.schemas.planning.planner import Planner
+from carpool.transport.reader import Reader
 from tests.rigs.cluster import CHAT, Cluster, chat
 
 from . import rig

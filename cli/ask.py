@@ -11,8 +11,8 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from .options import Config, DataDir, Tenant, Upstream
 from ..workflows.text import printable
+from .options import Config, DataDir, Tenant, Upstream
 
 commands = typer.Typer()
 
@@ -112,9 +112,9 @@ def _through_kafka(
 ) -> str:
     from ..client.caller import new_id
     from ..schemas.planning import prompts
-    from . import process
     from ..workflows.running.config import choose_tenant, data_folder, load_settings
     from ..workflows.running.parts import calling
+    from . import process
 
     async def main() -> str:
         question, settings = prompts.read_question(body), load_settings(config, upstream)

@@ -57,9 +57,9 @@ def demo(
     if upstream and live:
         raise typer.BadParameter("--live would spend without end, so it takes no --upstream.")
 
-    from . import process
     from ..workflows.demo.bursts import bursts_for
     from ..workflows.demo.comparison import compare
+    from . import process
 
     if upstream:
         bursts = bursts_for(requests or _PAID_REQUESTS, model, embedding_model)

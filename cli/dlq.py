@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 from typer import Argument, Option
 
-from .options import Config, DataDir, Json
 from ..workflows.text import printable
+from .options import Config, DataDir, Json
 
 if TYPE_CHECKING:
     from ..schemas.settings.models import Settings
@@ -164,9 +164,9 @@ def redrive(
 def _run(
     work: Callable[[Letters, Settings], Awaitable[T]], config: Path | None, data_dir: Path | None
 ) -> T:
-    from . import process
-    from ..workflows.running.config import data_folder, load_settings
     from ..workflows.admin.letters import Letters
+    from ..workflows.running.config import data_folder, load_settings
+    from . import process
 
     async def main() -> T:
         settings = load_settings(config)

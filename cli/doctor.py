@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import typer
 
-from .options import GATEWAY_PORT, LOOPBACK, Config, DataDir, Host, Json, Port, Upstream, Workload
 from ..workflows.text import printable
+from .options import GATEWAY_PORT, LOOPBACK, Config, DataDir, Host, Json, Port, Upstream, Workload
 
 commands = typer.Typer()
 
@@ -29,9 +29,9 @@ def doctor(
     """
     import msgspec
 
-    from . import process
     from ..workflows.admin.checks import examine
     from ..workflows.running.config import data_folder
+    from . import process
 
     examination = examine(config, upstream, workload, host, port, data_folder(data_dir))
     findings = process.run(examination, "error")

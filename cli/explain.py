@@ -34,10 +34,10 @@ def explain(
     """
     import msgspec
 
-    from ..workflows.running.config import load_settings
     from ..workflows.admin.explanation import Explainer, render
-    from .process import plain_errors
     from ..workflows.admin.samples import read_samples
+    from ..workflows.running.config import load_settings
+    from .process import plain_errors
 
     with plain_errors():
         explainer = Explainer(load_settings(config, upstream, workload), tenant, url)

@@ -49,11 +49,11 @@ def audit(
     data_dir: DataDir = None,
 ) -> None:
     """Show what happened to requests, and what sharing saved."""
-    from . import process
-    from ..workflows.running.config import data_folder, load_settings
     from ..workflows.history.filters import read_filter
     from ..workflows.history.listing import show
     from ..workflows.history.source import topics
+    from ..workflows.running.config import data_folder, load_settings
+    from . import process
 
     async def main() -> bool:
         wanted = read_filter(
@@ -96,10 +96,10 @@ def replay(
     from contextlib import closing
 
     from ..schemas.settings.environment import SetupError
-    from ..workflows.running.config import data_folder, load_settings
-    from .process import plain_errors
     from ..workflows.history.filters import read_filter
     from ..workflows.history.modes import Replay
+    from ..workflows.running.config import data_folder, load_settings
+    from .process import plain_errors
 
     with plain_errors():
         files = {"--check": check, "--serve": serve}

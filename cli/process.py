@@ -18,8 +18,8 @@ import structlog
 import typer
 import uvloop
 
-from ..schemas.settings.environment import SetupError
 from ..schemas.errors import Refusal
+from ..schemas.settings.environment import SetupError
 from ..transport.broker import BrokerError
 from ..workflows.text import printable
 

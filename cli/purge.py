@@ -28,15 +28,15 @@ def purge(
     import time
     from contextlib import AsyncExitStack
 
+    from ..schemas.events import wire
+    from ..schemas.planning.planner import planner_for
+    from ..schemas.settings.environment import SetupError
+    from ..schemas.stored.control import Purge
     from ..transport.control import Control, publish
     from ..transport.outbox import Outbox
-    from ..schemas.events import wire
-    from ..schemas.stored.control import Purge
-    from ..schemas.settings.environment import SetupError
-    from ..schemas.planning.plan import planner_for
-    from . import process
     from ..workflows.running.config import data_folder, load_settings
     from ..workflows.running.parts import kafka
+    from . import process
 
     async def main() -> Purge:
         if everything == bool(tenant or model) or "" in (tenant, model):

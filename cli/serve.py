@@ -7,7 +7,18 @@ from typing import Annotated
 
 import typer
 
-from .options import GATEWAY_PORT, KAFKA_PORT, LOOPBACK, WORKER_PORT, Config, DataDir, Host, Port, Upstream, Workload
+from .options import (
+    GATEWAY_PORT,
+    KAFKA_PORT,
+    LOOPBACK,
+    WORKER_PORT,
+    Config,
+    DataDir,
+    Host,
+    Port,
+    Upstream,
+    Workload,
+)
 
 commands = typer.Typer()
 
@@ -63,9 +74,9 @@ def broker(
     import asyncio
     from contextlib import suppress
 
-    from . import process
     from ..workflows.running.config import data_folder
     from ..workflows.running.embedded import embedded_broker
+    from . import process
 
     async def main() -> None:
         with suppress(asyncio.CancelledError):
@@ -98,9 +109,14 @@ def _serve(
     import gc
     from contextlib import suppress
 
-    from . import process
-    from ..workflows.running.config import UPSTREAM_KEY, check_not_itself, data_folder, load_settings
+    from ..workflows.running.config import (
+        UPSTREAM_KEY,
+        check_not_itself,
+        data_folder,
+        load_settings,
+    )
     from ..workflows.running.parts import serving
+    from . import process
 
     async def main() -> None:
         settings, folder = load_settings(config, upstream, workload), data_folder(data_dir)

@@ -3,7 +3,15 @@
 from ..schemas.events.public import Reply
 from .api import AsyncClient
 from .blocking import Client
-from .errors import Cancelled, CarpoolError, Expired, InvalidRequest, ProviderError, Shed, Unavailable
+from .errors import (
+    Cancelled,
+    CarpoolError,
+    Expired,
+    InvalidRequest,
+    ProviderError,
+    Shed,
+    Unavailable,
+)
 
 __all__ = [
     "AsyncClient",

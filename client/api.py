@@ -11,18 +11,18 @@ from typing import Any, Self, TypedDict, Unpack
 
 import msgspec
 
-from ..schemas.planning import embeddings
 from ..schemas.bodies import sse
-from ..schemas.events import wire
 from ..schemas.dialects.base import unpack
-from ..schemas.settings.environment import SetupError
 from ..schemas.errors import Refusal, fault
+from ..schemas.events import wire
 from ..schemas.events.public import Reply, Share
-from ..schemas.planning.plan import Plan
-from ..schemas.settings.models import Kafka
 from ..schemas.events.wire import WireReply
-from .caller import Caller, new_id
+from ..schemas.planning import embeddings
+from ..schemas.planning.plan import Plan
+from ..schemas.settings.environment import SetupError
+from ..schemas.settings.models import Kafka
 from ..transport.connection import Connection
+from .caller import Caller, new_id
 from .errors import error_for
 
 Body = Mapping[str, Any] | bytes

@@ -14,25 +14,26 @@ from typing import Self
 
 import msgspec
 
-from ..schemas.planning import embeddings
-from ..schemas.events import wire
-from ..schemas.stored.audit import Outcome
-from ..schemas.stored.control import ALIVE_S
-from ..schemas.settings.environment import SetupError
 from ..schemas.errors import Refusal, fault
-from ..schemas.planning.plan import Plan, Planner, planner_for
+from ..schemas.events import wire
 from ..schemas.events.records import FORWARDED
 from ..schemas.events.topics import partition_of
 from ..schemas.events.wire import WireReply
+from ..schemas.planning import embeddings
+from ..schemas.planning.plan import Plan
+from ..schemas.planning.planner import Planner, planner_for
+from ..schemas.settings.environment import SetupError
+from ..schemas.stored.audit import Outcome
+from ..schemas.stored.control import ALIVE_S
 from ..transport.connection import Connection
 from ..transport.control import Control
 from ..transport.durable import DurableWrites
-from .exchange import BROKEN, NO_ROOM, Arrival, Exchange, Sent
 from ..transport.outbox import Outbox
 from ..transport.reader import Reader
+from ..transport.tasks import end, start_essential
+from .exchange import BROKEN, NO_ROOM, Arrival, Exchange, Sent
 from .repeats import Repeats
 from .spool import Spool, SpooledReply, Spools, in_memory, spooled
-from ..transport.tasks import end, vital
 
 # The worker's own `expired` should come first, since that is the one in the audit.
 _LATE_S = 0.2
@@ -88,7 +89,7 @@ class Caller:
                 starts[topic, own] = (await self._reader.ends(topic, [own]))[own]
             if self.repeats:
                 self.control.listeners.append(self.repeats.hear)
-            tasks = [vital(work) for work in (self._read(starts), self._watch())]
+            tasks = [start_essential(work) for work in (self._read(starts), self._watch())]
             closing.push_async_callback(self._wind_up, tasks)
             self._closing = closing.pop_all()
         return self
@@ -113,14 +114,14 @@ class Caller:
 
     async def call(self, plan: Plan, request_id: str, trace: str = "") -> WireReply:
         """The whole, final reply, errors included. Cancelling this withdraws the request."""
-        if plan.inputs and not plan.terms.ticket:
+        if plan.inputs and not plan.resolved.ticket:
             replies = await self.call_inputs(plan, request_id, trace)
             return await self._gather(plan, replies) if isinstance(replies, list) else replies
         if self.repeats and (reply := self.repeats.find(plan, self.name, request_id, trace)):
             return reply
-        exchange = Exchange(1, self.spools)
+        exchange = Exchange(count=1, spools=self.spools)
         self._send(exchange, 0, request_id, plan, trace)
-        await self._complete(exchange, [request_id], plan.terms.timeout_s)
+        await self._complete(exchange, [request_id], plan.resolved.timeout_s)
         return self._handed_over(exchange.failure or _all(exchange)[0])
 
     def _handed_over(self, reply: WireReply) -> WireReply:
@@ -163,8 +164,8 @@ class Caller:
         except asyncio.CancelledError:
             self._withdraw(ids)
             raise
-        await self._complete(exchange, ids, plan.terms.timeout_s)
-        if not exchange.failure and embeddings.straddle(plans, _all(exchange)):
+        await self._complete(exchange, ids, plan.resolved.timeout_s)
+        if not exchange.failure and embeddings.mixes_settings(plans, _all(exchange)):
             return wire.failure(embeddings.UNSETTLED, plan.fingerprint)
         return exchange.failure or _all(exchange)
 
@@ -177,9 +178,12 @@ class Caller:
             for run in reply.slices() if isinstance(reply, SpooledReply) else [reply.content]:
                 yield reply, run
             return
-        exchange, loop = Exchange(1, self.spools, streamed=True), asyncio.get_running_loop()
+        exchange, loop = (
+            Exchange(count=1, spools=self.spools, streamed=True),
+            asyncio.get_running_loop(),
+        )
         self._send(exchange, 0, request_id, plan, trace)
-        timer = loop.call_later(plan.terms.timeout_s + _LATE_S, exchange.fail, _EXPIRED)
+        timer = loop.call_later(plan.resolved.timeout_s + _LATE_S, exchange.fail, _EXPIRED)
         try:
             while (run := exchange.next_run()) or not exchange.over:
                 if run and exchange.first:
@@ -200,7 +204,7 @@ class Caller:
         """
         if not self.kafka_is_down:
             for plan, request_id in requests:
-                source = plan.terms.options.source
+                source = plan.resolved.options.source
                 caller = f"webhook:{source.webhook}" if source else self.name
                 self.write(plan, caller, request_id, trace, durably=True)
             with suppress(TimeoutError):
@@ -210,13 +214,13 @@ class Caller:
 
     async def ask_job(self, options: bytes, request_id: str) -> WireReply:
         """Poll or cancel a job. Raises Refusal if the options are invalid."""
-        planner, exchange = self.planner, Exchange(1, self.spools)
-        terms = planner.terms(options)
-        partition = partition_of(terms.ticket, planner.policy.partitions)
-        self._sent[request_id] = Sent(exchange, 0, partition, None)
+        planner, exchange = self.planner, Exchange(count=1, spools=self.spools)
+        resolved = planner.resolve_options(options)
+        partition = partition_of(resolved.ticket, planner.policy.partitions)
+        self._sent[request_id] = Sent(exchange=exchange, index=0, partition=partition, plan=None)
         self._command(partition, options, request_id)
         exchange.round = self.outbox.next_round
-        await self._complete(exchange, [request_id], terms.timeout_s)
+        await self._complete(exchange, [request_id], resolved.timeout_s)
         return self._handed_over(exchange.failure or _all(exchange)[0])
 
     def _send(
@@ -224,12 +228,22 @@ class Caller:
     ) -> None:
         if self.kafka_is_down:
             if self.repeats:
-                key_name = plan.terms.options.key_name
-                outcome = Outcome(self.name, request_id, "error", -1, key_name, plan.shape, trace)
-                self.repeats.refused(plan.terms.tenant, outcome, _UNAVAILABLE, plan)
+                key_name = plan.resolved.options.key_name
+                outcome = Outcome(
+                    caller=self.name,
+                    id=request_id,
+                    result="error",
+                    offset=-1,
+                    key_name=key_name,
+                    shape=plan.shape,
+                    traceparent=trace,
+                )
+                self.repeats.refused(plan.resolved.tenant, outcome, _UNAVAILABLE, plan)
             return exchange.fail(_UNAVAILABLE)
         partition = self.write(plan, self.name, request_id, trace)
-        self._sent[request_id] = Sent(exchange, index, partition, plan)
+        self._sent[request_id] = Sent(
+            exchange=exchange, index=index, partition=partition, plan=plan
+        )
         exchange.round = self.outbox.next_round
 
     def write(
@@ -239,7 +253,7 @@ class Caller:
         key, partition = plan.key(caller, request_id), plan.partition
         if key is not plan.fingerprint:
             partition = partition_of(key, self.planner.policy.partitions)
-        event = wire.write_event(request_id, caller, plan.terms.raw, plan.body, trace)
+        event = wire.write_event(request_id, caller, plan.resolved.raw, plan.body, trace)
         send = self.durable.send if durably else self.outbox.send
         send(self.connection.topics.requests, partition, key.encode(), event)
         return partition
@@ -262,7 +276,9 @@ class Caller:
     def _withdraw(self, ids: list[str], cancel: bool = True) -> None:
         for request_id in ids:
             if (sent := self._sent.pop(request_id, None)) and sent.plan and cancel:
-                options = wire.write_options({"kind": "cancel", "tenant": sent.plan.terms.tenant})
+                options = wire.write_options(
+                    {"kind": "cancel", "tenant": sent.plan.resolved.tenant}
+                )
                 self._command(sent.partition, options, request_id)
 
     async def _read(self, starts: dict[tuple[str, int], int]) -> None:

@@ -6,10 +6,10 @@ import asyncio
 
 import msgspec
 
-from ..schemas.events import wire
 from ..schemas.errors import Fault, fault
-from ..schemas.planning.plan import Plan
+from ..schemas.events import wire
 from ..schemas.events.wire import WireReply
+from ..schemas.planning.plan import Plan
 from .spool import SLICE_BYTES, Spool, Spools, in_memory, spooled
 
 BROKEN = fault("stream_broken", "The answer broke off, because its worker or provider was lost")

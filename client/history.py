@@ -11,10 +11,10 @@ from math import inf
 
 import msgspec
 
-from ..schemas.stored.audit import AuditRecord, Outcome, read_audit
-from ..schemas.planning.embeddings import read_input_id
 from ..schemas.events.records import Record
 from ..schemas.events.wire import TICKET, encode
+from ..schemas.planning.embeddings import read_input_id
+from ..schemas.stored.audit import AuditRecord, Outcome, read_audit
 from ..transport.connection import Connection
 from ..transport.reader import Reader
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from ..schemas.errors import Fault
+from ..schemas.events.wire import WireReply
 from ..schemas.planning import embeddings
+from ..schemas.planning.plan import Plan
 from ..schemas.stored.answer import from_reply
 from ..schemas.stored.audit import AuditRecord, Outcome, Trail
 from ..schemas.stored.cache import Cache
 from ..schemas.stored.control import Cluster, Message, Purge, Replaced
-from ..schemas.errors import Fault
-from ..schemas.planning.plan import Plan
-from ..schemas.events.wire import WireReply
 from .spool import SpooledReply
 
 
@@ -28,8 +28,8 @@ class Repeats:
         self._observe = observe
 
     def find(self, plan: Plan, caller: str, request_id: str, trace: str) -> WireReply | None:
-        entry, options = self._cache.get(plan.fingerprint), plan.terms.options
-        if entry is None or plan.unshared or plan.terms.ticket or options.refresh:
+        entry, options = self._cache.get(plan.fingerprint), plan.resolved.options
+        if entry is None or plan.unshared or plan.resolved.ticket or options.refresh:
             return None
         answer, now = entry.answer, time.time()
         if not answer.fresh(now, plan.ttl_s):
@@ -39,24 +39,35 @@ class Repeats:
             self._cache.remove(plan.fingerprint)
             return None
         outcome = Outcome(
-            caller, request_id, "cached", -1, options.key_name, plan.shape, trace, options.rendered
+            caller=caller,
+            id=request_id,
+            result="cached",
+            offset=-1,
+            key_name=options.key_name,
+            shape=plan.shape,
+            traceparent=trace,
+            rendered=options.rendered,
         )
         self._trail.hit(answer, outcome, now, options.url)
         return answer.reply("cached", plan.shape, plan.target.endpoint)
 
     def keep(self, plan: Plan, reply: WireReply) -> None:
         # The worker's word decides, in case its settings have just changed.
-        if not reply.reusable_until or reply.fingerprint != plan.fingerprint or plan.terms.ticket:
+        if (
+            not reply.reusable_until
+            or reply.fingerprint != plan.fingerprint
+            or plan.resolved.ticket
+        ):
             return
         known = self._cache.get(plan.fingerprint)
-        if plan.kept and plan.batch:  # A corpus would only flush the cache.
+        if plan.kept and plan.batch_key:  # A corpus would only flush the cache.
             return
         if known and known.answer.at >= (reply.answered_at or 0):
             return
         if isinstance(reply, SpooledReply) and reply.size > self._max_answer_bytes:
             return
         answer = from_reply(reply)
-        if plan.batch:
+        if plan.batch_key:
             answer.form = "vector"
             answer.body, _, answer.reported_model = embeddings.vector_of(reply)
         answer.key = answer.fingerprint = plan.fingerprint

@@ -9,22 +9,22 @@ import msgspec
 import structlog
 
 from ..schemas.bodies import fingerprint
-from ..schemas.stored.answer import Answer, failed
-from ..schemas.stored.audit import Attempt
+from ..schemas.bodies.transcript import Transcript
 from ..schemas.dialects.base import Generation, Reading
 from ..schemas.errors import fault
-from ..schemas.bodies.transcript import Transcript
+from ..schemas.stored.answer import Answer, failed
+from ..schemas.stored.audit import Attempt
 from . import acting
 from .batching import batches
 from .call import Call, Owner, Result, Suspects, Usage
 from .contracts.checkers import Checkers
 from .contracts.violations import violation
-from .provider.memory import AnswerMemory
-from .provider.client import Provider
 from .limits.queue import C
-from .limits.quotas import Gate
-from .provider.reception import Reception
+from .limits.quotas import QuotaQueue
 from .money.spending import ASSUMED_OUTPUT_TOKENS, Bill
+from .provider.client import Provider
+from .provider.memory import AnswerMemory
+from .provider.reception import Reception
 
 log = structlog.get_logger()
 
@@ -41,7 +41,7 @@ class Run(Generic[C]):
     """From its creation until `settle`, it counts against its quota and holds its bill."""
 
     def __init__(
-        self, id: str, gate: Gate[C], calls: list[C], bill: Bill | None, now: float
+        self, id: str, gate: QuotaQueue[C], calls: list[C], bill: Bill | None, now: float
     ) -> None:
         self.gate, self.calls, self._bill = gate, calls, bill
         self.plans = [call.plan for call in calls]
@@ -59,11 +59,11 @@ class Run(Generic[C]):
         self._reception: Reception | None = None
         self.settled = False
         gate.quota.start(id, self._charged, now)
-        gate.batches += bool(self.plans[0].batch)
+        gate.batches += bool(self.plans[0].batch_key)
         if bill:
             prompt = self._prompt_tokens()
             answer = max(self._estimate - prompt, ASSUMED_OUTPUT_TOKENS)
-            bill.hold((prompt, 0 if self.plans[0].batch else answer))
+            bill.hold((prompt, 0 if self.plans[0].batch_key else answer))
 
     async def make(
         self,
@@ -83,9 +83,9 @@ class Run(Generic[C]):
 
         reception = self._reception = Reception(memory, emit)
         try:
-            if call.plan.batch:
+            if call.plan.batch_key:
                 result = await provider.embed(self.plans, call.trace, reception)
-            elif not call.plan.acts or await owner.before_acting(call):
+            elif not call.plan.changes_state or await owner.before_acting(call):
                 result = await provider.generate(call.plan, attempt.model, call.trace, reception)
             else:
                 why = "The worker lost its partition before the call"
@@ -99,10 +99,10 @@ class Run(Generic[C]):
             # One strange request must not hang its waiters, nor stop the worker over and over.
             log.exception("an attempt failed inside Carpool", flight=call.id)
             result = Result("rejected", failed(fault("internal", "The call failed in Carpool")))
-        if call.plan.acts or reception.tool_ran:
+        if call.plan.changes_state or reception.tool_ran:
             acting.make_final(
                 result,
-                declared=call.plan.acts,
+                declared=call.plan.changes_state,
                 accepted=reception.accepted,
                 stream=call.plan.stream,
             )
@@ -127,7 +127,7 @@ class Run(Generic[C]):
         """Give back its place in the quota, and pay. `result` is None if it was cancelled."""
         quota, attempt = self.gate.quota, self.attempt
         self.settled = True
-        self.gate.batches -= bool(self.plans[0].batch)
+        self.gate.batches -= bool(self.plans[0].batch_key)
         usage = self._usage(result)
         used = sum(usage) if usage else 0
         if result and result.kind == "answered":
@@ -158,7 +158,7 @@ class Run(Generic[C]):
         """The estimate, without the cap on the answer."""
         plan = self.plans[0]
         size = len(plan.body) // _BYTES_PER_TOKEN
-        return self._estimate if plan.batch else min(self._estimate, size)
+        return self._estimate if plan.batch_key else min(self._estimate, size)
 
     def _usage(self, result: Result | None) -> Usage | None:
         """What the provider will bill. A call that is cut short or reports no usage is not free."""
@@ -188,7 +188,7 @@ class Run(Generic[C]):
         again = result.status == 500 and any(each.status == 500 for each in calls[0].attempts)
         if not (batches.may_blame_an_input(result) or (again and not self.gate.quota.down)):
             return ""
-        if not self.gate.quota.room.shrink(self.plans, result):
+        if not self.gate.quota.batch_limits.shrink(self.plans, result):
             groups, suspects = (object(), object()), suspects or Suspects()
             for index, call in enumerate(calls):
                 call.group, call.suspects = groups[2 * index >= len(calls)], suspects

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
-from ..schemas.stored.answer import Answer
-from ..schemas.stored.audit import Attempt
+from ..schemas.bodies.transcript import Transcript
 from ..schemas.errors import Fault
 from ..schemas.planning.plan import Plan
-from ..schemas.bodies.transcript import Transcript
+from ..schemas.stored.answer import Answer
+from ..schemas.stored.audit import Attempt
 
 Kind = Literal[
     "answered",

@@ -12,21 +12,21 @@ from typing import Any, Generic
 
 import msgspec
 
+from ..schemas.errors import fault
+from ..schemas.settings.models import Settings
 from ..schemas.stored.answer import Answer, failed
 from ..schemas.stored.audit import Attempt
 from ..schemas.stored.control import Catalogue, Cluster, Report
-from ..schemas.errors import fault
-from ..schemas.settings.models import Settings
 from . import routing
 from .attempts import Run
 from .call import Owner, Result
 from .contracts.checkers import Checkers
+from .limits.queue import C, withdraw
+from .limits.quotas import QuotaQueue, Quotas
+from .money.spending import Bill
+from .provider.client import Provider
 from .provider.http import Http
 from .provider.memory import POLL_S, AnswerMemory
-from .provider.client import Provider
-from .limits.queue import C, withdraw
-from .limits.quotas import Gate, Quotas
-from .money.spending import Bill
 from .provider.watch import Watch
 
 # Past this many embedding calls at once, another starts only with enough inputs to be worth it.
@@ -60,16 +60,19 @@ class Dispatcher(Generic[C]):
         # So that a gateway can tell when its own worker is calling it.
         via = f"1.1 carpool-{worker}"
         self._providers = {
-            n: Provider(n, route, self.http, via) for n, route in settings.routes.items()
+            n: Provider(name=n, route=route, http=self.http, via=via)
+            for n, route in settings.routes.items()
         }
         self._watches = {name: Watch(each, publish) for name, each in self._providers.items()}
-        self.quotas = Quotas(settings, cluster, worker, self._drop)
+        self.quotas = Quotas(
+            settings=settings, cluster=cluster, worker=worker, on_unwanted=self._drop
+        )
         self._ids = (f"{worker}-a{number}" for number in count(1))
         self._runs: dict[asyncio.Task[Result], Run[C]] = {}
         self._calling = 0  # Runs that the provider is not done with.
         self._backing_off: dict[tuple[str, int], list[C]] = {}
         self._held = False
-        self._stuck: set[Gate[C]] = set()  # They wait for the end of a call on any quota.
+        self._stuck: set[QuotaQueue[C]] = set()  # They wait for the end of a call on any quota.
 
     @property
     def running(self) -> int:
@@ -131,7 +134,7 @@ class Dispatcher(Generic[C]):
         call.wanted = False
         if withdraw(call):
             call.active = False
-        elif call.running and not call.plan.batch:
+        elif call.running and not call.plan.batch_key:
             call.running.cancel()
 
     def _resubmit(self, call: C) -> None:
@@ -154,18 +157,18 @@ class Dispatcher(Generic[C]):
             why = f"The route {gate.quota.step.route} is at its limit until after the deadline"
             self._owner.on_delay(call, until, fault("rate_limited", why, until - now))
 
-    def _open_gates(self, call: C, now: float) -> list[Gate[C]]:
+    def _open_gates(self, call: C, now: float) -> list[QuotaQueue[C]]:
         steps = routing.open_steps(self._settings, call)
         return [gate for step in steps if not self._spent(gate := self.quotas.gate(step, now), now)]
 
-    def _best_gate(self, call: C, now: float) -> Gate[C] | None:
+    def _best_gate(self, call: C, now: float) -> QuotaQueue[C] | None:
         gates = self._open_gates(call, now)
         if len(gates) < 2:
             return gates[0] if gates else None
         usable = next((each for each in gates if each.quota.usable(call.soonest, now)), None)
         return usable or min(gates, key=lambda each: max(now, each.quota.blocked_until(now)))
 
-    def _spent(self, gate: Gate[C], now: float) -> bool:
+    def _spent(self, gate: QuotaQueue[C], now: float) -> bool:
         quota = gate.quota
         if quota.exhausted and now < quota.paused_until:
             return True
@@ -174,7 +177,7 @@ class Dispatcher(Generic[C]):
             return price is None or price.of(1, 1) > 0
         return False
 
-    def _reconsider(self, gate: Gate[C], now: float) -> None:
+    def _reconsider(self, gate: QuotaQueue[C], now: float) -> None:
         """The quota has closed for a while: move, fail or warn the calls that wait for it."""
         routes, quota = self._settings.routes, gate.quota
         spent, closed = self._spent(gate, now), not quota.usable(math.inf, now)
@@ -185,7 +188,7 @@ class Dispatcher(Generic[C]):
 
     # Starting
 
-    def _wake(self, gate: Gate[C]) -> None:
+    def _wake(self, gate: QuotaQueue[C]) -> None:
         # Not at once: calls from the same fetch should go out in the same batch.
         if not gate.due:
             gate.due = True
@@ -195,7 +198,7 @@ class Dispatcher(Generic[C]):
         for gate in self.quotas:
             self._wake(gate)
 
-    def _pump(self, gate: Gate[C]) -> None:
+    def _pump(self, gate: QuotaQueue[C]) -> None:
         gate.due = False
         if gate.timer:
             gate.timer.cancel()
@@ -224,18 +227,18 @@ class Dispatcher(Generic[C]):
         if self.quotas.accounts.urgent or (not self._held and quota.has_news(queue.size, now)):
             self._on_news()
 
-    def _start(self, gate: Gate[C], now: float) -> bool:
+    def _start(self, gate: QuotaQueue[C], now: float) -> bool:
         """Start the next call or batch. False if it must wait for a running one to end."""
         quota, queue, running = gate.quota, gate.queue, self._calling
-        if gate.batches >= _MAX_PART_BATCHES and queue.size < min(quota.room.inputs, _WORTH_A_CALL):
+        if gate.batches >= _MAX_PART_BATCHES and queue.size < min(quota.batch_limits.inputs, _WORTH_A_CALL):
             return False
         if running >= self._max_calls * _CROWDED and quota.running >= self._max_calls - running:
             self._stuck.add(gate)
             return False
         if self._settings.prices:
-            calls = queue.take(quota.room, lambda name: self._bill(gate, name, now).must_wait())
+            calls = queue.take(quota.batch_limits, lambda name: self._bill(gate, name, now).must_wait())
         else:
-            calls = queue.take(quota.room)
+            calls = queue.take(quota.batch_limits)
         if not calls:
             if queue.size:
                 self._stuck.add(gate)
@@ -246,7 +249,10 @@ class Dispatcher(Generic[C]):
             for call in calls:
                 self._finish(call, msgspec.structs.replace(verdict))
             return True
-        run, route = Run(next(self._ids), gate, calls, bill, now), quota.step.route
+        run, route = (
+            Run(id=next(self._ids), gate=gate, calls=calls, bill=bill, now=now),
+            quota.step.route,
+        )
         attempt = run.make(
             self._providers[route],
             owner=self._owner,
@@ -263,8 +269,14 @@ class Dispatcher(Generic[C]):
             call.running, call.route = task, route
         return True
 
-    def _bill(self, gate: Gate[C], tenant: str, now: float) -> Bill:
-        return Bill(self.quotas.accounts, gate.quota, tenant, self._tenants[tenant], now)
+    def _bill(self, gate: QuotaQueue[C], tenant: str, now: float) -> Bill:
+        return Bill(
+            accounts=self.quotas.accounts,
+            quota=gate.quota,
+            tenant=tenant,
+            rules=self._tenants[tenant],
+            now=now,
+        )
 
     # Ending
 
@@ -280,7 +292,7 @@ class Dispatcher(Generic[C]):
         if (task := run.calls[0].running) and not task.done():
             self._wake_after(run.gate)
 
-    def _wake_after(self, gate: Gate[C]) -> None:
+    def _wake_after(self, gate: QuotaQueue[C]) -> None:
         self._wake(gate)
         while self._stuck:
             self._wake(self._stuck.pop())
@@ -321,7 +333,7 @@ class Dispatcher(Generic[C]):
             self._report_outage(gate, now)
         self._wake_after(gate)
 
-    def _decide(self, call: C, gate: Gate[C], result: Result, answer: Answer, now: float) -> None:
+    def _decide(self, call: C, gate: QuotaQueue[C], result: Result, answer: Answer, now: float) -> None:
         step = gate.quota.step
         if result.checked:
             call.validation = "failed" if result.kind == "violated" else "passed"
@@ -351,7 +363,7 @@ class Dispatcher(Generic[C]):
         for call in reversed(self._backing_off.pop(name)):
             self._enqueue(call, True)
 
-    def _report_outage(self, gate: Gate[C], now: float) -> None:
+    def _report_outage(self, gate: QuotaQueue[C], now: float) -> None:
         # Once per probe: a failing burst would otherwise walk the queue once per call.
         if gate.quota.running and now - gate.swept_at < 1:
             return

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from ..schemas.planning.plan import Plan, matches
+from ..schemas.planning.plan import Plan
+from ..schemas.planning.planner import matches
 from ..schemas.settings.models import Settings
 from .call import Call, Result, Step
 
@@ -18,17 +19,17 @@ def chain(settings: Settings, plan: Plan) -> list[Step]:
     steps = [Step(lane.route, lane.model)]
     fallbacks = settings.routes[lane.route].fallback
     # State, such as a file or a conversation, exists on one route only.
-    if not fallbacks or plan.acts or plan.stateful:
+    if not fallbacks or plan.changes_state or plan.stateful:
         return steps
     tenant = settings.all_tenants[lane.tenant]
     for fallback in fallbacks:
         model = settings.aliases.get(fallback.model or "", fallback.model) or lane.model
         # Another model's vectors are in another space.
-        allowed = model == lane.model or (not plan.batch and matches(model, tenant.models))
+        allowed = model == lane.model or (not plan.batch_key and matches(model, tenant.models))
         if not fallback.model:
             # A server with one model loaded answers to any name, so `*` vouches for no vector.
             served = settings.routes[fallback.route].models
-            allowed = matches(model, [each for each in served if each != "*" or not plan.batch])
+            allowed = matches(model, [each for each in served if each != "*" or not plan.batch_key])
         if allowed and tenant.may_use(fallback.route):
             steps.append(Step(fallback.route, model))
     return steps
@@ -63,7 +64,7 @@ def may_try_again(settings: Settings, call: Call, step: Step, result: Result) ->
     error = result.answer.error
     if result.kind == "rejected" and not (error and error.code == "provider_auth"):
         return False
-    if call.plan.acts and result.kind not in ("unsent", "throttled"):
+    if call.plan.changes_state and result.kind not in ("unsent", "throttled"):
         return False
     if result.kind == "violated" and settings.routes[step.route].on_violation == "dead_letter":
         return False

@@ -10,13 +10,13 @@ from typing import Any
 import msgspec
 from pydantic import BaseModel
 
-from carpool.workflows.running.config import tables
-from carpool.schemas.stored.audit import AuditRecord, DeadLetter
 from carpool.schemas.errors import CODES
 from carpool.schemas.events.public import Error, Reply, Request, Source
 from carpool.schemas.metrics import METRICS
-from carpool.schemas.settings.policy import Sharing
 from carpool.schemas.settings.models import Settings
+from carpool.schemas.settings.policy import Sharing
+from carpool.schemas.stored.audit import AuditRecord, DeadLetter
+from carpool.workflows.running.config import tables
 
 Schema = dict[str, Any]
 

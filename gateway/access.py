@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 from aiohttp import HttpVersion11
 from aiohttp.web import BaseRequest
 
-from ..schemas.settings.environment import SetupError, secret
 from ..schemas.errors import Refusal
+from ..schemas.settings.environment import SetupError, secret
 from ..schemas.settings.models import Settings
 
 # What proxies, tunnels and CDNs add. `Via` is judged by its value.

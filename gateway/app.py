@@ -11,13 +11,13 @@ import structlog
 from aiohttp import web
 
 from ..client.caller import Caller, new_id
-from ..transport.connection import Connection
 from ..client.repeats import Repeats
-from ..schemas.events import wire
-from ..schemas.stored.audit import AuditRecord, Outcome
 from ..schemas.dialects import DIALECTS, resolve
 from ..schemas.errors import Fault, Refusal, fault
+from ..schemas.events import wire
 from ..schemas.settings.models import Settings
+from ..schemas.stored.audit import AuditRecord, Outcome
+from ..transport.connection import Connection
 from . import catalogue
 from .access import Access, Identity
 from .bodies import Budget, Hold

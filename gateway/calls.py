@@ -18,14 +18,15 @@ from aiohttp import web
 from ..client.caller import NO_WORKER_S, Caller, new_id
 from ..client.spool import SpooledReply, in_memory
 from ..schemas.bodies import fingerprint
-from ..schemas.planning import prompts
-from ..schemas.events import wire
 from ..schemas.dialects import DIALECTS
 from ..schemas.dialects.base import Dialect
 from ..schemas.errors import Refusal
-from ..schemas.planning.plan import Plan, Planner
-from ..schemas.settings.models import Settings
+from ..schemas.events import wire
 from ..schemas.events.wire import WireReply
+from ..schemas.planning import prompts
+from ..schemas.planning.plan import Plan
+from ..schemas.planning.planner import Planner
+from ..schemas.settings.models import Settings
 from . import headers
 from .access import Identity
 from .bodies import Hold
@@ -81,7 +82,7 @@ class Calls:
             options |= {"url": url, "rendered": "array" if as_array else None}
             plan = _plan(planner, options, body)
         self._admit(incoming, plan)
-        if plan.terms.options.job:
+        if plan.resolved.options.job:
             return await self._begin_job(incoming, plan)
         if not plan.stream:
             reply = caller.spools.stow(await caller.call(plan, incoming.id, incoming.trace))
@@ -111,7 +112,7 @@ class Calls:
             incoming.hold.take(plan.inputs * _INPUT_BYTES)
         if (now := time.time()) > self._checked_at + 0.25:
             self._check_workers(now)
-        if plan.terms.options.job:
+        if plan.resolved.options.job:
             return  # It can wait in Kafka for as long as it takes.
         if now > self._worker_seen_at + NO_WORKER_S:
             raise Refusal("unavailable", "No Carpool worker is running", retry_after_s=5)
@@ -128,13 +129,13 @@ class Calls:
         self._swamped = {lane for lane, parked in backlog.items() if parked >= self._max_backlog}
 
     async def _begin_job(self, incoming: Incoming, plan: Plan) -> web.Response:
-        job = plan.terms.options.job or ""
+        job = plan.resolved.options.job or ""
         await self._caller.submit([(plan, incoming.id)], incoming.trace)
-        if plan.terms.options.idempotency_key:
+        if plan.resolved.options.idempotency_key:
             # The key may belong to another request. A worker that is up will say so at once.
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):
-                    known = await self._ask(plan.terms.tenant, "poll", job, new_id())
+                    known = await self._ask(plan.resolved.tenant, "poll", job, new_id())
                     if known.fingerprint not in (None, plan.fingerprint):
                         why = "This key was already used for another request"
                         raise Refusal("idempotency_conflict", why)
@@ -199,5 +200,5 @@ def _plan(planner: Planner, options: dict[str, Any], body: bytes) -> Plan:
     # Which headers are forwarded depends on the route, and that on the body.
     allowed = {name.lower() for name in planner.policy.routes[plan.lane.route].forward_headers}
     if forwarded := {name: value for name, value in offered.items() if name in allowed}:
-        return planner.plan(wire.change_options(plan.terms.raw, headers=forwarded), body)
+        return planner.plan(wire.change_options(plan.resolved.raw, headers=forwarded), body)
     return plan

@@ -6,11 +6,11 @@ import time
 from contextlib import suppress
 
 from ..client.caller import Caller
-from ..schemas.stored.control import budget_account
+from ..schemas.bodies.fingerprint import Json
 from ..schemas.dialects.base import Dialect
 from ..schemas.errors import Refusal
-from ..schemas.bodies.fingerprint import Json
 from ..schemas.settings.models import Settings
+from ..schemas.stored.control import budget_account
 
 
 def models(caller: Caller, tenant: str, dialect: Dialect) -> dict[str, Json]:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from ..schemas.stored.audit import AuditRecord
 from ..schemas.metrics import NO_ROUTE, Reading, Requests, families
+from ..schemas.stored.audit import AuditRecord
 
 if TYPE_CHECKING:
     from .app import Gateway

@@ -11,11 +11,11 @@ from aiohttp import web
 
 from ..client.spool import SpooledReply
 from ..schemas.bodies import sse
-from ..schemas.events import wire
-from ..schemas.stored.answer import STREAM
 from ..schemas.dialects.base import Dialect, error_in
 from ..schemas.errors import Refusal
+from ..schemas.events import wire
 from ..schemas.events.wire import WireReply
+from ..schemas.stored.answer import STREAM
 from .bodies import Hold
 from .sending import Sender
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from ..schemas.settings.environment import SetupError
 from ..schemas.errors import Refusal
 from ..schemas.metrics import Registry
+from ..schemas.settings.environment import SetupError
 from ..schemas.settings.models import Gateway
 
 Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]

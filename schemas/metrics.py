@@ -14,8 +14,8 @@ from typing import Literal, NamedTuple
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import Metric
 
-from .stored.audit import SERVED, AuditRecord
 from .errors import CODES
+from .stored.audit import SERVED, AuditRecord
 from .stored.tally import Tally
 
 # The route of a request that ended before it had one. No real route can have this name.

@@ -16,11 +16,11 @@ from aiokafka import admin as aiokafka_admin
 from aiokafka import conn, helpers
 from aiokafka.errors import KafkaConnectionError, KafkaError, TopicAuthorizationFailedError
 
-from . import local_broker
-from ..schemas.settings.environment import SetupError, secret
 from ..schemas.events.records import PIECE_BYTES
-from ..schemas.settings.models import Kafka
 from ..schemas.events.topics import Topics
+from ..schemas.settings.environment import SetupError, secret
+from ..schemas.settings.models import Kafka
+from . import local_broker
 from .tasks import end
 
 log = structlog.get_logger()

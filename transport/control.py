@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 import msgspec
 
-from ..schemas.stored.control import Cluster, Message, key_of, read_message
 from ..schemas.events.records import Record
+from ..schemas.stored.control import Cluster, Message, key_of, read_message
 from .connection import Connection
 from .outbox import Outbox
 from .reader import Reader
-from .tasks import end, vital
+from .tasks import end, start_essential
 
 
 class Control:
@@ -35,7 +35,7 @@ class Control:
         async for run in self._reader.scan(self._topic, starts, ends):
             for record in run:
                 self._fold(record, record.timestamp / 1000)
-        self._task = vital(self._follow(ends[0]))
+        self._task = start_essential(self._follow(ends[0]))
 
     async def close(self) -> None:
         await end(self._task)

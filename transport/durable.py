@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 from aiokafka.errors import KafkaError, TopicAlreadyExistsError, for_code
 
-from ..schemas.settings.environment import SetupError
 from ..schemas.events.records import Headers, Made, Record, header
+from ..schemas.settings.environment import SetupError
 from .connection import Connection, Unreachable, admin_api, is_embedded
 from .outbox import Outbox
 

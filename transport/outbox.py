@@ -13,11 +13,11 @@ from typing import Any, Generic, TypeVar, cast
 import structlog
 from aiokafka.errors import KafkaError
 
-from ..schemas.settings.environment import SetupError
 from ..schemas.events.records import PIECE_BYTES, Headers, cut
+from ..schemas.settings.environment import SetupError
 from .connection import Connection, close
 from .shared_records import SharedRecord, Tails
-from .tasks import end, vital
+from .tasks import end, start_essential
 
 log = structlog.get_logger()
 
@@ -101,7 +101,7 @@ class Outbox:
 
     async def start(self) -> None:
         self._producer = await self._connection.producer()
-        self._task = vital(self._run())
+        self._task = start_essential(self._run())
 
     async def close(self, timeout_s: float = 5) -> None:
         if self._task:
@@ -166,7 +166,14 @@ class Outbox:
         after = (self._lines.get(place) or self._new_line(place)).sent
         for tail in tails:
             line.waiting.append(
-                record := SharedRecord(key, head, tail, headers, bool(stream), after)
+                record := SharedRecord(
+                    key=key,
+                    head=head,
+                    tail=tail,
+                    headers=headers,
+                    streamed=bool(stream),
+                    after=after,
+                )
             )
             self._count(record, sign=1)
 

@@ -13,9 +13,9 @@ import structlog
 from aiokafka.errors import KafkaError
 
 from ..schemas.events import landmarks
-from ..schemas.settings.environment import SetupError
 from ..schemas.events.landmarks import Landmark
 from ..schemas.events.records import Joiner, Record, piece_of
+from ..schemas.settings.environment import SetupError
 from .connection import Connection, close, despite_outages, topic_partition
 from .patches.disturbance import Disturbance
 

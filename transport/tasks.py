@@ -7,7 +7,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 
-def vital(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+def start_essential(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     """If it fails, the loop's exception handler hears at once, not when the task is collected."""
     task = asyncio.create_task(work)
     task.add_done_callback(lambda done: done.cancelled() or done.result())

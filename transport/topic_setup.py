@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import structlog
 from aiokafka.errors import KafkaError, TopicAlreadyExistsError, for_code
 
-from .connection import Connection, admin_api, is_embedded
-from ..schemas.settings.environment import SetupError
 from ..schemas.events.records import PIECE_BYTES
+from ..schemas.settings.environment import SetupError
 from ..schemas.settings.models import DAY_S, Settings
+from .connection import Connection, admin_api, is_embedded
 
 log = structlog.get_logger()
 
@@ -59,8 +59,8 @@ def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wante
         topics.results: Wanted(count, content),
         topics.kept: Wanted(count, kept_for(settings.kept_retention_s)),
         topics.audit: Wanted(count, kept_for(settings.kafka.audit_retention_days * DAY_S)),
-        topics.dead_letters: Wanted(1, content, exact=False),
-        topics.control: Wanted(1, compacted),
+        topics.dead_letters: Wanted(partitions=1, config=content, exact=False),
+        topics.control: Wanted(partitions=1, config=compacted),
         **{topics.replies(t): Wanted(count, content, exact=False) for t in settings.all_tenants},
     }
 

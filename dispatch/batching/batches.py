@@ -11,12 +11,12 @@ from itertools import accumulate, pairwise
 import msgspec
 
 from ...schemas.bodies import fingerprint
-from ...schemas.stored.answer import Answer
+from ...schemas.bodies.fingerprint import Json
 from ...schemas.dialects.base import Embedding, error_in, text_of
 from ...schemas.planning.embeddings import asked_width
-from ...schemas.bodies.fingerprint import Json
 from ...schemas.planning.plan import Plan
 from ...schemas.settings.models import Limits, Route
+from ...schemas.stored.answer import Answer
 from ..call import Result
 
 _TOO_MANY_INPUTS = re.compile(
@@ -30,7 +30,7 @@ _DOUBT_S = 60
 
 
 @dataclass(slots=True)
-class Room:
+class BatchLimits:
     """The most that one call may hold."""
 
     inputs: int
@@ -38,7 +38,7 @@ class Room:
     bytes: int
 
     @classmethod
-    def of(cls, route: Route, limits: Limits) -> Room:
+    def of(cls, route: Route, limits: Limits) -> BatchLimits:
         tokens: float = route.max_batch_tokens
         if limits.tpm:
             # One call should be a small part of a minute's tokens, unless calls are scarcer still.
@@ -75,7 +75,7 @@ class Widths:
             return True
         seen: dict[object, Counter[int]] = {}
         for plan, vector in zip(plans, vectors, strict=True):
-            name = plan.lane.model, plan.batch, _asked(plan)
+            name = plan.lane.model, plan.batch_key, _asked(plan)
             seen.setdefault(name, Counter())[len(vector)] += 1
         for name, counts in seen.items():
             if len(counts) > 1:
@@ -89,8 +89,8 @@ class Widths:
 
 
 def body(endpoint: Embedding, plans: list[Plan], route: Route) -> bytes:
-    options = msgspec.json.decode(plans[0].batch)[0]
-    values = [msgspec.Raw(plan.value) for plan in plans]
+    options = msgspec.json.decode(plans[0].batch_key)[0]
+    values = [msgspec.Raw(plan.input_json) for plan in plans]
     return msgspec.json.encode(endpoint.merge(options, values, plans[0].lane.model, route))
 
 
@@ -106,7 +106,15 @@ def answers(endpoint: Embedding, plans: list[Plan], data: Json, widths: Widths) 
     weights = [plan.tokens for plan in plans]
     model = model or plans[0].lane.model
     return [
-        Answer(1, "vector", 200, vector, tokens_in=share, reported_model=model, reusable=True)
+        Answer(
+            v=1,
+            form="vector",
+            http_status=200,
+            body=vector,
+            tokens_in=share,
+            reported_model=model,
+            reusable=True,
+        )
         for vector, share in zip(vectors, _shares(tokens or sum(weights), weights), strict=True)
     ]
 
@@ -118,7 +126,11 @@ def _is_sound(vector: bytes) -> bool:
 
 
 def _asked(plan: Plan) -> object:
-    return asked_width(fingerprint.parse(plan.value)) if plan.value.startswith(b"{") else None
+    return (
+        asked_width(fingerprint.parse(plan.input_json))
+        if plan.input_json.startswith(b"{")
+        else None
+    )
 
 
 def _shares(total: int, weights: list[int]) -> list[int]:
@@ -144,7 +156,7 @@ def _message(result: Result) -> str:
 
 def harmless(plan: Plan) -> Plan:
     """The same options with an input that any model takes. If this fails, every input will."""
-    value: object = [1] if plan.value.startswith(b"[") else "a"
-    if plan.value.startswith(b"{"):
+    value: object = [1] if plan.input_json.startswith(b"[") else "a"
+    if plan.input_json.startswith(b"{"):
         value = {"content": {"parts": [{"text": "a"}]}}
-    return replace(plan, value=msgspec.json.encode(value), tokens=1)
+    return replace(plan, input_json=msgspec.json.encode(value), tokens=1)

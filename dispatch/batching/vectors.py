@@ -10,8 +10,8 @@ import re
 
 import msgspec
 
-from ...schemas.dialects.base import descend, obj, pack
 from ...schemas.bodies.fingerprint import Json
+from ...schemas.dialects.base import descend, obj, pack
 
 _STRING_OR_ARRAY = re.compile(rb'["\[]')
 _FIRST_ITEM = re.compile(rb"\S")

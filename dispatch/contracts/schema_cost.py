@@ -8,8 +8,8 @@ from typing import cast
 
 import msgspec
 
-from ...schemas.dialects.base import descend, obj
 from ...schemas.bodies.fingerprint import Json
+from ...schemas.dialects.base import descend, obj
 
 _MAX_SCHEMA_BYTES = 2**16
 _MAX_WEIGHT = 2000

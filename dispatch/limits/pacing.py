@@ -39,7 +39,7 @@ class SharedRate:
     _USE = 0.97
 
     def __init__(self, per_minute: float, burst: float, now: float) -> None:
-        self._all, self._own = Bucket(1, 0), Bucket(1, 0)
+        self._all, self._own = Bucket(rate=1, burst=0), Bucket(rate=1, burst=0)
         self._workers = self._waiting = 1
         self._ahead = 0
         self._cost = 1.0  # Of our last call.

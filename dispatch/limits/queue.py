@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count
 from typing import Generic, TypeVar
 
-from ..batching.batches import Room
+from ..batching.batches import BatchLimits
 from ..call import Call
 
 C = TypeVar("C", bound=Call)
@@ -32,7 +32,7 @@ class FairQueue(Generic[C]):
             withdraw(call)
         priorities = self._lines.setdefault(call.plan.lane.tenant, {})
         lines = priorities.setdefault(call.priority, {})
-        line = lines.setdefault(call.group or call.plan.batch, deque())
+        line = lines.setdefault(call.group or call.plan.batch_key, deque())
         # The entry is a cell, so that a call can leave without a search.
         call.place = self, (cell := [call]), call.priority
         (line.appendleft if first else line.append)(cell)
@@ -59,7 +59,7 @@ class FairQueue(Generic[C]):
         ]
         return (cell[0] for cell in [cell for line in lines for cell in line] if cell)
 
-    def take(self, room: Room, must_wait: Callable[[str], bool] | None = None) -> list[C]:
+    def take(self, room: BatchLimits, must_wait: Callable[[str], bool] | None = None) -> list[C]:
         """The next call, with as many as can go out with it. Empty if none may go.
 
         Tenants that `must_wait` are passed over.
@@ -108,7 +108,7 @@ class FairQueue(Generic[C]):
             if top == highest or (top >= granted and maxima.get(tenant, highest) >= highest)
         ]
 
-    def _fill(self, taken: list[C], line: deque[list[C]], room: Room) -> list[C]:
+    def _fill(self, taken: list[C], line: deque[list[C]], room: BatchLimits) -> list[C]:
         unwanted: list[C] = []
         tokens = size = 0
         while line:
@@ -116,9 +116,9 @@ class FairQueue(Generic[C]):
                 call = cell[0]
                 if call.wanted:
                     tokens += call.plan.tokens
-                    size += len(call.plan.value) + 1
+                    size += len(call.plan.input_json) + 1
                     fits = len(taken) < room.inputs and tokens <= room.tokens and size <= room.bytes
-                    if taken and not (call.plan.batch and fits):
+                    if taken and not (call.plan.batch_key and fits):
                         break
                 (taken if call.wanted else unwanted).append(call)
                 cell.pop().place = None

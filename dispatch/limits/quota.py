@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from datetime import datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
+from ...schemas.settings.models import Route
 from ...schemas.stored.audit import Attempt
 from ...schemas.stored.control import QuotaReport, day_account
-from ...schemas.settings.models import Route
-from ..money.accounts import Accounts
-from ..batching.batches import Room
+from ..batching.batches import BatchLimits
 from ..call import Result, Step
+from ..money.accounts import Accounts
+from ..provider.signals import number
 from .claims import Claim, fair_share
 from .learning import LearntRate, TokenScale
 from .pacing import FIRST_WINDOW, Breaker, SharedRate, Window
-from ..provider.signals import number
 
 # Providers misreport spent quotas, and people top up, so ask again now and then.
 _EXHAUSTED_S = 60
@@ -35,7 +35,7 @@ class Quota:
     ) -> None:
         self.step, self.route = step, route
         self.limits = limits = route.limits_for(step.model)
-        self.room = Room.of(route, limits)
+        self.batch_limits = BatchLimits.of(route, limits)
         self.breaker, self.scale = Breaker(), TokenScale()
         self.running = 0
         self.used_at = now

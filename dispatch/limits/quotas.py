@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic
 
-from ...schemas.stored.control import Cluster, QuotaReport, Report
 from ...schemas.settings.models import Settings
-from ..money.accounts import Accounts
+from ...schemas.stored.control import Cluster, QuotaReport, Report
 from ..call import Step
+from ..money.accounts import Accounts
 from .queue import C, FairQueue
 from .quota import Quota
 
@@ -19,7 +19,7 @@ _FORGET_S = 600
 
 
 @dataclass(slots=True, eq=False)
-class Gate(Generic[C]):
+class QuotaQueue(Generic[C]):
     """A quota, and the calls that wait for it."""
 
     quota: Quota
@@ -43,17 +43,23 @@ class Quotas(Generic[C]):
             if "max_priority" in tenant.model_fields_set
         }
         self._cluster, self._worker, self._on_unwanted = cluster, worker, on_unwanted
-        self._gates: dict[Step, Gate[C]] = {}
+        self._gates: dict[Step, QuotaQueue[C]] = {}
         self._charged: dict[str, dict[Step, QuotaReport]] = {}  # By worker.
 
-    def __iter__(self) -> Iterator[Gate[C]]:
+    def __iter__(self) -> Iterator[QuotaQueue[C]]:
         return iter(list(self._gates.values()))
 
-    def gate(self, step: Step, now: float) -> Gate[C]:
+    def gate(self, step: Step, now: float) -> QuotaQueue[C]:
         if (gate := self._gates.get(step)) is None:
-            quota = Quota(step, self._routes[step.route], self.accounts, self._worker, now)
+            quota = Quota(
+                step=step,
+                route=self._routes[step.route],
+                accounts=self.accounts,
+                worker=self._worker,
+                now=now,
+            )
             queue = FairQueue(self._on_unwanted, self._max_priorities)
-            gate = self._gates[step] = Gate(quota, queue)
+            gate = self._gates[step] = QuotaQueue(quota, queue)
             self._update([gate], False, now)
         return gate
 
@@ -77,7 +83,7 @@ class Quotas(Generic[C]):
                     self.gate(step, now).quota.charge(before.get(step), used, now)
         self._update(list(self._gates.values()), echo, now)
 
-    def _update(self, gates: list[Gate[C]], echo: bool, now: float) -> None:
+    def _update(self, gates: list[QuotaQueue[C]], echo: bool, now: float) -> None:
         live = {
             each.worker: _by_step(each)
             for each in self._cluster.workers(now)

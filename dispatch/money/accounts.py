@@ -6,8 +6,8 @@ from collections import defaultdict
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from ...schemas.stored.control import Cluster, Ledger, is_closed
 from ...schemas.settings.models import Price, Settings
+from ...schemas.stored.control import Cluster, Ledger, is_closed
 
 
 class Accounts:

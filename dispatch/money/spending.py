@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ...schemas.stored.control import budget_account
 from ...schemas.errors import Fault, fault
 from ...schemas.settings.models import Tenant
-from .accounts import Accounts
+from ...schemas.stored.control import budget_account
 from ..call import Usage
 from ..limits.quota import Quota
+from .accounts import Accounts
 
 # A request need not cap its answer, so some length must be assumed until the bill comes.
 ASSUMED_OUTPUT_TOKENS = 1000

@@ -9,23 +9,23 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from ...schemas.bodies import fingerprint, sse
-from ...schemas.stored.answer import STREAM, Answer, failed
+from ...schemas.bodies.fingerprint import Json
+from ...schemas.bodies.transcript import Transcript
 from ...schemas.dialects import DIALECTS
 from ...schemas.dialects.base import Embedding, Generation, Reading, error_in, obj
 from ...schemas.dialects.hosted import ran_a_tool
-from ...schemas.settings.environment import secret
 from ...schemas.errors import Fault, fault
 from ...schemas.events.public import MAX_BODY_BYTES
-from ...schemas.bodies.fingerprint import Json
 from ...schemas.planning.plan import Plan
+from ...schemas.settings.environment import secret
 from ...schemas.settings.models import Route
-from ...schemas.bodies.transcript import Transcript
+from ...schemas.stored.answer import STREAM, Answer, failed
 from ..batching import batches
-from . import signals
+from ..batching.vectors import VectorReader
 from ..call import Kind, Result
+from . import signals
 from .http import Http, Lost, NotSent, Response
 from .reception import Reception
-from ..batching.vectors import VectorReader
 
 _MAX_ERROR_BYTES = 2**20
 _MAX_BATCH_BYTES = 256 * 2**20
@@ -90,7 +90,7 @@ class Provider:
             except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
                 why = "The provider's vectors do not match the inputs in number, order or width"
                 return Result("violated", failed(fault("bad_answer", why)))
-            total = Answer(1, "none", tokens_in=sum(vector.tokens_in for vector in vectors))
+            total = Answer(v=1, form="none", tokens_in=sum(vector.tokens_in for vector in vectors))
             return Result("answered", total, vectors=vectors)
 
         body = batches.body(endpoint, plans, self.route)
@@ -108,7 +108,7 @@ class Provider:
         route = self.route
         url = self.dialect.address(route, plan.target.path, model, plan.stream)
         headers = self._headers | {"traceparent": trace} if trace else self._headers
-        if plan.terms.options.headers:
+        if plan.resolved.options.headers:
             # They were checked against the request's own route, which this may stand in for.
             headers = {k: v for k, v in plan.headers.items() if k in self._forwarded} | headers
         try:
@@ -131,7 +131,7 @@ class Provider:
             what = f"gave no whole answer ({str(error) or 'timeout'})"
             return self._broken("failed", "provider_unavailable", what)
         except OverflowError:
-            kind = "failed" if plan.acts else "rejected"
+            kind = "failed" if plan.changes_state else "rejected"
             return self._broken(kind, "bad_answer", "sent an answer that is too large")
 
     def _broken(self, kind: Kind, code: str, what: str) -> Result:
@@ -168,7 +168,7 @@ class Provider:
         reception.tool_ran = ran_a_tool(data)
         if data.get("error") or reading.failed:
             return self._refused(response, body)
-        answer = Answer(1, "json", response.status, _one_line(body))
+        answer = Answer(v=1, form="json", http_status=response.status, body=_one_line(body))
         if response.status == 202:  # The provider has made a job of it; sending again pays again.
             return Result("answered", answer)
         if not reading.ended or plan.stream:
@@ -225,7 +225,7 @@ class Provider:
         if not reading.ended:
             raise Lost("the stream ended early")
         reception.ending = bytes(unsent)
-        return _answered(plan, reading, Answer(1, "text", content_type=STREAM), reception)
+        return _answered(plan, reading, Answer(v=1, form="text", content_type=STREAM), reception)
 
 
 def _answered(plan: Plan, reading: Reading, answer: Answer, reception: Reception) -> Result:
@@ -243,12 +243,18 @@ def _answered(plan: Plan, reading: Reading, answer: Answer, reception: Reception
 def _answer(body: bytes, status: int, content_type: str) -> Answer:
     try:
         if isinstance(msgspec.json.decode(body), dict | list):
-            return Answer(1, "json", status, _one_line(body))
+            return Answer(v=1, form="json", http_status=status, body=_one_line(body))
     except _UNREADABLE:
         pass
     if "json" in content_type or not (content_type.isascii() and content_type.isprintable()):
         content_type = "text/plain"
-    return Answer(1, "text", status, body.decode(errors="replace").encode(), content_type)
+    return Answer(
+        v=1,
+        form="text",
+        http_status=status,
+        body=body.decode(errors="replace").encode(),
+        content_type=content_type,
+    )
 
 
 def _one_line(body: bytes) -> bytes:

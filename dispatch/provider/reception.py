@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from io import BytesIO
 
-from ...schemas.dialects.base import Reading
 from ...schemas.bodies.transcript import Transcript
+from ...schemas.dialects.base import Reading
 from .http import Response
 from .memory import AnswerMemory
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
-from ...schemas.dialects.base import obj, objs, text_of
 from ...schemas.bodies.fingerprint import Json
+from ...schemas.dialects.base import obj, objs, text_of
 from ..call import Kind
 
 # Azure has been seen asking for a day. Longer than this, a hint means that the quota is gone.

@@ -9,10 +9,10 @@ from typing import cast
 
 import structlog
 
-from ...schemas.stored.control import Catalogue
-from ...schemas.dialects.base import obj, objs
 from ...schemas.bodies.fingerprint import Json
+from ...schemas.dialects.base import obj, objs
 from ...schemas.settings.models import Balance
+from ...schemas.stored.control import Catalogue
 from .client import Provider
 from .signals import number
 

@@ -13,10 +13,10 @@ from aiohttp import web
 from aiokafka.errors import KafkaError
 
 from ...client.caller import Caller
-from ...transport.tasks import end
-from ...schemas.settings.environment import SetupError
 from ...schemas.errors import Refusal
+from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
+from ...transport.tasks import end
 from ..access import Access
 from ..responses import json_response
 from .routes import route_rows

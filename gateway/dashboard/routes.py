@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...schemas.stored.control import Cluster, QuotaReport, day_account
 from ...schemas.settings.models import Limits, Settings
+from ...schemas.stored.control import Cluster, QuotaReport, day_account
 from .window import Use
 
 # Callers choose model names, so there may be any number of them.

@@ -12,10 +12,10 @@ from typing import Any
 
 import msgspec
 
-from ...transport.connection import Connection
 from ...client.history import Filter, Pace, look_up
-from ...schemas.stored.audit import AuditRecord
 from ...schemas.errors import Refusal
+from ...schemas.stored.audit import AuditRecord
+from ...transport.connection import Connection
 
 # Most look-ups are for something recent, so the search widens only while it finds nothing.
 _SPANS = {"the last 10 minutes": 600, "the last hour": 3600, "the last day": 86_400, "": inf}

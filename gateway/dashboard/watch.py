@@ -10,11 +10,11 @@ from contextlib import aclosing, suppress
 import msgspec
 import structlog
 
-from ...transport.connection import Connection
 from ...client.history import Filter, History, Pace
+from ...schemas.stored.audit import AuditRecord, read_dead_letter
+from ...transport.connection import Connection
 from ...transport.reader import Reader
 from ...transport.tasks import end
-from ...schemas.stored.audit import AuditRecord, read_dead_letter
 from .window import Window
 
 log = structlog.get_logger()

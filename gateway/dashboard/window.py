@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from heapq import nlargest
 from typing import Any
 
-from ...schemas.stored.audit import AuditRecord, DeadLetter
 from ...schemas.planning.sharing import REASONS
+from ...schemas.stored.audit import AuditRecord, DeadLetter
 from ...schemas.stored.tally import Duplicates, Tally
 
 # The spans that can be shown, and the seconds that one bar of the chart stands for in each.

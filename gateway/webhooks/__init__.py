@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from aiohttp import web
 
 from ...client.caller import Caller
-from ...schemas.events import wire
-from ...schemas.stored.audit import DeadLetter, Outcome
 from ...schemas.errors import Fault, Refusal
+from ...schemas.events import wire
 from ...schemas.events.public import MAX_BODY_BYTES
 from ...schemas.planning.plan import Plan
 from ...schemas.settings.models import Settings
+from ...schemas.stored.audit import DeadLetter, Outcome
 from ..calls import Incoming
 from ..responses import json_response
 from .hook import MAX_EVENTS, Event, Hook
@@ -103,7 +103,9 @@ class Webhooks:
         for event, why in () if caller.kafka_is_down else found.misfits:
             outcome = Outcome(f"webhook:{hook.name}", event.name, "error")
             payload = wire.encode(event.variables["payload"]).decode()
-            letter = DeadLetter(1, "malformed", time.time(), why, hook.tenant, payload)
+            letter = DeadLetter(
+                v=1, kind="malformed", at=time.time(), reason=why, tenant=hook.tenant, event=payload
+            )
             letter.waiters = [outcome]
             topic = caller.connection.topics.dead_letters
             caller.durable.send(topic, 0, hook.tenant.encode(), wire.encode(letter))

@@ -5,13 +5,13 @@ from __future__ import annotations
 from hashlib import sha256
 from typing import Any, NamedTuple, cast
 
-from ...schemas.events import wire
+from ...schemas.bodies.fingerprint import digest
 from ...schemas.dialects import resolve
 from ...schemas.dialects.base import obj
-from ...schemas.settings.environment import SetupError
 from ...schemas.errors import Refusal
+from ...schemas.events import wire
 from ...schemas.events.public import MAX_NAME_CHARS
-from ...schemas.bodies.fingerprint import digest
+from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Webhook
 from . import payloads
 from .senders import Headers, sender_for

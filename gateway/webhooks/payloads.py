@@ -13,8 +13,8 @@ from urllib.parse import parse_qs
 
 import msgspec
 
-from ...schemas.errors import Refusal
 from ...schemas.bodies.weighing import VALUE_BYTES, count_values
+from ...schemas.errors import Refusal
 
 Reserve = Callable[[int], None]
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from standardwebhooks import Webhook as Signer
 
-from ...schemas.settings.environment import secret
 from ...schemas.errors import Refusal
+from ...schemas.settings.environment import secret
 from ...schemas.settings.models import Webhook
 from ...schemas.settings.signing import standard_key
 from .payloads import number_of

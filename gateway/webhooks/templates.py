@@ -14,8 +14,8 @@ from jinja2.environment import TemplateExpression
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from ...schemas.settings.environment import SetupError
 from ...schemas.errors import Refusal
+from ...schemas.settings.environment import SetupError
 from .meter import Meter, Overrun
 
 Variables = dict[str, Any]

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, NamedTuple, cast
 
 import msgspec
 
-from ..errors import Fault, Refusal
 from ..bodies.fingerprint import Json, trim_edges
+from ..errors import Fault, Refusal
 from ..settings.models import Route
 
 
@@ -70,7 +70,7 @@ class Traits:
     sampled: bool = False
     has_schema: bool = False
     tools: list[str] = field(default_factory=list[str])  # Those the model may choose to use.
-    acts: str = ""  # What makes it change state, if anything.
+    changes_state: str = ""  # What makes it change state, if anything.
     max_output_tokens: int = 0
 
 

@@ -10,10 +10,29 @@ from urllib.parse import quote
 import msgspec
 from pydantic.alias_generators import to_camel, to_snake
 
-from ..errors import Fault
 from ..bodies.fingerprint import Json
+from ..errors import Fault
 from ..settings.models import Route
-from .base import Contract, Dialect, Embedding, Generation, Input, Reading, Target, Traits, count_of, descend, invalid, is_zero, obj, objs, pack, text_of, trim, unpack
+from .base import (
+    Contract,
+    Dialect,
+    Embedding,
+    Generation,
+    Input,
+    Reading,
+    Target,
+    Traits,
+    count_of,
+    descend,
+    invalid,
+    is_zero,
+    obj,
+    objs,
+    pack,
+    text_of,
+    trim,
+    unpack,
+)
 
 _PATH = re.compile(r"/(v1|v1beta)/models/(\w[\w.-]*):(\w+)", re.ASCII)
 _READING_TOOLS = {"googleSearch", "googleSearchRetrieval", "googleMaps", "urlContext", "fileSearch"}
@@ -99,7 +118,7 @@ class Generate(Generation):
                 if kind in _READING_TOOLS or kind == "computerUse":
                     traits.tools.append(kind)
                 elif kind != "functionDeclarations":
-                    traits.acts = "a hosted tool that may act"
+                    traits.changes_state = "a hosted tool that may act"
         calling = obj(_get(obj(_get(body, "toolConfig")), "functionCallingConfig"))
         mode = text_of(calling.get("mode")).upper()
         names = [text_of(function.get("name")) for function in _functions(body)]
@@ -216,7 +235,13 @@ class Gemini(Dialect):
             return None
         stream = found[3] == "streamGenerateContent"
         method = found[3] if stream else endpoint.path
-        return Target(self, endpoint, f"/{found[1]}/models/{{model}}:{method}", found[2], stream)
+        return Target(
+            dialect=self,
+            endpoint=endpoint,
+            path=f"/{found[1]}/models/{{model}}:{method}",
+            model=found[2],
+            stream=stream,
+        )
 
     def address(self, route: Route, path: str, model: str, stream: bool) -> str:
         path = path.format(model=quote(model, safe=""))

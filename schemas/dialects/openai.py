@@ -7,11 +7,30 @@ from urllib.parse import quote
 
 import msgspec
 
-from ..errors import Fault
 from ..bodies.fingerprint import Json
+from ..errors import Fault
 from ..settings.models import Route
 from . import openai_tools
-from .base import Contract, Dialect, Embedding, Generation, Input, Reading, Target, Traits, count_of, descend, invalid, is_zero, obj, objs, pack, text_of, trim, unpack
+from .base import (
+    Contract,
+    Dialect,
+    Embedding,
+    Generation,
+    Input,
+    Reading,
+    Target,
+    Traits,
+    count_of,
+    descend,
+    invalid,
+    is_zero,
+    obj,
+    objs,
+    pack,
+    text_of,
+    trim,
+    unpack,
+)
 
 _STORED = (
     *("file_id", "file_ids", "vector_store_ids", "container_id", "skill_id"),
@@ -64,7 +83,7 @@ class _Text(Generation):
         traits.has_schema |= forced
         members = openai_tools.members(tools)
         if any(map(openai_tools.may_act, tools + members)):
-            traits.acts = "a hosted tool that may act"
+            traits.changes_state = "a hosted tool that may act"
         for tool in tools + members:
             if (kind := text_of(tool.get("type"))).startswith(openai_tools.READING_TOOLS):
                 traits.tools.append("web_search" if kind.startswith("web_search") else kind)
@@ -180,13 +199,13 @@ class Responses(_Text):
     def traits(self, body: Json) -> Traits:
         traits = super().traits(body)
         if body.get("conversation"):
-            traits.acts = "a conversation"
+            traits.changes_state = "a conversation"
         elif body.get("background"):
-            traits.acts = "a background job"
+            traits.changes_state = "a background job"
         elif body.get("prompt"):
-            traits.acts = "a stored prompt, whose tools cannot be seen"
+            traits.changes_state = "a stored prompt, whose tools cannot be seen"
         elif any(item.get("type") == "mcp_approval_response" for item in objs(body.get("input"))):
-            traits.acts = "an approval of a hosted tool's call"
+            traits.changes_state = "an approval of a hosted tool's call"
         return traits
 
     def trim_prompts(self, body: Json) -> None:

@@ -81,4 +81,11 @@ class Joiner:
         self._open.pop(name, None)
         value = b"".join(pieces[n] for n in range(count))
         headers = [pair for pair in record.headers if pair[0] != PIECE]
-        return Made(record.partition, record.offset, record.timestamp, record.key, value, headers)
+        return Made(
+            partition=record.partition,
+            offset=record.offset,
+            timestamp=record.timestamp,
+            key=record.key,
+            value=value,
+            headers=headers,
+        )

@@ -12,10 +12,10 @@ from typing import Annotated, Any, cast
 import msgspec
 from msgspec import Meta, Raw
 
-from . import skimming
-from ..errors import Fault, Refusal
-from .public import MAX_NAME_CHARS
 from ..bodies.transcript import Transcript
+from ..errors import Fault, Refusal
+from . import skimming
+from .public import MAX_NAME_CHARS
 
 # JSON escaping can make text six times as long, and a part must still fit in one record.
 PART_BYTES = 150_000
@@ -135,10 +135,19 @@ _BLANK_HEAD = len(b'{"v":1,"id":"","caller":""')
 def failure(error: Fault, fingerprint: str | None = None) -> WireReply:
     """An unaddressed reply that carries one of Carpool's own errors."""
     status, http_status = error.status, error.http_status
-    return WireReply(1, "", "", status, None, fingerprint, http_status=http_status, error=error)
+    return WireReply(
+        v=1,
+        id="",
+        caller="",
+        status=status,
+        served=None,
+        fingerprint=fingerprint,
+        http_status=http_status,
+        error=error,
+    )
 
 
-def tails(reply: WireReply) -> list[bytes]:
+def encode_unaddressed(reply: WireReply) -> list[bytes]:
     """Encode an unaddressed reply once for all its callers: one record, or parts if it is large."""
     if len(reply.text or reply.body) <= WHOLE_BYTES:
         whole = encode(reply)
@@ -149,7 +158,9 @@ def tails(reply: WireReply) -> list[bytes]:
     at = reply.at
     # One part at a time, so that there is never more than one new copy of the answer.
     for chunk in _chunks(memoryview(reply.body if reply.text is None else reply.content)):
-        part = WireReply(1, "", "", "part", attempt=attempt, at=at, text=str(chunk, "utf-8"))
+        part = WireReply(
+            v=1, id="", caller="", status="part", attempt=attempt, at=at, text=str(chunk, "utf-8")
+        )
         if not at:  # A stream's response headers are made from its first part.
             about = ("served", "route", "fingerprint", "flight", "unshared")
             part = msgspec.structs.replace(part, **{k: getattr(reply, k) for k in about})

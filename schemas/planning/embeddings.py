@@ -11,8 +11,9 @@ import msgspec
 from ..bodies import fingerprint
 from ..dialects.base import Embedding, Vector, descend
 from ..errors import Fault, fault
-from .plan import Plan, Planner
 from ..events.wire import NO_BODY, WireReply, change_options, encode, failure
+from .plan import Plan
+from .planner import Planner
 
 _read_vector = msgspec.json.Decoder(Vector).decode
 _INPUT_ID = re.compile(r"(.*)#(\d+)/(\d+)", re.DOTALL)
@@ -52,7 +53,7 @@ def input_plans(planner: Planner, plan: Plan) -> list[Plan]:
 
 def plan_inputs(planner: Planner, plan: Plan) -> Iterator[Plan]:
     """`input_plans`, one at a time."""
-    options = _packed(plan.terms.raw, plan.shape)
+    options = _packed(plan.resolved.raw, plan.shape)
     return (planner.plan(options, body) for body in split(plan))
 
 
@@ -100,7 +101,7 @@ def summarise(plan: Plan, replies: Sequence[WireReply]) -> WireReply:
     )
 
 
-def straddle(plans: list[Plan], replies: list[WireReply]) -> bool:
+def mixes_settings(plans: list[Plan], replies: list[WireReply]) -> bool:
     """Whether the inputs were embedded under different settings, as when an alias moves."""
     pairs = zip(plans, replies, strict=True)
     return len({plan.fingerprint == reply.fingerprint for plan, reply in pairs}) > 1

@@ -1,39 +1,33 @@
-"""From a request's options and body to its plan: route, fingerprint and sharing.
-
-Duplicates usually have the same bytes, so each distinct request is worked out only once.
-"""
+"""A plan: all that Carpool has worked out about one request."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from functools import lru_cache
+from enum import Enum, auto
 from typing import NamedTuple
 
-import msgspec
-from pydantic import ValidationError
+from ..bodies.fingerprint import digest
+from ..dialects.base import Target
+from ..events.public import Options
+from ..settings.policy import Sharing, Workload
 
-from ..bodies import fingerprint
-from ..dialects import DIALECTS, resolve
-from ..dialects.base import Dialect, Embedding, Generation, Target, Traits
-from ..errors import Refusal, describe
-from ..events.public import MAX_BODY_BYTES, MAX_INPUTS, MAX_NAME_CHARS, Options
-from ..bodies.fingerprint import Json, canonical, digest
-from ..settings.policy import Policy, Sharing, Workload
-from .sharing import decide
-from ..events.skimming import MAX_OPTIONS_BYTES, too_many_options
-from ..events.topics import partition_of
 
-# Answers that are reused for longer than this are kept on disk as well as in memory.
-SHORT_TTL_S = 300
-_MEMO_BYTES = 16 * 2**20
-_PLAN_BYTES = 700
-_TERMS_MEMO_BYTES = 2 * 2**20
-# The field that marks what is left of a Kafka record that was too large to inflate.
-CUT_SHORT = "carpool_cut_short"
-_BYTES_PER_TOKEN = 4
-# Images and audio are long but cheap, so an estimate from size alone must have a ceiling.
-_MAX_ESTIMATE = 100_000
+class Ownership(Enum):
+    """What a request's flight is found by, and so who else may wait for it."""
+
+    SHARED = auto()  # Its fingerprint: every equivalent request of its tenant.
+    OWN = auto()  # Its caller and id: only the very same request, if it is written twice.
+    KEYED = auto()  # Its idempotency key or job name.
+    GATHERED = auto()  # As OWN, but its answer is put together from those of its inputs.
+    SOURCE_EVENT = auto()  # The entity of the webhook delivery that it was rendered from.
+
+
+class Work(Enum):
+    """How a request reaches its provider."""
+
+    WHOLE = auto()  # As one call of its own.
+    ONE_INPUT = auto()  # In a call with other inputs to embed.
+    SPLIT = auto()  # As one request for each of its inputs.
 
 
 class Lane(NamedTuple):
@@ -48,7 +42,7 @@ class Lane(NamedTuple):
 
 
 @dataclass(slots=True, frozen=True)
-class Terms:
+class ResolvedOptions:
     """A request's options, checked and with the tenant's rules applied."""
 
     raw: bytes
@@ -63,254 +57,41 @@ class Terms:
 
 @dataclass(slots=True)
 class Plan:
-    terms: Terms
+    resolved: ResolvedOptions
     body: bytes
     target: Target
     lane: Lane
+    ownership: Ownership = Ownership.OWN
+    work: Work = Work.WHOLE
     fingerprint: str = ""
     partition: int = 0  # Of the fingerprint.
     unshared: str = ""
     ttl_s: float = 0
     kept: bool = False  # Its answer goes to disk.
-    acts: bool = False
+    changes_state: bool = False
     stream: bool = False
     has_contract: bool = False
     stateful: bool = False  # It refers to something that only its own route holds.
     tokens: int = 0  # An estimate.
     shape: str = ""  # How the caller wants its vectors.
     inputs: int = 0
-    batch: bytes = b""  # For one input: what others must equal to go out in the same call.
-    value: bytes = b""  # For one input: its JSON.
+    batch_key: bytes = b""  # For one input: what others must equal to go out in the same call.
+    input_json: bytes = b""  # For one input: its JSON.
 
     @property
     def headers(self) -> dict[str, str]:
-        return {name.lower(): value for name, value in self.terms.options.headers.items()}
+        return {name.lower(): value for name, value in self.resolved.options.headers.items()}
 
     @property
     def is_ticket(self) -> bool:
-        return bool(self.terms.ticket) or self.inputs > 1
+        """Whether a worker answers it from child requests, and not with a call of its own."""
+        return self.ownership not in _CALLED
 
     def key(self, caller: str, request_id: str) -> str:
-        """What owns this request: its ticket, its fingerprint, or its own identity."""
-        if self.terms.ticket:
-            return self.terms.ticket
-        if self.unshared or self.inputs > 1:
-            return digest("own", self.fingerprint, caller, request_id)
-        return self.fingerprint
+        """The key of the flight that this request joins."""
+        if self.ownership is Ownership.SHARED:
+            return self.fingerprint
+        return self.resolved.ticket or digest("own", self.fingerprint, caller, request_id)
 
 
-def matches(model: str, patterns: list[str]) -> bool:
-    return any(fnmatchcase(model, pattern) for pattern in patterns)
-
-
-class Planner:
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
-        self._plans: dict[tuple[bytes, bytes], Plan] = {}
-        self._plans_bytes = self._terms_bytes = 0
-        self.terms = lru_cache(maxsize=1024)(self._terms)
-        self.lane = lru_cache(maxsize=1024)(self._lane)
-        self._rules = lru_cache(maxsize=1024)(self._rules_for)
-        self._contested = {
-            name
-            for name, route in policy.routes.items()
-            if route.shares_account
-            or sum(tenant.may_use(name) for tenant in policy.tenants.values()) > 1
-        }
-
-    def plan(self, options: bytes, body: bytes) -> Plan:
-        """Raises Refusal. The result is shared between callers: never change it."""
-        plan = self._plans.get((options, body))
-        if plan is None:
-            plan = self._plan(self.terms(options), body)
-            size = len(options) + len(body) + len(plan.value) + _PLAN_BYTES
-            if size < _MEMO_BYTES // 8 and not plan.terms.options.source:
-                self._plans_bytes += size
-                if self._plans_bytes > _MEMO_BYTES:
-                    self._plans, self._plans_bytes = {}, size
-                self._plans[options, body] = plan
-        return plan
-
-    def _terms(self, raw: bytes) -> Terms:
-        if len(raw) > MAX_OPTIONS_BYTES:
-            raise too_many_options()
-        self._terms_bytes += len(raw)
-        if self._terms_bytes > _TERMS_MEMO_BYTES:
-            self.terms.cache_clear()
-            self._terms_bytes = len(raw)
-        try:
-            options = Options.model_validate_json(raw)
-        except ValidationError as error:
-            if CUT_SHORT.encode() in raw:
-                why = f"The event is over {MAX_BODY_BYTES >> 20} MiB once it is decompressed"
-                raise Refusal("too_large", why) from None
-            raise Refusal("invalid_request", describe(error)) from None
-        policy = self.policy
-        name = options.tenant or "default"
-        if (tenant := policy.tenants.get(name)) is None:
-            why = f"Unknown tenant {name!r}" if options.tenant else "tenant: Field required"
-            raise Refusal("invalid_request", why)
-        sharing, workload = self._rules(name, options.workload or tenant.workload)
-        timeout_s = options.timeout_s
-        if timeout_s is None:
-            timeout_s = policy.job_timeout_s if options.job or options.source else policy.timeout_s
-        self.check_timeout(timeout_s)
-        priority = min(options.priority, tenant.max_priority)
-        ticket = _ticket(name, options)
-        return Terms(raw, options, name, sharing, workload, priority, timeout_s, ticket)
-
-    def check_timeout(self, timeout_s: float) -> None:
-        if timeout_s > (limit := self.policy.retention_s):
-            why = f"The deadline is beyond the topics' retention of {limit:.0f} s"
-            raise Refusal("invalid_request", why)
-
-    def _rules_for(self, tenant: str, name: str | None) -> tuple[Sharing, Workload]:
-        workloads = self.policy.workloads
-        if name is not None and name not in workloads:
-            why = f"Unknown workload {name!r}. There are: {', '.join(workloads)}"
-            raise Refusal("invalid_request", why)
-        workload = workloads[name] if name else Workload()
-        return workload.over(self.policy.tenants[tenant].over(self.policy.sharing)), workload
-
-    def _lane(self, tenant: str, dialect: str, asked: str, priority: int) -> Lane:
-        model = self.policy.aliases.get(asked, asked)
-        rules = self.policy.tenants[tenant]
-        if not matches(model, rules.models) and not matches(asked, rules.models):
-            raise Refusal("forbidden", f"This tenant may not use the model {asked!r}")
-        for name, route in self.policy.routes.items():
-            if route.dialect == dialect and rules.may_use(name) and matches(model, route.models):
-                return Lane(name, model, tenant, priority)
-        raise Refusal("model_not_found", f"No {dialect} route serves the model {asked!r}")
-
-    def dialect_for(self, tenant: str, model: str) -> Dialect:
-        """For callers that name only a model: the dialect of a route that serves it."""
-        served: list[Dialect] = []
-        refusals: list[Refusal] = []
-        for dialect in DIALECTS.values():
-            try:
-                self.lane(tenant, dialect.name, model, 0)
-                served.append(dialect)
-            except Refusal as refusal:
-                refusals.append(refusal)
-        if not served:
-            raise refusals[0]
-        # Two routes may both take any model. Gemini's models carry its name.
-        pinned = self.policy.aliases.get(model, model)
-        return next((each for each in served if pinned.startswith(each.name)), served[0])
-
-    def _plan(self, terms: Terms, raw: bytes) -> Plan:
-        if len(raw) > MAX_BODY_BYTES:
-            raise Refusal("too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB")
-        options = terms.options
-        target = resolve(options.url)
-        body = fingerprint.parse(raw)
-        model = target.model or body.get("model")
-        if not isinstance(model, str) or not 0 < len(model) <= MAX_NAME_CHARS:
-            raise Refusal("invalid_request", "The body needs a model")
-        lane = self.lane(terms.tenant, target.dialect.name, model, terms.priority)
-        route = self.policy.routes[lane.route]
-        plan = Plan(terms, raw, target, lane)
-
-        if lane.route in self._contested and not route.allow_state:
-            if name := target.endpoint.references(body):
-                why = f"{name} refers to state in an account that tenants share; see allow_state"
-                raise Refusal("forbidden", why)
-        elif len(self.policy.routes) > 1:
-            plan.stateful = bool(target.endpoint.references(body))
-        headers = plan.headers
-        if headers and (extra := set(headers) - {name.lower() for name in route.forward_headers}):
-            raise Refusal("invalid_request", f"headers: {min(extra)} is not in forward_headers")
-
-        sharing = terms.sharing
-        if isinstance(target.endpoint, Embedding):
-            traits = Traits()
-            content = self._embedding(plan, target.endpoint, body)
-            if terms.ticket:  # A ticket keeps its answer as it was rendered.
-                content += plan.shape.encode()
-            if route.embedding_ttl_s is not None:
-                sharing = sharing.model_copy(update={"cache_ttl_s": route.embedding_ttl_s})
-                plan.kept = route.embedding_ttl_s > 0
-        else:
-            assert isinstance(target.endpoint, Generation)
-            pinned = body if model == lane.model else body | {"model": lane.model}
-            traits = target.endpoint.traits(pinned)
-            plan.acts = bool(traits.acts)
-            plan.has_contract = traits.has_schema or "tools" in body or "functions" in body
-            content = self._generation(plan, target.endpoint, body)
-            plan.tokens = min(len(content) // _BYTES_PER_TOKEN, _MAX_ESTIMATE)
-            plan.tokens += traits.max_output_tokens
-
-        plan.ttl_s, plan.unshared = decide(traits, options, sharing, terms.workload)
-        plan.kept |= plan.ttl_s > SHORT_TTL_S or plan.acts or bool(terms.ticket)
-        plan.fingerprint = digest(
-            *(terms.tenant, lane.route, route.identity, target.path, lane.model),
-            *(options.schema_version, options.retrieval_snapshot, options.files, headers),
-            content=content,
-        )
-        plan.partition = partition_of(plan.fingerprint, self.policy.partitions)
-        return plan
-
-    def _generation(self, plan: Plan, endpoint: Generation, body: Json) -> bytes:
-        plan.stream = plan.target.stream or body.get("stream") is True
-        if body.get("stream") is False:
-            del body["stream"]
-        if plan.target.model is None:
-            del body["model"]  # It is hashed beside the body, with its alias pinned.
-        if plan.terms.sharing.whitespace == "exact":
-            # Unmarked, it would equal a trimmed prompt whose provider saw the whitespace.
-            return b"exact" + canonical(self._without_ignored(plan, body))
-        endpoint.trim_prompts(body)
-        return canonical(self._without_ignored(plan, body))
-
-    def _embedding(self, plan: Plan, endpoint: Embedding, body: Json) -> bytes:
-        inputs = endpoint.inputs(body)
-        if not 0 < len(inputs) <= MAX_INPUTS:
-            raise Refusal("invalid_request", f"A request takes 1 to {MAX_INPUTS:,} inputs")
-        plan.inputs = len(inputs)
-        packed = plan.terms.options.packed
-        plan.shape = f"packed:{packed}" if packed else endpoint.shape(body)
-        if len(inputs) > 1:
-            content = canonical(self._without_ignored(plan, body))  # Refuses deep nesting.
-            # Each input becomes a request of its own, with a copy of all but the other inputs.
-            common = len(plan.terms.raw) + len(msgspec.json.encode(inputs[0].options))
-            if len(inputs) * common > MAX_BODY_BYTES:
-                why = "The fields beside the inputs are too large for this many inputs"
-                raise Refusal("too_large", why)
-            return content
-        ((options, value, tokens),) = inputs
-        try:
-            plan.value = msgspec.json.encode(value)
-            # Text and token arrays cannot share a call.
-            plan.batch = msgspec.json.encode(
-                (options, plan.target.path, tokens is None, plan.headers), order="sorted"
-            )
-        except RecursionError:
-            raise Refusal("invalid_request", "The body is nested too deeply") from None
-        plan.tokens = tokens or max(1, min(len(plan.value) // _BYTES_PER_TOKEN, _MAX_ESTIMATE))
-        hashed = msgspec.Raw(plan.value) if tokens or isinstance(value, str) else value
-        return canonical({"input": hashed, "options": self._without_ignored(plan, dict(options))})
-
-    def _without_ignored(self, plan: Plan, body: Json) -> Json:
-        route = self.policy.routes[plan.lane.route]
-        for name in route.ignore_fields:
-            body.pop(name, None)
-        for name, default in route.defaults.items():
-            # Python holds that True == 1, which JSON does not.
-            same_kind = isinstance(body.get(name), bool) == isinstance(default, bool)
-            if name in body and body[name] == default and same_kind:
-                del body[name]
-        return body
-
-
-def _ticket(tenant: str, options: Options) -> str:
-    if source := options.source:
-        owner = ("entity", source.entity) if source.entity else ("delivery", source.identity)
-        return digest("webhook", tenant, source.webhook, *owner)
-    name = options.job or options.idempotency_key
-    return digest("once", tenant, name) if name else ""
-
-
-@lru_cache(maxsize=4)
-def planner_for(policy: bytes) -> Planner:
-    """One planner per published policy, so a gateway and a worker in one process share work."""
-    return Planner(Policy.model_validate_json(policy))
+_CALLED = (Ownership.SHARED, Ownership.OWN)

@@ -9,11 +9,12 @@ import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..bodies import fingerprint
-from ..events import wire
 from ..dialects.base import Generation, Reading
 from ..errors import Refusal, describe
+from ..events import wire
 from ..events.public import Name
-from .plan import Plan, Planner
+from .plan import Plan
+from .planner import Planner
 
 # A CI job should not hang for the ten minutes that a long generation may take.
 TIMEOUT_S = 30
@@ -39,8 +40,8 @@ def read_question(body: bytes) -> Question:
 def plan_question(planner: Planner, question: Question, options: Mapping[str, Any]) -> Plan:
     if options.get("timeout_s") is None:
         options = {**options, "timeout_s": TIMEOUT_S}
-    terms = planner.terms(wire.write_options(options))
-    dialect = planner.dialect_for(terms.tenant, question.model)
+    resolved = planner.resolve_options(wire.write_options(options))
+    dialect = planner.dialect_for(resolved.tenant, question.model)
     url, body = dialect.prompt(question.model, question.prompt, question.temp)
     return planner.plan(
         wire.write_options({**options, "url": url, "rendered": "text"}), wire.encode(body)

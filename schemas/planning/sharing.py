@@ -33,7 +33,7 @@ REASONS = {
 
 def decide(traits: Traits, options: Options, sharing: Sharing, workload: Workload) -> Verdict:
     share = workload.share if options.share == "auto" else options.share
-    if traits.acts:
+    if traits.changes_state:
         return Verdict(unshared="changes-state")
     if share == "never":
         return Verdict(unshared="never")

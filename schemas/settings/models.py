@@ -12,7 +12,16 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from .accounts import account_of
-from .policy import BUILT_IN_WORKLOADS, Policy, RoutePolicy, RouteRules, Section, Sharing, TenantRules, Workload
+from .policy import (
+    BUILT_IN_WORKLOADS,
+    Policy,
+    RoutePolicy,
+    RouteRules,
+    Section,
+    Sharing,
+    TenantRules,
+    Workload,
+)
 
 DAY_S = 86_400
 _BROKER = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w-]+(\.[\w-]+)*\.?)(:[0-6]?\d{1,4})?")

@@ -8,13 +8,12 @@ from typing import Literal
 import msgspec
 
 from ..dialects.base import Embedding, Vector
-from ..planning.embeddings import render_vectors
 from ..errors import Fault
 from ..events.wire import WireReply
+from ..planning.embeddings import render_vectors
 
 STREAM = "text/event-stream"
-# `released` says that a former owner has given up a flight. `mark` is a note of a webhook's.
-Form = Literal["json", "text", "vector", "none", "released", "mark"]
+Form = Literal["json", "text", "vector", "none"]
 
 
 class Answer(msgspec.Struct, omit_defaults=True, gc=False):
@@ -42,7 +41,7 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
     first: int = -1  # The offset of the request that began the flight.
     # Requests with this key before this offset arrived in time to join the flight. If they are
     # read again after a crash, this is their answer, whether or not it may be cached.
-    through: int = 0
+    joinable_before: int = msgspec.field(default=0, name="through")
     pinned: bool = False  # A promise depends on it, so it is never evicted or purged early.
 
     @property
@@ -63,7 +62,11 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
     def reply(self, served: str, shape: str, endpoint: object, sent: int = 0) -> WireReply:
         """An unaddressed reply. `sent` bytes of a stream have gone ahead as parts."""
         reply = WireReply(
-            *(1, "", "", self.error.status if self.error else "ok", served),
+            v=1,
+            id="",
+            caller="",
+            status=self.error.status if self.error else "ok",
+            served=served,
             fingerprint=self.fingerprint,
             flight=self.flight,
             route=self.route or None,
@@ -84,7 +87,7 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
 
 
 def failed(error: Fault) -> Answer:
-    return Answer(1, "none", error.http_status, error=error)
+    return Answer(v=1, form="none", http_status=error.http_status, error=error)
 
 
 def from_reply(reply: WireReply) -> Answer:
@@ -92,12 +95,12 @@ def from_reply(reply: WireReply) -> Answer:
     content = reply.content
     tokens_in, tokens_out = reply.tokens or (0, 0)
     return Answer(
-        1,
-        "text" if reply.text is not None else "json" if content else "none",
-        reply.http_status or 200,
-        content,
-        reply.content_type or "",
-        reply.error,
+        v=1,
+        form="text" if reply.text is not None else "json" if content else "none",
+        http_status=reply.http_status or 200,
+        body=content,
+        content_type=reply.content_type or "",
+        error=reply.error,
         route=reply.route or "",
         attempt=reply.attempt or "",
         tokens_in=tokens_in,

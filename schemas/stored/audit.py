@@ -6,9 +6,9 @@ from typing import Literal
 
 import msgspec
 
-from .answer import Answer
 from ..errors import Fault
 from ..planning.plan import Plan
+from .answer import Answer
 
 # More outcomes than this start a new record, which keeps records small.
 _MAX_OUTCOMES = 2000
@@ -110,7 +110,9 @@ class Trail:
         name = answer.flight, url
         outcomes = self._open.get(name)
         if outcomes is None or len(outcomes) >= _MAX_OUTCOMES:
-            record = self._begin(name, AuditRecord(1, "hits", now, answer.tenant, []))
+            record = self._begin(
+                name, AuditRecord(v=1, kind="hits", at=now, tenant=answer.tenant, requests=[])
+            )
             record.fingerprint, record.flight, record.url = answer.fingerprint, answer.flight, url
             record.describe(answer)
             outcomes = record.requests
@@ -128,17 +130,26 @@ class Trail:
         name = tenant, why, plan and plan.fingerprint, flight
         outcomes = self._open.get(name)
         if outcomes is None or len(outcomes) >= _MAX_OUTCOMES:
-            record = self._begin(name, AuditRecord(1, "unanswered", now, tenant, []))
+            record = self._begin(
+                name, AuditRecord(v=1, kind="unanswered", at=now, tenant=tenant, requests=[])
+            )
             record.flight, record.error, record.http_status = flight, why, why.http_status
             if plan:
-                record.fingerprint, record.url = plan.fingerprint, plan.terms.options.url
+                record.fingerprint, record.url = plan.fingerprint, plan.resolved.options.url
                 record.route, record.model = plan.lane.route, plan.lane.model
             outcomes = record.requests
         outcomes.append(outcome)
 
     def pending(self, tenant: str, outcome: Outcome, now: float) -> None:
         """A poll found its job unfinished."""
-        record = AuditRecord(1, "unanswered", now, tenant, [outcome], self.partition)
+        record = AuditRecord(
+            v=1,
+            kind="unanswered",
+            at=now,
+            tenant=tenant,
+            requests=[outcome],
+            partition=self.partition,
+        )
         record.http_status = 202
         self.records.append(record)
 

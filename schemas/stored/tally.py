@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from .audit import SERVED, Attempt, AuditRecord, Outcome
-from ..planning.embeddings import read_input_id
 from ..events.wire import TICKET
+from ..planning.embeddings import read_input_id
+from .audit import SERVED, Attempt, AuditRecord, Outcome
 
 FILE_CALLER = "file-"  # Begins the names of `carpool embed` and `carpool batch`.
 _SHARED = SERVED[1:]

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from ...schemas.stored.audit import AuditRecord
-from ...schemas.planning.plan import Planner
 from ...schemas.events.records import Headers
-from ...schemas.settings.models import Settings
 from ...schemas.events.topics import Topics
+from ...schemas.planning.planner import Planner
+from ...schemas.settings.models import Settings
+from ...schemas.stored.audit import AuditRecord
 from .state.answers import Answers
 from .state.lanes import Memory
 
@@ -70,7 +70,7 @@ class Callback(NamedTuple):
 
 
 @dataclass(slots=True)
-class World:
+class WorkerContext:
     """What the partitions of one worker have in common."""
 
     settings: Settings

@@ -9,28 +9,28 @@ from functools import partial
 
 import msgspec
 
-from ...schemas.events import landmarks, wire
-from ...schemas.stored.answer import Answer
-from ...schemas.stored.audit import DeadLetter, Outcome
-from ...schemas.stored.cache import Cached
 from ...schemas.errors import Fault, Refusal, fault
+from ...schemas.events import landmarks, wire
 from ...schemas.events.landmarks import Landmark
-from ...schemas.planning.plan import Lane, Plan
 from ...schemas.events.records import CHILD_REPLY, FORWARDED, Record, header, piece_of
 from ...schemas.events.topics import partition_of
 from ...schemas.events.wire import TICKET
-from .webhooks import deliveries
+from ...schemas.planning.plan import Lane, Plan
+from ...schemas.stored.answer import Answer
+from ...schemas.stored.audit import DeadLetter, Outcome
+from ...schemas.stored.cache import Cached
+from .context import WorkerContext
 from .flights import table as flights
+from .flights.children import PROBE, Tickets
+from .flights.flight import Waiter
 from .state.answers import IndexLost
 from .state.auditor import Auditor
 from .state.bookmark import Bookmark, Commit
-from .flights.flight import Waiter
 from .state.journal import Journal
 from .state.lanes import COLD, LARGE, Backlog
 from .state.publisher import Post
-from .flights.children import PROBE, Tickets
 from .state.timers import Timers
-from .context import World
+from .webhooks import deliveries
 
 _TICKET_CALLER = re.compile(rf"{TICKET}([0-9]{{1,6}}):([0-9a-f]{{64}})")
 _MAX_QUOTED_BYTES = 100_000
@@ -40,7 +40,7 @@ LOST = fault("lost", "Kafka lost this request before it was answered. Send it ag
 
 
 class Partition:
-    def __init__(self, world: World, number: int, commit: Commit) -> None:
+    def __init__(self, world: WorkerContext, number: int, commit: Commit) -> None:
         bookmark = Bookmark.of(commit)
         self.world, self.number = world, number
         self.position = commit.offset  # The next offset to read.
@@ -140,17 +140,25 @@ class Partition:
             )
             if caller.startswith(TICKET) and not (routed and self._is_ticket(caller)):
                 raise Refusal("invalid_request", f"caller: may not begin with {TICKET}")
-            terms, sent_at = self._planner.terms(options), record.timestamp / 1000
+            resolved, sent_at = self._planner.resolve_options(options), record.timestamp / 1000
             if deadline is None:
                 # A producer's clock that runs ahead must not stretch the deadline.
-                deadline = (sent_at if 0 < sent_at < now else now) + terms.timeout_s
+                deadline = (sent_at if 0 < sent_at < now else now) + resolved.timeout_s
             else:
                 self._planner.check_timeout(deadline - now)
-                if terms.options.timeout_s is not None:
-                    deadline = min(deadline, sent_at + terms.timeout_s)
-            waiter = Waiter(record.offset, caller, request_id, deadline, terms, "", trace)
+                if resolved.options.timeout_s is not None:
+                    deadline = min(deadline, sent_at + resolved.timeout_s)
+            waiter = Waiter(
+                offset=record.offset,
+                caller=caller,
+                id=request_id,
+                deadline=deadline,
+                resolved=resolved,
+                shape="",
+                trace=trace,
+            )
             waiter.sent_at = sent_at
-            if terms.options.kind != "request":
+            if resolved.options.kind != "request":
                 return waiter, None
             plan = self._planner.plan(options, body)
         except Refusal:
@@ -177,7 +185,7 @@ class Partition:
             self.post.forward(home, key, record.value or b"", record.timestamp)
         elif plan.kept and not self.warm:
             self.backlog.park(COLD, record.offset)
-        elif waiter.terms.options.source:
+        elif waiter.resolved.options.source:
             self.deliveries.arrive(plan, waiter, record, now, came_from, held)
         else:
             self._on_request(key, plan, waiter, record, now, came_from)
@@ -193,8 +201,8 @@ class Partition:
     ) -> None:
         own = self.flights
         if waiter.deadline <= now:
-            if plan.terms.options.job:
-                self.tickets.end_unless_known(key, plan.terms.tenant, flights.EXPIRED, now)
+            if plan.resolved.options.job:
+                self.tickets.end_unless_known(key, plan.resolved.tenant, flights.EXPIRED, now)
             own.refuse(plan, waiter, flights.EXPIRED, now)
         elif own.early_cancels and own.early_cancels.pop(waiter.identity, -1) >= record.timestamp:
             own.refuse(plan, waiter, flights.CANCELLED, now)
@@ -212,8 +220,8 @@ class Partition:
         elif lane in self.backlog.lanes and came_from != lane:
             self.backlog.park(lane, probe.offset)
         else:
-            tails = wire.tails(wire.failure(LOST))
-            self.post.reply(probe.terms.tenant, probe.caller, probe.id, tails)
+            tails = wire.encode_unaddressed(wire.failure(LOST))
+            self.post.reply(probe.resolved.tenant, probe.caller, probe.id, tails)
 
     def admits(self, lane: Lane, record: Record, came_from: Lane | None) -> bool:
         if lane == came_from or self.backlog.admits(lane):
@@ -222,16 +230,16 @@ class Partition:
         return False
 
     def _on_command(self, asker: Waiter, record: Record, routed: bool, now: float) -> None:
-        terms, value = asker.terms, record.value or b""
-        if terms.options.job:
-            home = partition_of(terms.ticket, self._partitions)
+        resolved, value = asker.resolved, record.value or b""
+        if resolved.options.job:
+            home = partition_of(resolved.ticket, self._partitions)
             if home != self.number and not routed:
-                self.post.forward(home, terms.ticket, value, record.timestamp)
+                self.post.forward(home, resolved.ticket, value, record.timestamp)
             elif self.warm:
                 self.tickets.ask(asker, now)
             else:
                 self.backlog.park(COLD, record.offset)
-        elif terms.options.kind == "poll":
+        elif resolved.options.kind == "poll":
             raise Refusal("invalid_request", "job: a poll needs one")
         else:
             self.flights.cancel(asker.identity, record.timestamp, now)
@@ -260,7 +268,7 @@ class Partition:
         tenant = (header(record, CHILD_REPLY) or b"").decode(errors="replace")
         key = reply.caller.rpartition(":")[2]
         if flight := self.flights.by_key.get(key):
-            if flight.plan.terms.tenant == tenant:
+            if flight.plan.resolved.tenant == tenant:
                 self.tickets.on_reply(flight, reply, record, now)
         elif entity := self.deliveries.entities.get(key):
             self.deliveries.on_reply(entity, tenant, reply, record, now)
@@ -271,11 +279,19 @@ class Partition:
         value = record.value or b""
         tenant, caller, request_id = wire.sender_of(value)
         if caller and (not caller.startswith(TICKET) or self._is_ticket(caller)):
-            self.post.reply(tenant, caller, request_id, wire.tails(wire.failure(why)))
-        outcome = Outcome(caller, request_id, "error", record.offset)
+            self.post.reply(tenant, caller, request_id, wire.encode_unaddressed(wire.failure(why)))
+        outcome = Outcome(caller=caller, id=request_id, result="error", offset=record.offset)
         self.audit.unanswered(tenant, outcome, why, now)
         event = value[:_MAX_QUOTED_BYTES].decode(errors="replace")
-        letter = DeadLetter(1, "malformed", now, why, tenant, event, offset=record.offset)
+        letter = DeadLetter(
+            v=1,
+            kind="malformed",
+            at=now,
+            reason=why,
+            tenant=tenant,
+            event=event,
+            offset=record.offset,
+        )
         self.post.dead_letter(letter)
 
     # Records that raise
@@ -324,12 +340,12 @@ class Partition:
 
     def _end_failed_job(self, record: Record, now: float) -> None:
         try:
-            terms = self._planner.terms(wire.read_event(record.value or b"")[2])
+            resolved = self._planner.resolve_options(wire.read_event(record.value or b"")[2])
         except Refusal:
             return
-        home = partition_of(terms.ticket, self._partitions)
-        if terms.options.job and terms.options.kind == "request" and home == self.number:
-            end = partial(self.tickets.end_unless_known, terms.ticket, terms.tenant, FAILED)
+        home = partition_of(resolved.ticket, self._partitions)
+        if resolved.options.job and resolved.options.kind == "request" and home == self.number:
+            end = partial(self.tickets.end_unless_known, resolved.ticket, resolved.tenant, FAILED)
             self.when_warm(record.offset, end, now)
 
     # Logs that lose their ends

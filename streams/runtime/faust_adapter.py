@@ -19,13 +19,13 @@ from aiokafka.errors import GroupAuthorizationFailedError, KafkaError
 from faust.tables import manager, recovery
 from faust.transport.drivers import aiokafka as faust_driver
 
+from ...schemas.settings.environment import SetupError
 from ...transport.connection import Connection, despite_outages, topic_partition
 from ...transport.outbox import Outbox
 from ...transport.reader import Reader
 from ...transport.tasks import end
-from ...schemas.settings.environment import SetupError
-from ..core.state.bookmark import Commit
 from ...transport.topic_setup import FIXED_COUNT
+from ..core.state.bookmark import Commit
 
 log = structlog.get_logger()
 

@@ -12,12 +12,12 @@ from zlib import crc32
 
 from filelock import FileLock, Timeout
 
+from ...schemas.events.landmarks import Landmark
+from ...schemas.settings.environment import SetupError
 from ...schemas.stored.answer import Answer, read_answer
 from ...schemas.stored.cache import MIN_STAY_S
 from ...schemas.stored.control import Purge
 from ...transport.disk import full_disk
-from ...schemas.settings.environment import SetupError
-from ...schemas.events.landmarks import Landmark
 from ..core.state.answers import IndexLost
 
 # An index in any other format is rebuilt from the topic.

@@ -14,10 +14,10 @@ from ...transport.connection import Connection
 from ...transport.outbox import Outbox
 from ...transport.reader import Positions, Reader
 from ...transport.tasks import end
-from ..core.state.lanes import COLD, LARGE
+from ..core.context import WorkerContext
 from ..core.partition import Partition
 from ..core.recovery.takeover import check_requests
-from ..core.context import World
+from ..core.state.lanes import COLD, LARGE
 
 log = structlog.get_logger()
 
@@ -35,7 +35,7 @@ class Intake:
 
     def __init__(
         self,
-        world: World,
+        world: WorkerContext,
         connection: Connection,
         outbox: Outbox,
         partitions: Mapping[int, Partition],

@@ -12,9 +12,9 @@ import structlog
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from ...schemas.stored.audit import Attempt, AuditRecord
 from ...schemas.metrics import NO_ROUTE, Histogram, Reading, Requests, each, families
 from ...schemas.planning.sharing import REASONS
+from ...schemas.stored.audit import Attempt, AuditRecord
 from ...schemas.stored.tally import Duplicates
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from ...schemas.errors import Fault
 from ...schemas.stored.answer import Answer
 from ...schemas.stored.audit import Attempt
-from ...schemas.errors import Fault
 from ..core.flights.flight import Flight
 
 

@@ -17,36 +17,36 @@ import msgspec
 import structlog
 from aiokafka.errors import KafkaError
 
+from ...dispatch.callbacks import Receiver
+from ...dispatch.dispatcher import Dispatcher
+from ...dispatch.provider.memory import AnswerMemory
+from ...schemas.planning.planner import planner_for
+from ...schemas.settings.environment import SetupError
+from ...schemas.settings.models import Settings
+from ...schemas.stored.audit import AuditRecord
+from ...schemas.stored.cache import Cache
+from ...schemas.stored.control import Message, Published, Purge, Report, policy_digest
+from ...transport import topic_setup
 from ...transport.connection import Connection, Unreachable, despite_outages
 from ...transport.control import Control, publish
 from ...transport.durable import DurableWrites
 from ...transport.outbox import Outbox
 from ...transport.tasks import end
-from ...dispatch.callbacks import Receiver
-from ...dispatch.dispatcher import Dispatcher
-from ...dispatch.provider.memory import AnswerMemory
-from ...schemas.stored.audit import AuditRecord
-from ...schemas.stored.cache import Cache
-from ...schemas.stored.control import Message, Published, Purge, Report, policy_digest
-from ...schemas.settings.environment import SetupError
-from ...schemas.planning.plan import planner_for
-from ...schemas.settings.models import Settings
-from ...transport import topic_setup
-from .allocator import return_large_blocks
-from ..core.state.answers import Answers
-from ..core.recovery.checkpoint import checkpoint
-from .faust_adapter import REBALANCE_S, Group
+from ..core.context import Callback, WorkerContext
 from ..core.flights.flight import Flight
+from ..core.partition import Partition
+from ..core.recovery.checkpoint import checkpoint
+from ..core.recovery.kept import Kept, in_steps
+from ..core.recovery.takeover import Takeover, load
+from ..core.state.answers import Answers
+from ..core.state.lanes import Memory
+from .allocator import return_large_blocks
+from .faust_adapter import REBALANCE_S, Group
 from .heartbeat import Heartbeat
 from .index import SqliteIndex
 from .intake import Intake
-from ..core.recovery.kept import Kept, in_steps
-from ..core.state.lanes import Memory
 from .metrics import Metrics
-from ..core.partition import Partition
 from .relay import Relay
-from ..core.recovery.takeover import Takeover, load
-from ..core.context import Callback, World
 
 log = structlog.get_logger()
 
@@ -93,12 +93,16 @@ class Worker:
         # A sixth is for the cache, a third for answers on their way, and half for lanes.
         self._memory = max(memory_mb - _PROGRAM_MB, min(memory_mb, _PROGRAM_MB)) << 20
         self.dispatcher = Dispatcher[Flight](
-            *(settings, Relay(self.metrics.attempt, self._checkpoint), self._control.cluster),
-            *(self.name, self._publish, self._heartbeat.hurry),
+            settings=settings,
+            owner=Relay(self.metrics.attempt, self._checkpoint),
+            cluster=self._control.cluster,
+            worker=self.name,
+            publish=self._publish,
+            on_news=self._heartbeat.hurry,
             memory=AnswerMemory(self._memory // 4, unwritten=self._outbox),
         )
         self._receivers = {
-            name: Receiver(name, hook.callback_url, hook, self.dispatcher.http)
+            name: Receiver(name=name, url=hook.callback_url, hook=hook, http=self.dispatcher.http)
             for name, hook in settings.webhooks.items()
             if hook.callback_url
         }
@@ -117,11 +121,15 @@ class Worker:
         await (durable := DurableWrites(connection, self._outbox)).start()
         source = f"{layout.cluster_id} {connection.topics.kept}"
         folder, store_bytes = self._data_dir / "index", settings.worker.store_mb << 20
-        self._index = SqliteIndex(folder, source, store_bytes, self._on_index_lost)
+        self._index = SqliteIndex(
+            folder=folder, source=source, max_bytes=store_bytes, on_lost=self._on_index_lost
+        )
         closing.callback(self._index.close)
         return_large_blocks()
-        self.world = World(
-            *(settings, connection.topics, planner_for(self._policy)),
+        self.world = WorkerContext(
+            settings=settings,
+            topics=connection.topics,
+            planner=planner_for(self._policy),
             answers=Answers(Cache(self._memory // 6), self._index),
             memory=Memory(self._memory // 2),
             ids=(f"{self.name}-{number}" for number in count(1)),
@@ -136,13 +144,24 @@ class Worker:
             on_failure=self._on_partition_failed,
         )
         load_kept = partial(load, self.world, self._control.cluster, kept=True)
-        self._kept = Kept(connection, self._outbox, self._index, self.partitions, load_kept)
+        self._kept = Kept(
+            connection=connection,
+            outbox=self._outbox,
+            index=self._index,
+            partitions=self.partitions,
+            load=load_kept,
+        )
         for purge in self._control.cluster.purges.values():
             self._index.purge(purge)
         self._control.listeners.append(self._hear)
         self._heartbeat.beat(self.dispatcher)  # First, or another worker would restore its own.
         self._publish_policy()
-        self._group = Group(connection, self._row_outbox, self._data_dir / "faust", self)
+        self._group = Group(
+            connection=connection,
+            outbox=self._row_outbox,
+            folder=self._data_dir / "faust",
+            member=self,
+        )
         closing.push_async_callback(self._cancel_tasks)
         closing.push_async_callback(self.dispatcher.close)
         closing.push_async_callback(self._drain)
@@ -220,10 +239,10 @@ class Worker:
             await self._take_over()
             log.info("serving", worker=self.name, partitions=sorted(self.partitions))
             self.intake = Intake(
-                self.world,
-                self._connection,
-                self._outbox,
-                self.partitions,
+                world=self.world,
+                connection=self._connection,
+                outbox=self._outbox,
+                partitions=self.partitions,
                 max_large_bytes=max(self._memory // 6, _MIN_OUTBOX_BYTES),
                 on_disturbance=self._disturbed.set,
             )

@@ -8,10 +8,10 @@ from itertools import count
 import msgspec
 import orjson
 
+from carpool.schemas.events.topics import partition_of
 from carpool.transport.outbox import Outbox
 from carpool.transport.reader import Reader
 from carpool.transport.tasks import end
-from carpool.schemas.events.topics import partition_of
 from tests.chaos.stage import TENANTS
 from tests.rigs.cluster import CHAT, chat, said
 

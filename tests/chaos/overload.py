@@ -8,8 +8,8 @@ from random import Random
 
 import psutil
 
-from carpool.transport.tasks import end
 from carpool.transport.broker import Broker
+from carpool.transport.tasks import end
 from tests.chaos.checker import Checker, Verdict
 from tests.chaos.command import main
 from tests.chaos.flood import Flood

@@ -5,7 +5,14 @@ import asyncio
 import orjson
 from aiohttp import web
 
-from carpool.workflows.simulator import Simulator, answer_body, drop_connection, error_for, send_frames, stream_frames
+from carpool.workflows.simulator import (
+    Simulator,
+    answer_body,
+    drop_connection,
+    error_for,
+    send_frames,
+    stream_frames,
+)
 from tests.chaos.checker import signed
 
 MOODS = ("hangs", "drips", "resets", "garbles", "fails")

@@ -8,9 +8,9 @@ from random import Random
 from statistics import mean
 from typing import NamedTuple
 
-from carpool.transport.tasks import end
 from carpool.schemas.settings.models import DAY_S
 from carpool.transport.broker import Broker
+from carpool.transport.tasks import end
 from tests.chaos.checker import Checker, Verdict
 from tests.chaos.command import main
 from tests.chaos.flood import Flood

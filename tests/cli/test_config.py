@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from carpool.workflows.running.config import check_not_itself, load_settings, validated
 from carpool.gateway.access import Access
 from carpool.schemas.settings.environment import SetupError
+from carpool.workflows.running.config import check_not_itself, load_settings, validated
 from tests.rigs.commands import home as home
 from tests.rigs.commands import invoke
 

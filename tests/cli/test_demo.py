@@ -3,9 +3,9 @@ import json
 import aiohttp
 import pytest
 
+from tests.rigs.cluster import eventually
 from tests.rigs.commands import free_port, invoke, run, running
 from tests.rigs.commands import home as home
-from tests.rigs.cluster import eventually
 
 pytestmark = pytest.mark.usefixtures("home")
 

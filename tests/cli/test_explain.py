@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.rigs.cluster import CHAT, chat
 from tests.rigs.commands import home as home
 from tests.rigs.commands import invoke
-from tests.rigs.cluster import CHAT, chat
 from tests.schemas.planning import with_schema
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -39,9 +39,12 @@ async def test_the_fingerprint_is_the_one_that_a_worker_gives(carpool):
 def test_it_names_the_workloads_that_would_share_a_request(home):
     (home / "carpool.toml").write_text('[workloads.triage]\nshare = "always"')
     extraction = chat("A", temperature=1, response_format=with_schema("a"))
-    acts = {"url": "/v1/responses", "body": {"model": "m", "input": "A", "background": True}}
+    changes_state = {
+        "url": "/v1/responses",
+        "body": {"model": "m", "input": "A", "background": True},
+    }
 
-    first, second = explain(extraction, acts)["requests"]
+    first, second = explain(extraction, changes_state)["requests"]
     (opted_in,) = explain(extraction, flags=("--workload", "extraction"))["requests"]
 
     assert (first["shared"], first["workloads"]) == (False, ["extraction", "ci", "triage"])

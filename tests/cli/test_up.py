@@ -7,13 +7,13 @@ import aiohttp
 import pytest
 from aiokafka.errors import KafkaError
 
-from carpool.workflows.running import parts
-from carpool.workflows.simulator import answer_for
 from carpool.schemas.settings.environment import SetupError
 from carpool.schemas.settings.models import Settings
+from carpool.workflows.running import parts
+from carpool.workflows.simulator import answer_for
+from tests.rigs.cluster import CHAT, chat, said
 from tests.rigs.commands import free_port, run, running
 from tests.rigs.commands import home as home
-from tests.rigs.cluster import CHAT, chat, said
 
 pytestmark = pytest.mark.usefixtures("home")
 ROUTE = '[routes.main]\nbase_url = "http://127.0.0.1:{port}/v1"\n'

@@ -11,11 +11,27 @@ import pytest
 import pytest_asyncio
 from aiohttp import web
 
-from carpool.workflows.simulator import Simulator, answer_body, answer_for, error_for, floats_for, stream_frames
-from carpool.client import AsyncClient, Cancelled, Client, Expired, InvalidRequest, ProviderError, Shed, Unavailable
-from tests.rigs.cluster import CHAT, Cluster, chat, eventually, said
+from carpool.client import (
+    AsyncClient,
+    Cancelled,
+    Client,
+    Expired,
+    InvalidRequest,
+    ProviderError,
+    Shed,
+    Unavailable,
+)
+from carpool.workflows.simulator import (
+    Simulator,
+    answer_body,
+    answer_for,
+    error_for,
+    floats_for,
+    stream_frames,
+)
 from tests.gateway.conftest import ACME
 from tests.gateway.helpers import FLASH, answer_with, code_in, hold, hold_after, output_of, waiters
+from tests.rigs.cluster import CHAT, Cluster, chat, eventually, said
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -7,10 +7,10 @@ import pytest
 from aiohttp import web
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 
-from carpool.workflows.simulator import answer_body, answer_for, floats_for, stream_frames
 from carpool.schemas.events.public import Reply
-from tests.rigs.cluster import CHAT, chat, eventually, said
+from carpool.workflows.simulator import answer_body, answer_for, floats_for, stream_frames
 from tests.gateway.helpers import answer_with, code_in, hold, hold_after, waiters
+from tests.rigs.cluster import CHAT, chat, eventually, said
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -15,11 +15,14 @@ LONG = 2 * wire.WHOLE_BYTES
 def arrivals(letter, attempt="a"):
     body = Raw(json.dumps("x" * LONG + letter).encode())
     reply = wire.WireReply(v=1, id="", caller="", status="ok", attempt=attempt, body=body)
-    return [Arrival(wire.read_reply(wire.address("", "", tail))) for tail in wire.tails(reply)]
+    return [
+        Arrival(wire.read_reply(wire.address("", "", tail)))
+        for tail in wire.encode_unaddressed(reply)
+    ]
 
 
 def receive(spools, letter):
-    exchange = Exchange(1, spools)
+    exchange = Exchange(count=1, spools=spools)
     for arrival in arrivals(letter):
         exchange.add(0, arrival)
     return exchange.failure or exchange.replies[0]

@@ -22,9 +22,9 @@ import msgspec
 from carpool.dispatch.call import Call
 from carpool.dispatch.dispatcher import Dispatcher
 from carpool.schemas.events import wire
-from carpool.schemas.stored.control import Cluster, Report, read_message
-from carpool.schemas.planning.plan import Planner
+from carpool.schemas.planning.planner import Planner
 from carpool.schemas.settings.models import Settings
+from carpool.schemas.stored.control import Cluster, Report, read_message
 from carpool.streams.runtime.heartbeat import Heartbeat
 
 NOON = datetime(2030, 3, 15, 12, tzinfo=UTC).timestamp()
@@ -257,7 +257,7 @@ class Rig:
         patient = options.pop("wait_for_route", True)
         body = json.dumps({"model": "m"} | asked | dict(body)).encode()
         plan = self.planner.plan(wire.write_options({"url": url} | options), body)
-        request = Request(name, plan, plan.terms.priority, patient=patient)
+        request = Request(name, plan, plan.resolved.priority, patient=patient)
         request.soonest = self.clock() + timeout_s
         self.workers[worker % len(self.workers)].dispatcher.submit(request)
         return request

@@ -8,7 +8,14 @@ import pytest
 import pytest_asyncio
 from aiohttp import web
 
-from carpool.workflows.simulator import Simulator, answer_body, answer_for, error_for, gemini_error, openai_error
+from carpool.workflows.simulator import (
+    Simulator,
+    answer_body,
+    answer_for,
+    error_for,
+    gemini_error,
+    openai_error,
+)
 from tests.rigs.cluster import CHAT, Cluster, chat, eventually, said
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

@@ -8,8 +8,8 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from carpool.workflows.simulator import drop_connection, openai_error, send_frames, stream_frames
-from tests.rigs.cluster import CHAT, chat, eventually
 from tests.dispatch.rig import most_within
+from tests.rigs.cluster import CHAT, chat, eventually
 
 DOLLAR_A_CALL = {"*": {"call": 1}}
 

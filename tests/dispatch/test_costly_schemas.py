@@ -5,8 +5,8 @@ import asyncio
 import psutil
 from aiohttp import web
 
-from tests.rigs.cluster import CHAT, chat, eventually
 from tests.dispatch.rig import completion
+from tests.rigs.cluster import CHAT, chat, eventually
 
 
 def doubling(levels):

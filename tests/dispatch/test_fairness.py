@@ -7,14 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from carpool.dispatch.batching.batches import Room
+from carpool.dispatch.batching.batches import BatchLimits
 from carpool.dispatch.call import Call
 from carpool.dispatch.limits.queue import FairQueue, withdraw
 from tests.dispatch.limiters import bucket, script
 from tests.dispatch.rig import Provider, Reply, Rig, codes, error, now, simulated
 
 TENANTS = {"bulk": {}, "chat": {}}
-ROOM = Room(10, 1000, 1000)
+ROOM = BatchLimits(10, 1000, 1000)
 
 
 def call_of(tenant, priority=5):

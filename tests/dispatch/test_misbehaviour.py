@@ -10,8 +10,15 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from yarl import URL
 
-from carpool.workflows.simulator import Simulator, answer_body, answer_for, drop_connection, send_frames, stream_frames
 from carpool.dispatch.provider.http import Http, NotSent, proxy_for
+from carpool.workflows.simulator import (
+    Simulator,
+    answer_body,
+    answer_for,
+    drop_connection,
+    send_frames,
+    stream_frames,
+)
 from tests.rigs.cluster import CHAT, Cluster, chat, eventually, said
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

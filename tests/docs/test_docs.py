@@ -9,9 +9,9 @@ from textwrap import dedent
 import pytest
 import typer
 
-from carpool.workflows.running.config import tables, validated
 from carpool.cli.main import app
 from carpool.schemas.settings.policy import Sharing
+from carpool.workflows.running.config import tables, validated
 from docs.generate import pages
 
 ROOT = Path(__file__).parents[2]

@@ -8,10 +8,10 @@ from pathlib import Path
 import openai
 from google import genai
 
-from carpool.workflows.simulator import send_frames, stream_frames
 from carpool.streams.core.state.publisher import TICKET
-from tests.rigs.cluster import eventually
+from carpool.workflows.simulator import send_frames, stream_frames
 from tests.gateway.conftest import ACME, KEYS
+from tests.rigs.cluster import eventually
 
 ROOT = Path(__file__).parents[2]
 FLASH = "gemini-2.5-flash"

@@ -14,11 +14,11 @@ import pytest
 import pytest_asyncio
 from aiohttp import web
 
-from carpool.workflows.simulator import Simulator, answer_body, answer_for
 from carpool.gateway.calls import Calls
 from carpool.schemas.events.public import MAX_BODY_BYTES
-from tests.rigs.cluster import CHAT, Cluster, chat, eventually, said
+from carpool.workflows.simulator import Simulator, answer_body, answer_for
 from tests.gateway.helpers import answer_with, finished, hold, openai_sdk, waiters
+from tests.rigs.cluster import CHAT, Cluster, chat, eventually, said
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

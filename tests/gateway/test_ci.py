@@ -12,11 +12,11 @@ import pytest
 import yaml
 from aiohttp import web
 
-from carpool.workflows.simulator import answer_body, answer_for, error_for
 from carpool.schemas.events.public import MAX_BODY_BYTES
-from tests.rigs.cluster import CARPOOL
+from carpool.workflows.simulator import answer_body, answer_for, error_for
 from tests.gateway.conftest import ACME, KEYS
 from tests.gateway.helpers import FLASH, ROOT, answer_with, code_in, hold, output_of
+from tests.rigs.cluster import CARPOOL
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -2,8 +2,8 @@
 
 from aiohttp import web
 
-from tests.rigs.cluster import CHAT, chat
 from tests.gateway.helpers import answer_with
+from tests.rigs.cluster import CHAT, chat
 
 
 async def test_exact_whitespace_gets_its_own_call(carpool, provider):

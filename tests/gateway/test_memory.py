@@ -13,8 +13,8 @@ import pytest
 from aiohttp import web
 
 from carpool.workflows.simulator import answer_body, stream_frames
-from tests.rigs.cluster import CHAT, chat, eventually
 from tests.gateway.helpers import answer_with, stream_with
+from tests.rigs.cluster import CHAT, chat, eventually
 from tests.rigs.memory import linux_only, peak_mb
 from tests.rigs.webhooks import SECRET, hook
 

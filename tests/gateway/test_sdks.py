@@ -15,10 +15,24 @@ from pydantic_ai import Agent
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from carpool.workflows.simulator import answer_body, answer_for, error_for, floats_for, stream_frames
-from tests.rigs.cluster import CHAT, chat, eventually
+from carpool.workflows.simulator import (
+    answer_body,
+    answer_for,
+    error_for,
+    floats_for,
+    stream_frames,
+)
 from tests.gateway.conftest import ACME, KEYS
-from tests.gateway.helpers import FLASH, answer_with, closed_with, gemini_sdk, openai_sdk, stream_with, text_of
+from tests.gateway.helpers import (
+    FLASH,
+    answer_with,
+    closed_with,
+    gemini_sdk,
+    openai_sdk,
+    stream_with,
+    text_of,
+)
+from tests.rigs.cluster import CHAT, chat, eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

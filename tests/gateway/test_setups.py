@@ -6,16 +6,16 @@ import ssl
 import openai
 import pytest
 
-from carpool.workflows.running.parts import serving
-from carpool.workflows.simulator import answer_for
 from carpool.client import caller
 from carpool.gateway import calls
 from carpool.schemas.settings.environment import SetupError
 from carpool.schemas.settings.models import Settings
-from tests.rigs.cluster import CHAT, chat, eventually, said
-from tests.transport.clusters.secured import certificate
+from carpool.workflows.running.parts import serving
+from carpool.workflows.simulator import answer_for
 from tests.gateway.conftest import ACME, KEYS
 from tests.gateway.helpers import finished, hold, hold_after, openai_sdk, text_of
+from tests.rigs.cluster import CHAT, chat, eventually, said
+from tests.transport.clusters.secured import certificate
 
 
 @pytest.fixture

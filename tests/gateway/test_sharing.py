@@ -7,9 +7,9 @@ import openai
 import pytest
 
 from carpool.workflows.simulator import answer_for
-from tests.rigs.cluster import CHAT, chat, eventually, said
 from tests.gateway.conftest import ACME, BOLT
 from tests.gateway.helpers import FLASH, gemini_sdk, hold, openai_sdk, waiters
+from tests.rigs.cluster import CHAT, chat, eventually, said
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

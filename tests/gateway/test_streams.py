@@ -9,10 +9,24 @@ import pytest
 from google import genai
 from google.genai.errors import APIError as GeminiError
 
-from carpool.workflows.simulator import answer_for, drop_connection, error_for, send_frames, stream_frames
-from tests.rigs.cluster import CHAT, chat, eventually
+from carpool.workflows.simulator import (
+    answer_for,
+    drop_connection,
+    error_for,
+    send_frames,
+    stream_frames,
+)
 from tests.gateway.conftest import ACME, KEYS
-from tests.gateway.helpers import FLASH, gemini_sdk, hold_after, openai_sdk, stream_with, text_of, waiters
+from tests.gateway.helpers import (
+    FLASH,
+    gemini_sdk,
+    hold_after,
+    openai_sdk,
+    stream_with,
+    text_of,
+    waiters,
+)
+from tests.rigs.cluster import CHAT, chat, eventually
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

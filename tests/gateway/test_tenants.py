@@ -5,9 +5,9 @@ import pytest
 from google.genai.errors import APIError as GeminiError
 
 from carpool.workflows.simulator import error_for
-from tests.rigs.cluster import CHAT, chat
 from tests.gateway.conftest import ACME, BOLT, KEYS
 from tests.gateway.helpers import FLASH, answer_with, gemini_sdk, openai_sdk
+from tests.rigs.cluster import CHAT, chat
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

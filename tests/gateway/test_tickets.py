@@ -6,9 +6,17 @@ import openai
 import pytest
 
 from carpool.workflows.simulator import answer_for, error_for, floats_for, stream_frames
-from tests.rigs.cluster import CHAT, chat, eventually, said
 from tests.gateway.conftest import ACME, BOLT, KEYS
-from tests.gateway.helpers import FLASH, answer_with, finished, hold, hold_after, openai_sdk, waiters
+from tests.gateway.helpers import (
+    FLASH,
+    answer_with,
+    finished,
+    hold,
+    hold_after,
+    openai_sdk,
+    waiters,
+)
+from tests.rigs.cluster import CHAT, chat, eventually, said
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -17,9 +17,9 @@ import pytest
 from uv import find_uv_bin
 
 from carpool.workflows.simulator import answer_for
+from tests.rigs.cluster import CHAT, Cluster, chat, said
 from tests.rigs.commands import home as home
 from tests.rigs.commands import run, running
-from tests.rigs.cluster import CHAT, Cluster, chat, said
 
 ROOT = Path(__file__).parents[2]
 PYTHON = os.environ.get("CARPOOL_TEST_PYTHON", sys.executable)

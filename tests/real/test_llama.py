@@ -8,8 +8,8 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from tests.rigs.cluster import Cluster, chat
 from tests.real.conftest import CHAT_MODEL, EMBEDDING_MODEL
+from tests.rigs.cluster import Cluster, chat
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(1800)]
 

@@ -14,13 +14,13 @@ from typing import NamedTuple
 import aiohttp
 import tomli_w
 
-from carpool.workflows.running.parts import serving
 from carpool.client import AsyncClient
+from carpool.schemas.settings.models import Settings
 from carpool.transport.connection import Connection
 from carpool.transport.control import Control
 from carpool.transport.outbox import Outbox
 from carpool.transport.reader import Reader
-from carpool.schemas.settings.models import Settings
+from carpool.workflows.running.parts import serving
 
 CARPOOL = (sys.executable, "-m", "carpool.cli")
 CHAT = "/v1/chat/completions"

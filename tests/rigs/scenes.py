@@ -3,8 +3,8 @@
 import asyncio
 import json
 
-from carpool.workflows.simulator import answer_for
 from carpool.transport.reader import Reader
+from carpool.workflows.simulator import answer_for
 from tests.rigs.cluster import CHAT, chat, eventually, said
 
 RESPONSES = "/v1/responses"

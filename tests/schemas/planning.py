@@ -3,7 +3,7 @@
 import json
 
 from carpool.schemas.events import wire
-from carpool.schemas.planning.plan import Planner
+from carpool.schemas.planning.planner import Planner
 from carpool.schemas.settings.models import Settings
 from tests.rigs.cluster import CHAT
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from carpool.schemas.errors import Refusal
-from carpool.schemas.planning.plan import planner_for
+from carpool.schemas.planning.planner import planner_for
 from carpool.schemas.settings.models import Settings
 from tests.schemas.planning import RESPONSES, plan
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from carpool.schemas.planning import embeddings
 from carpool.schemas.bodies import fingerprint
 from carpool.schemas.errors import Refusal
+from carpool.schemas.planning import embeddings
 from tests.rigs.cluster import CHAT, chat
 from tests.schemas.planning import EMBED, GENERATE, gemini, plan, planner
 

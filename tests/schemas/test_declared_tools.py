@@ -42,7 +42,11 @@ PLACES = {
 def test_a_tool_in_an_item_is_treated_as_in_tools(place, tool, share):
     listed = plan(with_item({"role": "user", "content": "B"}, tools=[tool]), RESPONSES, share=share)
     added = plan(with_item(PLACES[place](tool)), RESPONSES, share=share)
-    assert (added.acts, added.unshared, added.ttl_s) == (listed.acts, listed.unshared, listed.ttl_s)
+    assert (added.changes_state, added.unshared, added.ttl_s) == (
+        listed.changes_state,
+        listed.unshared,
+        listed.ttl_s,
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,11 +60,11 @@ def test_a_tool_in_an_item_is_treated_as_in_tools(place, tool, share):
 )
 def test_these_change_state(body):
     planned = plan(body, RESPONSES, by=OWN_ROUTES, workload="ci")
-    assert (planned.acts, planned.unshared) == (True, "changes-state")
+    assert (planned.changes_state, planned.unshared) == (True, "changes-state")
 
 
 def test_a_chat_message_may_declare_a_tool_too():
-    assert plan(chat("", messages=[{"role": "system", "tools": [MCP]}])).acts
+    assert plan(chat("", messages=[{"role": "system", "tools": [MCP]}])).changes_state
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,17 @@ import pytest
 
 from carpool.schemas.bodies import fingerprint
 from tests.rigs.cluster import CHAT, chat
-from tests.schemas.planning import EMBED, EMBED_CONTENT, GENERATE, IMAGES, RESPONSES, gemini, plan, planner, with_schema
+from tests.schemas.planning import (
+    EMBED,
+    EMBED_CONTENT,
+    GENERATE,
+    IMAGES,
+    RESPONSES,
+    gemini,
+    plan,
+    planner,
+    with_schema,
+)
 
 
 def of(*request, **options):

@@ -11,11 +11,19 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from carpool.schemas import dialects
-from carpool.schemas.events import wire
 from carpool.schemas.errors import Fault, Refusal
+from carpool.schemas.events import wire
 from carpool.schemas.events.public import Error, Reply, Request
 from tests.rigs.cluster import CHAT, chat
-from tests.schemas.planning import EMBED, EMBED_CONTENT, GENERATE, IMAGES, RESPONSES, gemini, planner
+from tests.schemas.planning import (
+    EMBED,
+    EMBED_CONTENT,
+    GENERATE,
+    IMAGES,
+    RESPONSES,
+    gemini,
+    planner,
+)
 
 PLANNERS = [planner(), planner({"defaults": {"n": 1}, "embedding_ttl_s": 9}, tenants={})]
 CONTENT = {"content": {"parts": [{"text": "a"}]}}

@@ -7,9 +7,9 @@ from array import array
 import msgspec
 import pytest
 
-from carpool.schemas.planning import embeddings
-from carpool.schemas.events import wire
 from carpool.schemas.dialects.base import Vector
+from carpool.schemas.events import wire
+from carpool.schemas.planning import embeddings
 from tests.schemas.planning import EMBED, EMBED_CONTENT, plan
 
 COUNT = 100

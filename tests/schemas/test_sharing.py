@@ -5,7 +5,16 @@ import pytest
 from carpool.schemas.errors import Refusal
 from carpool.schemas.planning.sharing import REASONS
 from tests.rigs.cluster import CHAT, chat
-from tests.schemas.planning import EMBED, GENERATE, IMAGES, RESPONSES, gemini, plan, planner, with_schema
+from tests.schemas.planning import (
+    EMBED,
+    GENERATE,
+    IMAGES,
+    RESPONSES,
+    gemini,
+    plan,
+    planner,
+    with_schema,
+)
 
 SAMPLED = {"model": "m", "messages": [{"role": "user", "content": "A"}]}
 EXTRACTION = SAMPLED | {"response_format": with_schema("a")}

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from carpool.schemas.events import skimming
 from carpool.schemas.errors import Refusal
+from carpool.schemas.events import skimming
 
 SENDER = {"id": 'a"1', "caller": "c", "tenant": "t"}
 LARGE = {"id": "not the sender's", "values": [[]] * 100_000}

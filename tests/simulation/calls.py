@@ -3,10 +3,10 @@
 import json
 from dataclasses import dataclass, field
 
-from carpool.workflows.simulator import vector_for
+from carpool.schemas.errors import fault
 from carpool.schemas.stored.answer import STREAM, Answer, failed
 from carpool.schemas.stored.audit import Attempt
-from carpool.schemas.errors import fault
+from carpool.workflows.simulator import vector_for
 
 DIMENSIONS = 2
 
@@ -23,8 +23,10 @@ class Call:
 
     def __post_init__(self):
         plan = self.flight.plan
-        self.tenant = plan.terms.tenant
-        self.prompt = json.loads(plan.value) if plan.batch else prompt_of(json.loads(plan.body))
+        self.tenant = plan.resolved.tenant
+        self.prompt = (
+            json.loads(plan.input_json) if plan.batch_key else prompt_of(json.loads(plan.body))
+        )
 
     @property
     def said(self):
@@ -51,7 +53,7 @@ class Calls:
         if flight in self.queued:
             del self.queued[flight]
             flight.active = False
-        elif flight.running and not flight.plan.batch:
+        elif flight.running and not flight.plan.batch_key:
             flight.running.cancelled = True
 
     def start(self, flight):
@@ -62,7 +64,7 @@ class Calls:
         assert not any(c.flight.home is flight.home for c in rivals), "two live calls for one key"
         self.running.append(call := Call(flight))
         flight.running = call
-        if flight.plan.acts:
+        if flight.plan.changes_state:
             flight.home.mark(flight, acting=True, lease_until=flight.lease_until)
             call.gate = self._worker.ask_checkpoint()
         else:
@@ -107,7 +109,14 @@ class Calls:
         flight = call.flight
         self.running.remove(call)
         flight.running = None
-        attempt = Attempt(f"a{call.number}", "main", "m", self._worker.now(), 0, result=result)
+        attempt = Attempt(
+            id=f"a{call.number}",
+            route="main",
+            model="m",
+            at=self._worker.now(),
+            waited_s=0,
+            result=result,
+        )
         flight.attempts.append(attempt)
         flight.home.on_attempt(flight, attempt)
 
@@ -118,8 +127,15 @@ class Calls:
 
 def _answer(call):
     plan = call.flight.plan
-    if plan.batch:
+    if plan.batch_key:
         vector = vector_for(f"{call.tenant} {call.prompt}", DIMENSIONS)
-        return Answer(1, "vector", body=vector, tokens_in=1, reusable=True)
+        return Answer(v=1, form="vector", body=vector, tokens_in=1, reusable=True)
     form, content_type = ("text", STREAM) if plan.stream else ("json", "")
-    return Answer(1, form, 200, call.said.encode(), content_type, reusable=True)
+    return Answer(
+        v=1,
+        form=form,
+        http_status=200,
+        body=call.said.encode(),
+        content_type=content_type,
+        reusable=True,
+    )

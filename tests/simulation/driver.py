@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import count
 
 from carpool.schemas.events import wire
-from carpool.schemas.stored.audit import read_audit, read_dead_letter
-from carpool.schemas.planning.plan import Planner
-from carpool.schemas.settings.models import Settings
 from carpool.schemas.events.topics import Topics
+from carpool.schemas.planning.planner import Planner
+from carpool.schemas.settings.models import Settings
+from carpool.schemas.stored.audit import read_audit, read_dead_letter
 from carpool.streams.core.flights.children import BROKEN
 from tests.rigs.cluster import CHAT, chat
 

@@ -15,7 +15,16 @@ class Log:
 
     def append(self, topic, partition, key, value, timestamp_ms, headers=()):
         records = self.records[topic, partition]
-        records.append(Made(partition, len(records), timestamp_ms, key, value, headers))
+        records.append(
+            Made(
+                partition=partition,
+                offset=len(records),
+                timestamp=timestamp_ms,
+                key=key,
+                value=value,
+                headers=headers,
+            )
+        )
 
     def committed(self, partition):
         return self.commits[partition][-1] if self.commits[partition] else Commit()

@@ -114,7 +114,9 @@ class Story:
         source = {"webhook": "home", "entity": "door", "delivery": state[:4], "digest": state[:4]}
         event = {"id": state[:4], "caller": "webhook:home", "tenant": "a", "timeout_s": 20_000}
         event |= {"url": CHAT, "body": chat(state), "source": source}
-        ticket = driver.planner.terms(wire.write_options({"tenant": "a", "source": source})).ticket
+        ticket = driver.planner.resolve_options(
+            wire.write_options({"tenant": "a", "source": source})
+        ).ticket
         driver.now += 0.001
         self.sent.append(driver.write(event, partition_of(ticket, len(driver.numbers))))
 
@@ -165,7 +167,7 @@ class Story:
             self._tell(worker)
         for partition in worker.partitions.values():
             for flight in partition.flights.by_key.values():
-                assert flight.count <= MAX_WAITERS + bool(flight.plan.terms.ticket)
+                assert flight.count <= MAX_WAITERS + bool(flight.plan.resolved.ticket)
 
     def _skew(self):
         return self.chance.uniform(-SKEW_S, SKEW_S)

@@ -7,14 +7,14 @@ from itertools import count
 from carpool.schemas.stored.answer import read_answer
 from carpool.schemas.stored.cache import Cache
 from carpool.schemas.stored.control import Cluster
-from carpool.streams.core.state.answers import Answers, IndexLost
-from carpool.streams.core.state.bookmark import Bookmark
+from carpool.streams.core.context import WorkerContext
 from carpool.streams.core.recovery.checkpoint import checkpoint
-from carpool.streams.core.state.journal import read_row
-from carpool.streams.core.state.lanes import COLD, Memory
 from carpool.streams.core.recovery.resume import Stored, recover, stand_ins
 from carpool.streams.core.recovery.takeover import load
-from carpool.streams.core.context import World
+from carpool.streams.core.state.answers import Answers, IndexLost
+from carpool.streams.core.state.bookmark import Bookmark
+from carpool.streams.core.state.journal import read_row
+from carpool.streams.core.state.lanes import COLD, Memory
 
 from .calls import Calls
 from .log import Outbox, Turn
@@ -51,8 +51,10 @@ class Worker:
         self._followed = {}  # Where it has read to in `results` and `results.kept`.
         self._asked = self._running = None
         self.index, self.disturbed = Index(self._on_index_lost), False
-        self.world = World(
-            *(driver.settings, driver.topics, driver.planner),
+        self.world = WorkerContext(
+            settings=driver.settings,
+            topics=driver.topics,
+            planner=driver.planner,
             answers=Answers(Cache(2**24), self.index),
             memory=Memory(driver.memory),
             ids=(f"{name}-{number}" for number in count(1)),

@@ -15,10 +15,10 @@ import aiohttp
 import psutil
 import tomli_w
 
-from carpool.transport.connection import Connection
 from carpool.schemas.settings.models import Settings
-from tests.rigs.commands import run, running
+from carpool.transport.connection import Connection
 from tests.rigs.cluster import Cluster
+from tests.rigs.commands import run, running
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("schemas", "client", "dispatch", "streams", "gateway", "cli")

@@ -10,12 +10,12 @@ import msgspec
 import pytest
 
 from carpool.workflows.simulator import answer_for, error_for
+from tests.rigs.cluster import CARPOOL, CHAT, chat, eventually, said
 from tests.rigs.commands import home as home
 from tests.rigs.commands import running
-from tests.rigs.cluster import CARPOOL, CHAT, chat, eventually, said
 from tests.rigs.scenes import all_committed
-from tests.upgrade.releases import install, up
 from tests.rigs.webhooks import ENVIRONMENT, Receiver, deliver, hook
+from tests.upgrade.releases import install, up
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(600)]
 

@@ -41,7 +41,9 @@ def pin(version: str) -> None:
         subprocess.run(command, cwd=scratch, check=True)
         root = Path(scratch, "jars")
         rows = sorted(_row(root, jar) for jar in root.rglob("*.jar"))
-    header = f"# Coordinates, bytes, SHA-256, by: python -m carpool.transport.broker.pin {version}\n"
+    header = (
+        f"# Coordinates, bytes, SHA-256, by: python -m carpool.transport.broker.pin {version}\n"
+    )
     PIN_FILE.write_text(header + "".join(rows))
 
 

@@ -18,12 +18,12 @@ import structlog
 from aiokafka.errors import CorruptRecordException, UnknownTopicOrPartitionError, for_code
 from aiokafka.record import memory_records
 
+from ...schemas.events.records import Joiner, Made, header
+from ...schemas.events.topics import REDO_SUFFIX
 from ..connection import Connection, admin_api
 from ..durable import WRITE_ID, Copy, read_copy
 from ..outbox import Outbox
 from ..reader import Reader
-from ...schemas.events.records import Joiner, Made, header
-from ...schemas.events.topics import REDO_SUFFIX
 from .segments import segments_of, sync
 
 log = structlog.get_logger()

@@ -11,8 +11,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Self
 
-from ..disk import full_disk
 from ...schemas.settings.environment import SetupError
+from ..disk import full_disk
 from ..local_broker import CLIENT_FILE, HOST
 from . import config, jars, login, segments
 from .errors import BrokerError, DiskFull
@@ -189,9 +189,9 @@ class Broker:
         self._wait(kafka, until=lambda: _READY in self._printed())
 
     async def _recover(self, aside: Path, password: str | None) -> None:
+        from ...schemas.settings.models import Kafka
         from ..connection import Connection, despite_outages
         from ..tasks import end
-        from ...schemas.settings.models import Kafka
         from . import producer_ids, redo
 
         connection = Connection(Kafka(bootstrap_servers=self.address), password=password)

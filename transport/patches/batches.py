@@ -11,8 +11,8 @@ from aiokafka.record import util
 
 from ...schemas.events import wire
 from ...schemas.events.public import MAX_BODY_BYTES
-from ...schemas.planning.plan import CUT_SHORT
 from ...schemas.events.skimming import MAX_OPTIONS_BYTES, sender_fields
+from ...schemas.planning.planner import CUT_SHORT
 from .inflating import inflate
 
 _util: Any = util

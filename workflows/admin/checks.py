@@ -13,8 +13,6 @@ from typing import Literal
 import msgspec
 
 from ...client.caller import Caller
-from ...transport.connection import Connection
-from ...transport.control import Control
 from ...dispatch.callbacks import Receiver
 from ...dispatch.provider.http import Http, Lost, NotSent
 from ...gateway.access import Access
@@ -22,12 +20,20 @@ from ...gateway.server import METRICS_REFUSED, Server, tls_context
 from ...gateway.webhooks import Webhooks
 from ...schemas.dialects import DIALECTS
 from ...schemas.dialects.base import obj
-from ...schemas.settings.environment import SetupError, secret
 from ...schemas.events.public import MAX_BODY_BYTES
+from ...schemas.settings.environment import SetupError, secret
 from ...schemas.settings.models import Kafka, Route, Settings
 from ...transport import topic_setup
 from ...transport.broker import jars, running_address
-from ..running.config import DEFAULT_FILE, NO_PROVIDER, UPSTREAM_KEY, check_not_itself, load_settings
+from ...transport.connection import Connection
+from ...transport.control import Control
+from ..running.config import (
+    DEFAULT_FILE,
+    NO_PROVIDER,
+    UPSTREAM_KEY,
+    check_not_itself,
+    load_settings,
+)
 
 _TIMEOUT_S = 10
 
@@ -128,7 +134,7 @@ async def _webhook(settings: Settings, name: str, http: Http) -> str:
     unstarted = Caller(Connection(Kafka()), [hook.tenant])
     Webhooks(settings.model_copy(update={"webhooks": {name: hook}}), unstarted)
     if hook.callback_url:
-        Receiver(name, hook.callback_url, hook, http)
+        Receiver(name=name, url=hook.callback_url, hook=hook, http=http)
     return "Its secrets are set, and its templates are valid"
 
 

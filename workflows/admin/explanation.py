@@ -8,20 +8,21 @@ from typing import NamedTuple
 
 import msgspec
 
-from ...schemas.planning import embeddings
 from ...schemas.bodies import fingerprint
-from ...schemas.events import wire
-from ...schemas.dialects.base import obj, text_of
-from ...schemas.settings.environment import SetupError
-from ...schemas.errors import Refusal
 from ...schemas.bodies.fingerprint import Json
-from ...schemas.planning.plan import Plan, Planner
-from ...schemas.settings.models import Route, Settings
+from ...schemas.dialects.base import obj, text_of
+from ...schemas.errors import Refusal
+from ...schemas.events import wire
+from ...schemas.planning import embeddings
+from ...schemas.planning.plan import Plan
+from ...schemas.planning.planner import Planner
 from ...schemas.planning.sharing import REASONS
+from ...schemas.settings.environment import SetupError
+from ...schemas.settings.models import Route, Settings
 from ..running.config import choose_tenant
+from ..text import printable
 from .differences import Change, changes
 from .samples import Sample
-from ..text import printable
 
 # These tell one event, or one line of a batch file, from another, and never reach the planner.
 _OWN_FIELDS = ("id", "caller", "deadline", "traceparent", "custom_id", "method")
@@ -111,9 +112,17 @@ class Explainer:
             if plan.unshared and not self._plan(request.event | {"workload": name}).unshared
         ]
         return Explanation(
-            *(request.name, plan.fingerprint, plan.terms.tenant, plan.lane.route),
-            *(plan.terms.options.url, plan.lane.model, plan.inputs, not plan.unshared),
-            *(plan.ttl_s, plan.unshared or None, workloads),
+            name=request.name,
+            fingerprint=plan.fingerprint,
+            tenant=plan.resolved.tenant,
+            route=plan.lane.route,
+            url=plan.resolved.options.url,
+            model=plan.lane.model,
+            inputs=plan.inputs,
+            shared=not plan.unshared,
+            cache_ttl_s=plan.ttl_s,
+            unshared=plan.unshared or None,
+            workloads=workloads,
         )
 
     def _compare(self, first: _Read, other: _Read) -> Comparison:
@@ -126,7 +135,12 @@ class Explainer:
         ]
         common = self._inputs(first.plan) & self._inputs(other.plan) if shareable else set[str]()
         return Comparison(
-            *(first.name, other.name, same, same and shareable, len(common), differences),
+            first=first.name,
+            other=other.name,
+            same_fingerprint=same,
+            share_a_call=same and shareable,
+            shared_inputs=len(common),
+            differences=differences,
             complete=len(found) <= _MAX_CHANGES,
         )
 
@@ -138,7 +152,7 @@ class Explainer:
 
     def _inputs(self, plan: Plan) -> set[str]:
         bodies = embeddings.split(plan) if plan.inputs else []
-        return {self._planner.plan(plan.terms.raw, body).fingerprint for body in bodies}
+        return {self._planner.plan(plan.resolved.raw, body).fingerprint for body in bodies}
 
 
 def _url_of(body: Json) -> str:

@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 import msgspec
 
+from ...schemas.errors import Refusal
+from ...schemas.events import wire
+from ...schemas.planning.planner import planner_for
+from ...schemas.settings.environment import SetupError
+from ...schemas.settings.models import Settings
+from ...schemas.stored.audit import DeadLetter, Outcome, read_dead_letter
+from ...schemas.stored.control import Redriven
 from ...transport.connection import Connection
 from ...transport.control import Control, publish
 from ...transport.outbox import Outbox
 from ...transport.reader import Reader
-from ...schemas.events import wire
-from ...schemas.stored.audit import DeadLetter, Outcome, read_dead_letter
-from ...schemas.stored.control import Redriven
-from ...schemas.settings.environment import SetupError
-from ...schemas.errors import Refusal
-from ...schemas.planning.plan import planner_for
-from ...schemas.settings.models import Settings
 from ..running.parts import kafka
 
 _PATIENCE_S = 30
@@ -86,7 +86,7 @@ class Letters:
             return False
         try:
             _, _, options, body, _, _ = wire.read_event(letter.event.encode())
-            return planner_for(self._control.cluster.policy).plan(options, body).acts
+            return planner_for(self._control.cluster.policy).plan(options, body).changes_state
         except Refusal:
             return False  # `redrive` says why.
 
@@ -109,7 +109,7 @@ class Letters:
         fresh = {"timeout_s": timeout_s, "redrive": True, "wait_for_route": None, "grouped": None}
         options = wire.change_options(options, **fresh)
         plan = planner.plan(options, body)
-        if source := plan.terms.options.source:
+        if source := plan.resolved.options.source:
             # Or the worker would drop it as a redelivery.
             again = source.model_dump(exclude_none=True) | {"redrive_of": letter.offset}
             options = wire.change_options(options, source=again)
@@ -131,7 +131,7 @@ class Letters:
                 request_id, caller, options, body, _, trace = wire.read_event(
                     (record.value if record else None) or b""
                 )
-                same_tenant = planner.terms(options).tenant == letter.tenant
+                same_tenant = planner.resolve_options(options).tenant == letter.tenant
                 if same_tenant and (caller, request_id) == (each.caller, each.id):
                     options = wire.change_options(options, **fresh)
                     events.append((request_id, caller, options, body, trace))

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from ...schemas.settings.environment import SetupError
 from ...schemas.events.public import MAX_BODY_BYTES
+from ...schemas.settings.environment import SetupError
 
 MAX_SAMPLES = 1000
 _MAX_FILE_BYTES = 2 * MAX_BODY_BYTES

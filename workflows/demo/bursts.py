@@ -11,9 +11,9 @@ from itertools import count
 import aiohttp
 import orjson
 
+from ...schemas.bodies.fingerprint import Json
 from ...schemas.dialects import DIALECTS, resolve
 from ...schemas.dialects.base import Embedding, Generation, Reading, obj
-from ...schemas.bodies.fingerprint import Json
 from ...schemas.settings.models import Route
 from ..simulator import answer_for, vector_for
 
@@ -60,12 +60,14 @@ def bursts_for(size: int, model: str | None, embedding_model: str | None) -> lis
         distinct = min(size, max(2, size // 50))
         texts = [_question(n % distinct) for n in range(size)]
         title = f"Duplicates: {size:,} chat requests at once, for {distinct:,} different questions"
-        bursts.append(Burst("duplicates", title, model, texts))
+        bursts.append(Burst(name="duplicates", title=title, model=model, texts=texts))
     if embedding_model:
         distinct = max(1, size * 4 // 5)
         texts = [_chunk(n % distinct) for n in range(size)]
         title = f"Ingestion: {size:,} embedding requests at once, for {distinct:,} different chunks"
-        bursts.append(Burst("ingestion", title, embedding_model, texts, embeds=True))
+        bursts.append(
+            Burst(name="ingestion", title=title, model=embedding_model, texts=texts, embeds=True)
+        )
     return bursts
 
 
@@ -137,8 +139,25 @@ class Callers:
                 hot = [_question(tick // 4 + random.randrange(6)) for _ in range(12)]
                 surge = [_question(10**6 + tick)] * random.choice((1, 1, 1, 5, 20, 80))
                 chunks = [_chunk(random.randrange(1000 + 20 * tick)) for _ in range(15)]
-                group.create_task(self.send(Burst("", "", "sim-chat", hot + surge)))
-                group.create_task(self.send(Burst("", "", "sim-embed", chunks, embeds=True)))
+                group.create_task(
+                    self.send(Burst(name="", title="", model="sim-chat", texts=hot + surge))
+                )
+                group.create_task(
+                    self.send(
+                        Burst(name="", title="", model="sim-embed", texts=chunks, embeds=True)
+                    )
+                )
                 if tick % 10 == 0:
-                    group.create_task(self.send(Burst("", "", "sim-chat", hot[:1] * 3, False, 1)))
+                    group.create_task(
+                        self.send(
+                            Burst(
+                                name="",
+                                title="",
+                                model="sim-chat",
+                                texts=hot[:1] * 3,
+                                embeds=False,
+                                temperature=1,
+                            )
+                        )
+                    )
                 await asyncio.sleep(0.5)

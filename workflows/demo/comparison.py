@@ -14,14 +14,14 @@ import orjson
 import typer
 from aiohttp import web
 
-from ...schemas.settings.environment import SetupError, secret
 from ...schemas.errors import Refusal
+from ...schemas.settings.environment import SetupError, secret
 from ...schemas.settings.models import Route
-from .bursts import RETRIES, Burst, Callers, read_answer
 from ..running.config import upstream_route, validated
 from ..running.parts import serving
 from ..simulator import Call, Hook, Simulator
 from ..text import printable
+from .bursts import RETRIES, Burst, Callers, read_answer
 
 Figures = dict[str, float]
 

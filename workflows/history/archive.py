@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import msgspec
 
+from ...schemas.dialects import resolve
+from ...schemas.events.wire import TICKET, change_options, encode
+from ...schemas.planning.embeddings import read_input_id
+from ...schemas.planning.plan import Plan
+from ...schemas.planning.planner import Planner
 from ...schemas.stored.answer import Answer, read_answer, write_answer
 from ...schemas.stored.audit import SERVED, AuditRecord, Outcome, read_audit
-from ...schemas.dialects import resolve
-from ...schemas.planning.embeddings import read_input_id
-from ...schemas.planning.plan import Plan, Planner
-from ...schemas.events.wire import TICKET, change_options, encode
 
 PACKED = "packed:"
 _NO_BODY = ("", sha256().hexdigest())
@@ -74,9 +75,9 @@ class Prompt(NamedTuple):
 
 def bare(planner: Planner, plan: Plan) -> Plan:
     """The same question, with no idempotency key, job or webhook to tie it to one occasion."""
-    if not plan.terms.ticket:
+    if not plan.resolved.ticket:
         return plan
-    options = change_options(plan.terms.raw, idempotency_key=None, job=None, source=None)
+    options = change_options(plan.resolved.raw, idempotency_key=None, job=None, source=None)
     return planner.plan(options, plan.body)
 
 
@@ -179,7 +180,7 @@ class Archive:
     def answer(self, entry: Entry) -> Answer | None:
         """None if its body is missing."""
         record = entry.record
-        answer = Answer(1, "none")
+        answer = Answer(v=1, form="none")
         if entry.has_body:
             answer = next(filter(entry.matches, self.answers(record.flight)), None)
         if answer:

@@ -8,8 +8,8 @@ from datetime import datetime
 from math import inf
 
 from ...client.history import Filter
-from ...schemas.stored.audit import SERVED
 from ...schemas.settings.environment import SetupError
+from ...schemas.stored.audit import SERVED
 
 _FLAGS = ("since", "until", "tenant", "caller", "id", "fingerprint", "outcome", "offsets")
 _RESULTS = (

@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import msgspec
 
-from ...transport.connection import Connection
-from ...transport.control import Control
 from ...client.history import Filter, History
-from ...transport.reader import Reader
-from ...schemas.events import wire
-from ...schemas.stored.answer import read_answer
 from ...schemas.errors import Refusal
-from ...schemas.planning.plan import planner_for
+from ...schemas.events import wire
 from ...schemas.events.records import Record
 from ...schemas.events.topics import partition_of
+from ...schemas.planning.planner import planner_for
+from ...schemas.stored.answer import read_answer
+from ...transport.connection import Connection
+from ...transport.control import Control
+from ...transport.reader import Reader
 from .archive import Archive, Prompt, entries_of, place_of
 from .terminal import counted
 

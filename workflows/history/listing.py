@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import aclosing, suppress
 from operator import attrgetter
 
-from ...transport.connection import Connection
 from ...client.history import Filter, History, look_up
-from ...schemas.stored.audit import AuditRecord
-from ...schemas.planning.sharing import REASONS
-from ...schemas.stored.tally import Tally
 from ...schemas.events.wire import TICKET
+from ...schemas.planning.sharing import REASONS
+from ...schemas.stored.audit import AuditRecord
+from ...schemas.stored.tally import Tally
+from ...transport.connection import Connection
 from .terminal import clock, counted, dollars, note, print_json, print_table
 
 _HEADINGS = ("TIME", "TENANT", "CALLER", "ID", "OUTCOME", "MODEL", "FINGERPRINT", "ERROR")

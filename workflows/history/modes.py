@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from ...transport.connection import Connection
+from ...cli import process
 from ...client.history import Filter
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
-from ...cli import process
+from ...transport.connection import Connection
 from . import recording, told
 from .archive import Archive
 from .gather import gather

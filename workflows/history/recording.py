@@ -13,15 +13,15 @@ from typing import Literal
 import msgspec
 from pydantic import ValidationError
 
-from ...transport.connection import Connection
 from ...client.history import Filter
+from ...schemas.dialects import resolve
+from ...schemas.errors import Refusal
+from ...schemas.events.wire import encode
+from ...schemas.planning.planner import Planner, planner_for
+from ...schemas.settings.environment import SetupError
 from ...schemas.stored.answer import Answer
 from ...schemas.stored.audit import AuditRecord
-from ...schemas.dialects import resolve
-from ...schemas.settings.environment import SetupError
-from ...schemas.errors import Refusal
-from ...schemas.planning.plan import Planner, planner_for
-from ...schemas.events.wire import encode
+from ...transport.connection import Connection
 from .archive import Archive, Entry, Prompt, place_of
 from .gather import gather_entries
 from .terminal import counted, note
@@ -85,7 +85,15 @@ def export(archive: Archive, path: Path) -> bool:
             with draft.open("wb") as file:
                 policy = msgspec.Raw(archive.policy or b"null")
                 file.write(
-                    encode(_Header("carpool-recording", VERSION, time.time(), policy)) + b"\n"
+                    encode(
+                        _Header(
+                            format="carpool-recording",
+                            v=VERSION,
+                            exported_at=time.time(),
+                            policy=policy,
+                        )
+                    )
+                    + b"\n"
                 )
                 file.writelines(encode(line) + b"\n" for line in _lines(archive, gaps, end))
             draft.replace(path)
@@ -172,7 +180,13 @@ def _add(archive: Archive, line: _Line, wanted: Callable[[Entry], bool]) -> None
     if isinstance(line, _Prompt):
         archive.add_prompt(line.fingerprint, Prompt(line.options.encode(), line.body.encode()))
     elif isinstance(line, _Answer):
-        answer = Answer(1, line.form, 200, line.vector or line.text.encode(), line.content_type)
+        answer = Answer(
+            v=1,
+            form=line.form,
+            http_status=200,
+            body=line.vector or line.text.encode(),
+            content_type=line.content_type,
+        )
         answer.flight, answer.reported_model = line.flight, line.reported_model
         answer.tokens_in, answer.tokens_out = line.tokens_in, line.tokens_out
         if answer.digest != line.sha256:

@@ -12,15 +12,16 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from ...transport.connection import Connection
 from ...dispatch.money.accounts import Accounts
-from ...schemas.planning import embeddings
-from ...schemas.stored.answer import Answer
-from ...schemas.stored.control import Cluster
 from ...schemas.dialects.base import Embedding, Generation, obj, unpack
 from ...schemas.errors import Refusal
-from ...schemas.planning.plan import Plan, Planner
+from ...schemas.planning import embeddings
+from ...schemas.planning.plan import Plan
+from ...schemas.planning.planner import Planner
 from ...schemas.settings.models import Settings
+from ...schemas.stored.answer import Answer
+from ...schemas.stored.control import Cluster
+from ...transport.connection import Connection
 from ..text import printable
 from .archive import Archive, Entry, bare
 from .sender import Sender
@@ -80,10 +81,10 @@ class Resend:
             except Refusal as refusal:
                 self._gaps[f"today's settings refuse it ({refusal})"] += requests
                 continue
-            if plan.acts:
+            if plan.changes_state:
                 self._acting += requests
             else:
-                yield Job(entry, answer, plan, requests)
+                yield Job(entry=entry, answer=answer, plan=plan, requests=requests)
 
     def quote(self) -> bool:
         """State the cost. False if there is nothing to send."""
@@ -162,7 +163,13 @@ class Resend:
 def _compare(job: Job, answers: list[Answer]) -> Comparison:
     record, outcome, old = job.entry.record, job.entry.outcome, job.answer
     found = Comparison(
-        1, record.tenant, outcome.caller, outcome.id, record.fingerprint, job.requests, "same"
+        v=1,
+        tenant=record.tenant,
+        caller=outcome.caller,
+        id=outcome.id,
+        fingerprint=record.fingerprint,
+        requests=job.requests,
+        verdict="same",
     )
     endpoint, new = job.plan.target.endpoint, next((a for a in answers if a.error), answers[0])
     if isinstance(endpoint, Embedding) and not old.error and not new.error:

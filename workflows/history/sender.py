@@ -14,21 +14,21 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from ...transport.connection import Connection
-from ...transport.control import Control, publish
-from ...transport.outbox import Outbox
-from ...transport.tasks import end, vital
 from ...dispatch.call import Call
 from ...dispatch.dispatcher import Dispatcher
+from ...schemas.errors import Fault, fault
 from ...schemas.events import wire
+from ...schemas.planning.plan import Plan
+from ...schemas.settings.models import Settings
 from ...schemas.stored.answer import Answer, failed
 from ...schemas.stored.audit import Attempt, AuditRecord
 from ...schemas.stored.control import Message, Report
-from ...schemas.errors import Fault, fault
-from ...schemas.planning.plan import Plan
-from ...schemas.settings.models import Settings
 from ...schemas.stored.tally import Tally
 from ...streams.runtime.heartbeat import Heartbeat
+from ...transport.connection import Connection
+from ...transport.control import Control, publish
+from ...transport.outbox import Outbox
+from ...transport.tasks import end, start_essential
 
 _LATE = fault("expired", "There was no answer within timeout_s")
 
@@ -47,7 +47,12 @@ class Sender:
         self._heartbeat = Heartbeat(name, self._publish, lambda _: None)
         # It publishes no catalogue, since its routes may point elsewhere than the workers' do.
         self._dispatcher: Dispatcher[Any] = Dispatcher[_Call](
-            settings, self, self._control.cluster, name, lambda _: None, self._heartbeat.hurry
+            settings=settings,
+            owner=self,
+            cluster=self._control.cluster,
+            worker=name,
+            publish=lambda _: None,
+            on_news=self._heartbeat.hurry,
         )
         self.spent = Tally()
 
@@ -60,7 +65,7 @@ class Sender:
             self._control.listeners.append(self._hear)
             stack.callback(self._heartbeat.beat, self._dispatcher)
             stack.push_async_callback(self._dispatcher.close)
-            stack.push_async_callback(end, vital(self._heartbeat.run(self._dispatcher)))
+            stack.push_async_callback(end, start_essential(self._heartbeat.run(self._dispatcher)))
             await self._dispatcher.start()
             yield
 
@@ -80,7 +85,9 @@ class Sender:
     def _audit(self, call: _Call) -> None:
         """With no requests in it, the record adds only to what was spent."""
         lane = call.plan.lane
-        record = AuditRecord(1, "flight", time.time(), lane.tenant, [], action="replayed")
+        record = AuditRecord(
+            v=1, kind="flight", at=time.time(), tenant=lane.tenant, requests=[], action="replayed"
+        )
         record.flight, record.fingerprint = call.id, call.plan.fingerprint
         record.model, record.route = lane.model, lane.route
         record.attempts, record.usd = call.attempts, call.usd

@@ -13,18 +13,19 @@ from typing import Self
 from aiohttp import web
 
 from ...client.caller import Caller
-from ...transport.connection import Connection
 from ...client.repeats import Repeats
 from ...gateway.app import Gateway
 from ...gateway.server import Server, tls_context
+from ...schemas.errors import Refusal
+from ...schemas.events.wire import WireReply
 from ...schemas.planning import embeddings
+from ...schemas.planning.plan import Plan
+from ...schemas.planning.planner import planner_for
+from ...schemas.settings.environment import SetupError
+from ...schemas.settings.models import Settings, Tenant
 from ...schemas.stored.answer import Answer
 from ...schemas.stored.audit import AuditRecord
-from ...schemas.settings.environment import SetupError
-from ...schemas.errors import Refusal
-from ...schemas.planning.plan import Plan, planner_for
-from ...schemas.settings.models import Settings, Tenant
-from ...schemas.events.wire import WireReply
+from ...transport.connection import Connection
 from .archive import PACKED, Archive, Entry, bare
 from .terminal import counted, note
 
@@ -97,7 +98,7 @@ class Player(Caller):
         return self
 
     async def call(self, plan: Plan, request_id: str, trace: str = "") -> WireReply:
-        if not (ticket := plan.terms.ticket):
+        if not (ticket := plan.resolved.ticket):
             return self._tape.play(plan)
         if ticket not in self._promised:
             self._promised[ticket] = plan.fingerprint, self._tape.play(plan)
@@ -117,7 +118,7 @@ class Player(Caller):
             await self.call(plan, request_id)
 
     async def ask_job(self, options: bytes, request_id: str) -> WireReply:
-        if promised := self._promised.get(self.planner.terms(options).ticket):
+        if promised := self._promised.get(self.planner.resolve_options(options).ticket):
             return promised[1]
         raise Refusal("not_found", "There is no such job")
 
@@ -132,7 +133,12 @@ async def serve(archive: Archive, settings: Settings, host: str, port: int) -> b
             note(f"Miss: {misses[-1]}")
 
     settings = settings.model_copy(update={"tenants": _tenants(settings, tape), "webhooks": {}})
-    gateway = Gateway(settings, Connection(settings.kafka), observe, partial(Player, archive, tape))
+    gateway = Gateway(
+        settings=settings,
+        connection=Connection(settings.kafka),
+        observe=observe,
+        new_caller=partial(Player, archive, tape),
+    )
     gateway.access.check_host(host)
 
     async def handle(request: web.BaseRequest) -> web.StreamResponse:

@@ -6,9 +6,9 @@ from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from ...transport.connection import Connection
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
+from ...transport.connection import Connection
 from ..running.parts import kafka
 
 

@@ -7,13 +7,13 @@ from collections import Counter
 import msgspec
 
 from ...gateway.responses import error_event
-from ...schemas.planning import embeddings
 from ...schemas.bodies import sse
-from ...schemas.events import wire
-from ...schemas.stored.answer import STREAM, Answer
 from ...schemas.dialects import DIALECTS, resolve
 from ...schemas.dialects.base import Embedding, Generation, Reading, Target, Vector
 from ...schemas.errors import CODES, Fault, Refusal
+from ...schemas.events import wire
+from ...schemas.planning import embeddings
+from ...schemas.stored.answer import STREAM, Answer
 from ..text import printable
 from .archive import PACKED, Archive, Entry, place_of
 from .terminal import clock, counted, note, print_bytes, print_json
@@ -77,7 +77,14 @@ def tell(archive: Archive, inputs: list[Entry]) -> Told:
     entry = min(inputs, key=_precedence)
     record, outcome, count = entry.record, entry.outcome, place_of(entry)[2]
     request_id = embeddings.read_input_id(outcome.id)[0] if count > 1 else outcome.id
-    told = Told(1, record.at, record.tenant, outcome.caller, request_id, record.result_of(outcome))
+    told = Told(
+        v=1,
+        at=record.at,
+        tenant=record.tenant,
+        caller=outcome.caller,
+        id=request_id,
+        outcome=record.result_of(outcome),
+    )
     if count == 1:
         told.fingerprint, told.flight = record.fingerprint, record.flight
     told.error = record.error

@@ -8,12 +8,12 @@ from typing import Any, BinaryIO, Literal
 
 import msgspec
 
-from ...schemas.planning import embeddings
-from ...schemas.events import wire
 from ...schemas.dialects import resolve
 from ...schemas.dialects.base import Embedding, Vector, invalid
 from ...schemas.errors import Refusal
-from ...schemas.planning.plan import Planner
+from ...schemas.events import wire
+from ...schemas.planning import embeddings
+from ...schemas.planning.planner import Planner
 from .job import Asked, Finished
 from .lines import Bad, begun, read_objects
 
@@ -85,7 +85,7 @@ def _asked(
     if not plan.inputs:
         return Asked(line, custom_id, [plan])
     plans = embeddings.input_plans(planner, plan)
-    return Asked(line, custom_id, plans, f"{plan.shape} {request.url}")
+    return Asked(line=line, id=custom_id, plans=plans, note=f"{plan.shape} {request.url}")
 
 
 def _response(finished: Finished) -> dict[str, object] | None:

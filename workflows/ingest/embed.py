@@ -9,11 +9,11 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from ...schemas.events import wire
 from ...schemas.dialects.base import unpack
-from ...schemas.settings.environment import SetupError
 from ...schemas.errors import Refusal
-from ...schemas.planning.plan import Planner
+from ...schemas.events import wire
+from ...schemas.planning.planner import Planner
+from ...schemas.settings.environment import SetupError
 from . import parquet
 from .columns import Text
 from .job import Asked, Finished
@@ -59,14 +59,14 @@ class EmbedJob:
 
         url, body = request("a")
         shape = planner.plan(wire.write_options(options | {"url": url}), body).shape
-        terms = wire.write_options(options | {"url": url, "packed": shape})
+        resolved = wire.write_options(options | {"url": url, "packed": shape})
         for row in self.rows:
             if isinstance(row, Bad):
                 yield row
                 continue
             self._numbered &= isinstance(row.id, int) and abs(row.id) < 2**63
             try:
-                yield Asked(row.line, row.id, [planner.plan(terms, request(row.text)[1])])
+                yield Asked(row.line, row.id, [planner.plan(resolved, request(row.text)[1])])
             except Refusal as refusal:
                 yield Bad(row.line, str(refusal), row.id)
 

@@ -16,18 +16,18 @@ import msgspec
 
 from ...client.caller import Caller
 from ...client.exchange import BROKEN
-from ...transport.reader import Reader
-from ...transport.tasks import end
-from ...schemas.planning import embeddings
 from ...schemas.bodies import fingerprint
-from ...schemas.events import wire
 from ...schemas.dialects.base import error_in, text_of
-from ...schemas.settings.environment import SetupError
 from ...schemas.errors import Fault
-from ...schemas.planning.plan import Lane, Plan
+from ...schemas.events import wire
 from ...schemas.events.records import Record
 from ...schemas.events.topics import partition_of
 from ...schemas.events.wire import Parts, WireReply
+from ...schemas.planning import embeddings
+from ...schemas.planning.plan import Lane, Plan
+from ...schemas.settings.environment import SetupError
+from ...transport.reader import Reader
+from ...transport.tasks import end
 from .job import Asked, Summary
 from .lines import Bad
 from .work import Row, Stored, Work
@@ -91,10 +91,12 @@ class Fetcher:
         for row in rows:
             self._summary.rows += 1
             if isinstance(row, Bad):
-                self._work.add(Row(row.line, wire.encode(row.id), "", row.why))
+                self._work.add(Row(line=row.line, id=wire.encode(row.id), keys="", note=row.why))
             else:
                 keys = [_key(plan, row.id) for plan in row.plans]
-                self._work.add(Row(row.line, wire.encode(row.id), " ".join(keys), row.note))
+                self._work.add(
+                    Row(line=row.line, id=wire.encode(row.id), keys=" ".join(keys), note=row.note)
+                )
                 for key, plan in zip(keys, row.plans, strict=True):
                     self._ask(key, plan)
                     if key in self._pending and self._doubtful(plan.lane):
@@ -122,9 +124,9 @@ class Fetcher:
         if self._work.has(key, self._purged_at(plan.lane)):
             self._summary.resumed += 1
             return
-        if plan.batch and not plan.kept:
+        if plan.batch_key and not plan.kept:
             self.forgetful = plan.lane.route
-        self._expiry = min(self._expiry, time.time() + plan.terms.timeout_s - _SKEW_S)
+        self._expiry = min(self._expiry, time.time() + plan.resolved.timeout_s - _SKEW_S)
         self._pending[key] = len(plan.body)
         self._pending_bytes += len(plan.body)
         self._caller.write(plan, self._work.caller, key, "")
@@ -216,7 +218,7 @@ class Fetcher:
 def _key(plan: Plan, row_id: object) -> str:
     """The request's id. Rows that may share an answer have the same one, in every run."""
     own = fingerprint.digest(row_id)[:_KEY_CHARS] if plan.unshared else ""
-    return f"{plan.fingerprint[:_KEY_CHARS]}{own}{'v' if plan.batch else ''}"
+    return f"{plan.fingerprint[:_KEY_CHARS]}{own}{'v' if plan.batch_key else ''}"
 
 
 def _explained(reply: WireReply, why: Fault) -> Fault:
@@ -229,7 +231,9 @@ def _stored(reply: WireReply, is_vector: bool) -> Stored:
     status, tokens = reply.http_status or 200, sum(reply.tokens or ())
     if is_vector and not reply.error:
         vector = embeddings.vector_of(reply)
-        return Stored(status, tokens, vector.model, "", vector.packed)
+        return Stored(
+            status=status, tokens=tokens, model=vector.model, error="", body=vector.packed
+        )
     error = wire.encode(_explained(reply, reply.error)).decode() if reply.error else ""
     body = reply.content if reply.text is None else wire.encode(reply.text)
-    return Stored(status, tokens, "", error, body)
+    return Stored(status=status, tokens=tokens, model="", error=error, body=body)

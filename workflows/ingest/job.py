@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from ...schemas.errors import Fault
-from ...schemas.planning.plan import Plan, Planner
+from ...schemas.planning.plan import Plan
+from ...schemas.planning.planner import Planner
 from .lines import Bad
 from .work import Row, Stored
 

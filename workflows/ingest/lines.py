@@ -8,8 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
-from ...schemas.settings.environment import SetupError
 from ...schemas.events.public import MAX_BODY_BYTES
+from ...schemas.settings.environment import SetupError
 
 T = TypeVar("T")
 

@@ -13,12 +13,12 @@ from typing import Any, BinaryIO
 import msgspec
 import typer
 
+from ...cli import process
 from ...client.caller import Caller
+from ...schemas.errors import Fault, fault
 from ...schemas.events import wire
 from ...schemas.settings.environment import SetupError
-from ...schemas.errors import Fault, fault
 from ...schemas.settings.models import Settings
-from ...cli import process
 from ..running.config import choose_tenant, data_folder, load_settings
 from ..running.parts import calling
 from .fetch import Fetcher
@@ -74,9 +74,13 @@ async def _fetch(
     planner, tenant = caller.planner, options["tenant"]
     # A file can wait its turn under a quota, but should say so if its provider is down.
     options = options | {"timeout_s": planner.policy.job_timeout_s, "wait_for_route": False}
-    planner.terms(wire.write_options(options))  # A wrong tenant or workload is no row's fault.
+    planner.resolve_options(
+        wire.write_options(options)
+    )  # A wrong tenant or workload is no row's fault.
     rows = job.ask(planner, options, work.first_sight)
-    fetcher = Fetcher(caller, tenant, work, report.summary, job.stoppers)
+    fetcher = Fetcher(
+        caller=caller, tenant=tenant, work=work, summary=report.summary, stoppers=job.stoppers
+    )
     await fetcher.run(rows, in_flight)
     report.forgetful = fetcher.forgetful
 

@@ -8,8 +8,8 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ...schemas.settings.environment import SetupError
 from ...schemas.events.public import MAX_BODY_BYTES
+from ...schemas.settings.environment import SetupError
 from .columns import Columns, Text, checked, same_name
 from .lines import Bad, read_lines
 
@@ -98,13 +98,19 @@ def _find_header(top: list[str], wanted: Columns) -> _Header:
                 spaced = line.count(f"{separator} ") == line.count(separator) > 0
                 while not names[-1].strip():
                     names.pop()
-                candidates.append(_Header(number, separator, spaced, names))
+                candidates.append(
+                    _Header(line=number, separator=separator, spaced=spaced, names=names)
+                )
             remark = _filled(names) == 1 and line.startswith(("#", "sep="))
             widest, after_gap = max(widest, _filled(names) - remark), not _filled(names)
     candidates.sort(key=lambda each: (each.line, -len(each.names)))
     named = [each for each in candidates if _has(each.names, wanted.text)]
     if not named:
-        return candidates[0] if candidates else _Header(0, _NO_SEPARATOR, False, [])
+        return (
+            candidates[0]
+            if candidates
+            else _Header(line=0, separator=_NO_SEPARATOR, spaced=False, names=[])
+        )
     first, wide = named[0], next((each for each in named if len(each.names) > 1), named[0])
     # The column's name alone is a title above a header, or the header above a row that says it.
     if wide is not first and not _has(wide.names, wanted.id or "id"):

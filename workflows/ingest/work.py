@@ -116,7 +116,13 @@ class Work:
     def _get(self, key: str) -> Stored:
         query = "SELECT status, tokens, model, error, start, size FROM answers WHERE key = ?"
         status, tokens, model, error, start, size = self._db.execute(query, (key,)).fetchone()
-        return Stored(status, tokens, model, error, os.pread(self._bodies.fileno(), size, start))
+        return Stored(
+            status=status,
+            tokens=tokens,
+            model=model,
+            error=error,
+            body=os.pread(self._bodies.fileno(), size, start),
+        )
 
 
 def _open(folder: Path) -> sqlite3.Connection:

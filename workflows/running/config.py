@@ -15,8 +15,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_settings import EnvSettingsSource, SettingsError
 
 from ...schemas.dialects.base import obj
-from ...schemas.settings.environment import SetupError, secret
 from ...schemas.errors import describe
+from ...schemas.settings.environment import SetupError, secret
 from ...schemas.settings.models import Settings
 
 DEFAULT_FILE = Path("carpool.toml")

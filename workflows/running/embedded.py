@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import structlog
 
-from ...transport.tasks import end
-from ...transport.disk import full_disk
 from ...schemas.settings.environment import SetupError
 from ...transport.broker import Broker, BrokerError, DiskFull
+from ...transport.disk import full_disk
+from ...transport.tasks import end
 
 log = structlog.get_logger()
 

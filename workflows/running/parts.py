@@ -14,10 +14,8 @@ from typing import TYPE_CHECKING
 import structlog
 from aiokafka.errors import KafkaError
 
-from ...transport.patches import lenient
+from ...cli.options import KAFKA_PORT, LOOPBACK
 from ...client.caller import Caller
-from ...transport.connection import Connection, Unreachable
-from ...transport.control import Control
 from ...gateway.access import Access, MetricsAccess
 from ...gateway.app import Gateway
 from ...gateway.metrics import Metrics
@@ -25,9 +23,11 @@ from ...gateway.server import Server, tls_context
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
 from ...transport.broker import running_address
+from ...transport.connection import Connection, Unreachable
+from ...transport.control import Control
+from ...transport.patches import lenient
 from .config import need_routes
 from .embedded import Embedded, embedded_broker, make_private
-from ...cli.options import KAFKA_PORT, LOOPBACK
 
 if TYPE_CHECKING:
     from ...streams.runtime.worker import Worker
@@ -81,7 +81,9 @@ async def kafka(settings: Settings, data_dir: Path, port: int = 0) -> AsyncGener
 async def _start_worker(
     stack: AsyncExitStack, parts: Parts, settings: Settings, data_dir: Path
 ) -> Worker:
-    from ...streams.runtime.worker import Worker  # Faust is slow to load, and only a worker needs it.
+    from ...streams.runtime.worker import (
+        Worker,  # Faust is slow to load, and only a worker needs it.
+    )
 
     make_private(data_dir)
     worker = parts.worker = Worker(settings, parts.connection, data_dir)

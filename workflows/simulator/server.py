@@ -142,7 +142,14 @@ class Simulator:
         stats = self.stats
         stats.calls += 1
         call = Call(
-            stats.calls, request.path, request.query, request.headers, raw, dialect, endpoint, model
+            number=stats.calls,
+            path=request.path,
+            query=request.query,
+            headers=request.headers,
+            raw=raw,
+            dialect=dialect,
+            endpoint=endpoint,
+            model=model,
         )
         if self.record:
             self.calls.append(call)

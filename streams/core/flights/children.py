@@ -12,18 +12,18 @@ from functools import partial
 from io import BytesIO
 from typing import TYPE_CHECKING
 
-from ....schemas.planning import embeddings
-from ....schemas.events import wire
-from ....schemas.stored.answer import Answer, failed, from_reply
 from ....schemas.errors import Fault, Refusal, fault
-from ....schemas.planning.plan import Plan
+from ....schemas.events import wire
 from ....schemas.events.records import FORWARDED, Record
-from ....schemas.settings.models import DAY_S
 from ....schemas.events.topics import partition_of
 from ....schemas.events.wire import TICKET, Parts, WireReply
+from ....schemas.planning import embeddings
+from ....schemas.planning.plan import Plan
+from ....schemas.settings.models import DAY_S
+from ....schemas.stored.answer import Answer, failed, from_reply
+from ..state.journal import Held, HeldEntry
 from .flight import Flight, Waiter
 from .table import CANCELLED
-from ..state.journal import Held, HeldEntry
 
 if TYPE_CHECKING:
     from ..partition import Partition
@@ -92,7 +92,7 @@ class Tickets:
         assert children is not None
         children.missed &= probe
         # Under other settings it would be another request, and could change state twice.
-        if flight.count and (children.fingerprint == plan.fingerprint or not plan.acts):
+        if flight.count and (children.fingerprint == plan.fingerprint or not plan.changes_state):
             children.deadline = 0
             self.launch(flight, now, probe)
 
@@ -130,9 +130,9 @@ class Tickets:
         go_on(flight, now)
 
     def plans(self, parent: Plan, deadline: float, now: float) -> Iterator[Plan]:
-        split = parent.inputs > 1 and not parent.terms.options.source
+        split = parent.inputs > 1 and not parent.resolved.options.source
         options = wire.change_options(
-            parent.terms.raw,
+            parent.resolved.raw,
             **dict.fromkeys(("idempotency_key", "job", "source", "grouped")),
             timeout_s=min(max(1, math.ceil(deadline - now)), self._world.settings.retention_s),
             **({"packed": parent.shape} if split else {}),
@@ -144,7 +144,7 @@ class Tickets:
         self, key: str, child_id: str, plan: Plan, trace: str, now: float, probe: bool = False
     ) -> None:
         caller = self.caller(key)
-        event = wire.write_event(child_id, caller, plan.terms.raw, plan.body, trace)
+        event = wire.write_event(child_id, caller, plan.resolved.raw, plan.body, trace)
         self._forward(plan.key(caller, child_id), event, now, probe)
 
     def _forward(self, owner: str, event: bytes, now: float, probe: bool = False) -> None:
@@ -161,7 +161,7 @@ class Tickets:
         index = children.index_of(reply.id) if children else None
         if children is None or index is None or index in children.replies:
             return
-        if reply.status == "expired" and not flight.plan.terms.options.job:
+        if reply.status == "expired" and not flight.plan.resolved.options.job:
             # A retry may have joined since. Waiters expire by their own timers.
             return self.launch(flight, now)
         # Only a former owner can have cancelled a child, and it did not live to end the ticket.
@@ -200,7 +200,7 @@ class Tickets:
             plans.append(each)
             if _ends_a_step(index):
                 yield
-        if embeddings.straddle(plans, replies):
+        if embeddings.mixes_settings(plans, replies):
             return failed(embeddings.UNSETTLED)
         body = BytesIO()
         whole = yield from embeddings.gather_in_steps(plan, replies, body.write)
@@ -215,7 +215,7 @@ class Tickets:
         if children is None or not children.sent or len(children.replies) == children.count:
             return
         caller = self.caller(flight.key)
-        options = wire.write_options({"kind": "cancel", "tenant": flight.plan.terms.tenant})
+        options = wire.write_options({"kind": "cancel", "tenant": flight.plan.resolved.tenant})
         try:
             plans = list(self.plans(flight.plan, now, now))
         except Refusal:
@@ -245,30 +245,31 @@ class Tickets:
 
     def ask(self, asker: Waiter, now: float) -> None:
         """Answer a poll of a job, or cancel the job and then answer."""
-        partition, terms = self._partition, asker.terms
-        flights, cancel = partition.flights, terms.options.kind == "cancel"
-        flight = flights.by_key.get(terms.ticket)
+        partition, resolved = self._partition, asker.resolved
+        flights, cancel = partition.flights, resolved.options.kind == "cancel"
+        flight = flights.by_key.get(resolved.ticket)
         if flight and cancel:
             self.cancel(flight, now)
             flights.finish(flight, failed(CANCELLED), now)
-        entry = self._world.answers.find(terms.ticket, kept=True)
-        if entry and now < entry.answer.until and terms.ticket not in flights.by_key:
+        entry = self._world.answers.find(resolved.ticket, kept=True)
+        if entry and now < entry.answer.until and resolved.ticket not in flights.by_key:
             return flights.hit(entry, None, asker, now)
         # It may be among the requests that are parked, which are known only by their offsets.
         parked = any(
-            not each.route and each.tenant in ("", terms.tenant) for each in partition.backlog.lanes
+            not each.route and each.tenant in ("", resolved.tenant)
+            for each in partition.backlog.lanes
         )
         if not flight and not parked:
             return flights.refuse(None, asker, fault("not_found", "There is no such job"), now)
-        reply = WireReply(1, "", "", "pending", http_status=202)
+        reply = WireReply(v=1, id="", caller="", status="pending", http_status=202)
         reply.fingerprint = flight.plan.fingerprint if flight else None
         if cancel:
-            self.end(terms.ticket, terms.tenant, CANCELLED, now)
+            self.end(resolved.ticket, resolved.tenant, CANCELLED, now)
             reply = wire.failure(CANCELLED)
-            partition.audit.unanswered(terms.tenant, asker.outcome("cancelled"), CANCELLED, now)
+            partition.audit.unanswered(resolved.tenant, asker.outcome("cancelled"), CANCELLED, now)
         else:
-            partition.audit.pending(terms.tenant, asker.outcome("pending"), now)
-        self._post.reply(terms.tenant, asker.caller, asker.id, wire.tails(reply))
+            partition.audit.pending(resolved.tenant, asker.outcome("pending"), now)
+        self._post.reply(resolved.tenant, asker.caller, asker.id, wire.encode_unaddressed(reply))
 
 
 def _ends_a_step(index: int) -> bool:

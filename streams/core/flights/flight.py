@@ -8,15 +8,15 @@ from itertools import chain
 from typing import TYPE_CHECKING
 
 from ....dispatch.call import Call
-from ....schemas.stored.audit import Outcome
 from ....schemas.bodies.fingerprint import digest
-from ....schemas.planning.plan import Lane, Plan, Terms
 from ....schemas.bodies.transcript import Transcript
+from ....schemas.planning.plan import Lane, Plan, ResolvedOptions
+from ....schemas.stored.audit import Outcome
 from ..state.journal import INLINE_BYTES, FlightEntry, Member, RowData, WaiterEntry
 
 if TYPE_CHECKING:
-    from .table import Flights
     from .children import Children
+    from .table import Flights
 
 # The caller of the waiter that keeps a ticket going when every real one has left.
 KEEPER = ""
@@ -28,7 +28,7 @@ class Waiter(Member):
     caller: str
     id: str
     deadline: float
-    terms: Terms
+    resolved: ResolvedOptions
     shape: str = ""
     trace: str = ""
     flight: Flight | None = None
@@ -36,10 +36,10 @@ class Waiter(Member):
 
     @property
     def identity(self) -> tuple[str, str, str]:
-        return self.terms.tenant, self.caller, self.id
+        return self.resolved.tenant, self.caller, self.id
 
     def outcome(self, result: str) -> Outcome:
-        options = self.terms.options
+        options = self.resolved.options
         how = options.key_name, self.shape, self.trace, options.rendered
         return Outcome(self.caller, self.id, result, self.offset, *how)
 
@@ -50,7 +50,7 @@ class Waiter(Member):
         if (entry := data.flights.get(flight.id)) is None:
             entry = data.flights[flight.id] = flight.entry(data)
             size += 300 + len(entry.body or b"")
-        options = data.option_index(self.terms.raw)
+        options = data.option_index(self.resolved.raw)
         fields = self.offset, self.caller, self.id, self.deadline, options, self.shape, self.trace
         entry.waiters.append(WaiterEntry(*fields))
         return size + sum(map(len, data.options[known:]))
@@ -98,10 +98,10 @@ class Flight(Call):
         return FlightEntry(
             key=self.key,
             id=self.id,
-            tenant=plan.terms.tenant,
+            tenant=plan.resolved.tenant,
             first=self.first,
             began=self.began,
-            options=data.option_index(plan.terms.raw),
+            options=data.option_index(plan.resolved.raw),
             waiters=[],
             body=None if self.check else plan.body,
             shared=self.key == plan.fingerprint,
@@ -120,5 +120,5 @@ def body_check(body: bytes) -> str:
 
 def name_of(request: Waiter, plan: Plan) -> str:
     """The same whenever and wherever one request event is read, and for no other event."""
-    fields = request.sent_at, request.caller, request.id, plan.terms.raw
+    fields = request.sent_at, request.caller, request.id, plan.resolved.raw
     return digest("event", *fields, content=plan.body)[:24]

@@ -6,15 +6,15 @@ from collections import OrderedDict
 from math import inf
 from typing import TYPE_CHECKING
 
+from ....schemas.bodies.transcript import Transcript
+from ....schemas.errors import Fault, fault
 from ....schemas.events import wire
+from ....schemas.events.wire import TICKET
+from ....schemas.planning.plan import Lane, Plan
+from ....schemas.settings.models import DAY_S
 from ....schemas.stored.answer import STREAM, Answer, failed
 from ....schemas.stored.audit import Attempt, DeadLetter, Outcome
 from ....schemas.stored.cache import MIN_STAY_S, Cached
-from ....schemas.errors import Fault, fault
-from ....schemas.planning.plan import Lane, Plan
-from ....schemas.settings.models import DAY_S
-from ....schemas.bodies.transcript import Transcript
-from ....schemas.events.wire import TICKET
 from ..state.answers import IndexLost
 from .flight import KEEPER, Flight, Waiter, name_of
 
@@ -59,12 +59,14 @@ class Flights:
         answer = entry.answer
         if not self.was_in_time(waiter, answer):
             if key != plan.fingerprint:  # The same request again, or the same idempotency key.
-                again = answer.error and (plan.terms.options.redrive or answer.error.code == "lost")
+                again = answer.error and (
+                    plan.resolved.options.redrive or answer.error.code == "lost"
+                )
                 if now >= answer.until or again:
                     return False
-            elif plan.terms.options.refresh or not answer.fresh(now, plan.ttl_s):
+            elif plan.resolved.options.refresh or not answer.fresh(now, plan.ttl_s):
                 return False
-        if plan.terms.ticket and answer.fingerprint not in ("", plan.fingerprint):
+        if plan.resolved.ticket and answer.fingerprint not in ("", plan.fingerprint):
             self.conflict(plan, waiter, now)
         else:
             self.hit(entry, plan, waiter, now)
@@ -85,38 +87,49 @@ class Flights:
         if (tails := entry.forms.get(form := (served, waiter.shape))) is None:
             tails = _tails(answer, plan, served, waiter.shape)
             self._world.answers.cache.remember(entry, form, tails)
-        self._post.reply(waiter.terms.tenant, waiter.caller, waiter.id, tails)
+        self._post.reply(waiter.resolved.tenant, waiter.caller, waiter.id, tails)
         outcome = waiter.outcome(served if plan else "polled")
-        self._audit.hit(answer, outcome, now, waiter.terms.options.url)
+        self._audit.hit(answer, outcome, now, waiter.resolved.options.url)
 
     def conflict(self, plan: Plan, waiter: Waiter, now: float) -> None:
         why = fault("idempotency_conflict", "This key was already used for another request")
         self.refuse(plan, waiter, why, now)
 
     def refuse(self, plan: Plan | None, waiter: Waiter, why: Fault, now: float) -> None:
-        tenant = waiter.terms.tenant
+        tenant = waiter.resolved.tenant
         reply = wire.failure(why, plan.fingerprint if plan else None)
-        self._post.reply(tenant, waiter.caller, waiter.id, wire.tails(reply))
+        self._post.reply(tenant, waiter.caller, waiter.id, wire.encode_unaddressed(reply))
         self._audit.unanswered(tenant, waiter.outcome(why.status), why, now, plan)
 
     def arrive(self, key: str, plan: Plan, waiter: Waiter, now: float) -> None:
         """Join the key's flight, or begin one."""
         if flight := self.by_key.get(key):
-            if flight.plan.fingerprint != plan.fingerprint and plan.terms.ticket:
+            if flight.plan.fingerprint != plan.fingerprint and plan.resolved.ticket:
                 return self.conflict(plan, waiter, now)
             return self.join(flight, plan, waiter, now)
         flight = self.create(key, next(self._world.ids), plan, waiter.offset, now)
         flight.trace, flight.sent_at = waiter.trace, waiter.sent_at
-        flight.acting = plan.acts and self._partition.may_have_been_handled(waiter)
+        flight.acting = plan.changes_state and self._partition.may_have_been_handled(waiter)
         if plan.is_ticket:
             self._partition.tickets.expect(flight, name_of(waiter, plan), plan.fingerprint)
         self.join(flight, plan, waiter, now)
-        if plan.terms.ticket:
+        if plan.resolved.ticket:
             # Its work goes on if the caller hangs up, so that a retry finds the answer.
-            spare_s = 0 if plan.terms.options.job else self._world.settings.timeout_s
+            spare_s = 0 if plan.resolved.options.job else self._world.settings.timeout_s
             deadline = max(waiter.deadline + 0.001, now + spare_s)
-            self.join(flight, plan, Waiter(waiter.offset, KEEPER, key, deadline, plan.terms), now)
-        window_ms = plan.terms.sharing.window_ms
+            self.join(
+                flight,
+                plan,
+                Waiter(
+                    offset=waiter.offset,
+                    caller=KEEPER,
+                    id=key,
+                    deadline=deadline,
+                    resolved=plan.resolved,
+                ),
+                now,
+            )
+        window_ms = plan.resolved.sharing.window_ms
         if window_ms and key == plan.fingerprint:
             self._timers.add(now + window_ms / 1000, self.launch, flight)
         else:
@@ -124,7 +137,9 @@ class Flights:
 
     def create(self, key: str, id: str, plan: Plan, first: int, began: float) -> Flight:
         flight = self.by_key[key] = Flight(
-            *(id, plan, plan.terms.priority),
+            id=id,
+            plan=plan,
+            priority=plan.resolved.priority,
             home=self,
             key=key,
             lane=lane_of(plan),
@@ -132,7 +147,7 @@ class Flights:
             began=began,
         )
         vectors = _VECTOR_BYTES * plan.inputs if plan.inputs > 1 else 0
-        self.charge(flight, _FLIGHT_BYTES + 2 * len(plan.body) + len(plan.value) + vectors)
+        self.charge(flight, _FLIGHT_BYTES + 2 * len(plan.body) + len(plan.input_json) + vectors)
         return flight
 
     def charge(self, flight: Flight, size: int) -> None:
@@ -140,7 +155,7 @@ class Flights:
         self._world.memory.charge(flight.lane, size)
 
     def join(self, flight: Flight, plan: Plan, waiter: Waiter, now: float) -> None:
-        priority = waiter.terms.priority
+        priority = waiter.resolved.priority
         twin = self.waiting.get(identity := waiter.identity)
         if twin and twin.flight is flight and twin.shape == waiter.shape:
             if twin.deadline >= waiter.deadline:
@@ -148,7 +163,7 @@ class Flights:
             waiter.offset = twin.offset
             flight.joined -= 1
             self._remove(flight, twin)
-        elif flight.count >= waiter.terms.sharing.max_waiters and waiter.caller != KEEPER:
+        elif flight.count >= waiter.resolved.sharing.max_waiters and waiter.caller != KEEPER:
             lowest = min(flight.ranks)
             last = next(reversed(flight.ranks[lowest]))
             if priority <= lowest or last.caller == KEEPER:
@@ -163,7 +178,7 @@ class Flights:
         flight.joined += waiter.caller != KEEPER
         flight.ttl_s = max(flight.ttl_s, plan.ttl_s)
         flight.kept |= plan.kept
-        flight.refresh |= plan.terms.options.refresh
+        flight.refresh |= plan.resolved.options.refresh
         self.charge(flight, _WAITER_BYTES)
         self._journal.add(waiter)
         self._timers.add(waiter.deadline, self._expire, waiter)
@@ -199,7 +214,9 @@ class Flights:
         else:
             flight.launched, flight.lease_until = True, 0
             if not flight.plan.is_ticket:
-                if flight.plan.acts:  # So that a former owner's release cannot apply to this call.
+                if (
+                    flight.plan.changes_state
+                ):  # So that a former owner's release cannot apply to this call.
                     flight.id = next(self._world.ids)
                 self._world.calls.submit(flight)
             else:
@@ -233,14 +250,14 @@ class Flights:
         flight.wanted, flight.soonest, flight.empty_since = False, inf, now
         if flight.key == flight.plan.fingerprint and not flight.plan.stream:
             self._timers.add(now + _LINGER_S, self._give_up, flight)
-        elif not (flight.plan.acts and flight.running):
+        elif not (flight.plan.changes_state and flight.running):
             self._abandon(flight, now)
 
     def _remove(self, flight: Flight, waiter: Waiter, urgent: bool = False) -> None:
-        rank = flight.ranks[waiter.terms.priority]
+        rank = flight.ranks[waiter.resolved.priority]
         del rank[waiter]
         if not rank:
-            del flight.ranks[waiter.terms.priority]
+            del flight.ranks[waiter.resolved.priority]
         flight.count -= 1
         self.charge(flight, -_WAITER_BYTES)
         self._forget(waiter, urgent)
@@ -255,7 +272,9 @@ class Flights:
         if waiter.caller == KEEPER:
             return
         reply = wire.failure(why, flight.plan.fingerprint)
-        self._post.reply(waiter.terms.tenant, waiter.caller, waiter.id, wire.tails(reply))
+        self._post.reply(
+            waiter.resolved.tenant, waiter.caller, waiter.id, wire.encode_unaddressed(reply)
+        )
         self._audit.left(flight, outcome := waiter.outcome(why.status), why, now)
         if len(flight.left) < _MAX_LEFT:
             flight.left.append(outcome)
@@ -293,7 +312,9 @@ class Flights:
     def _release(self, flight: Flight) -> None:
         """Tell the new owner not to wait for the lease, unless the call may have changed state."""
         if not flight.acting:
-            word = Answer(1, "released", key=flight.key, flight=flight.id, until=flight.lease_until)
+            word = Answer(
+                v=1, form="released", key=flight.key, flight=flight.id, until=flight.lease_until
+            )
             self._post.store(word, False)
 
     # Word from the dispatcher
@@ -332,7 +353,7 @@ class Flights:
         flight.soonest = min((waiter.deadline for waiter in flight.waiters), default=inf)
 
     def on_outage(self, flight: Flight, why: Fault, now: float) -> None:
-        for waiter in [each for each in flight.waiters if not each.terms.options.wait_for_route]:
+        for waiter in [each for each in flight.waiters if not each.resolved.options.wait_for_route]:
             self.leave(waiter, why, now)
 
     def on_dropped(self, flight: Flight, now: float) -> None:
@@ -355,9 +376,9 @@ class Flights:
         if flight.done:  # It was abandoned, but its batch went on.
             return self._audit.landed(flight, answer if flight.attempts else None, [], now)
         answer.key, answer.flight, answer.fingerprint = flight.key, flight.id, plan.fingerprint
-        answer.tenant, answer.at = plan.terms.tenant, now
+        answer.tenant, answer.at = plan.resolved.tenant, now
         answer.first, answer.through = flight.first, self._partition.position
-        answer.pinned = plan.acts or bool(plan.terms.ticket)
+        answer.pinned = plan.changes_state or bool(plan.resolved.ticket)
         if ttl_s := _reuse_s(flight, answer):
             answer.until = now + ttl_s
         # A refresh must also replace a copy on disk, or that would be served again later.
@@ -392,8 +413,8 @@ class Flights:
         ]
         if callers:
             plan = flight.plan
-            event = wire.write_event(callers[0].id, callers[0].caller, plan.terms.raw, plan.body)
-            fields = plan.terms.tenant, event.decode(), flight.id, callers, flight.attempts
+            event = wire.write_event(callers[0].id, callers[0].caller, plan.resolved.raw, plan.body)
+            fields = plan.resolved.tenant, event.decode(), flight.id, callers, flight.attempts
             self._post.dead_letter(DeadLetter(1, "failed", now, why, *fields, offset=flight.first))
 
     def adopt(self, flight: Flight, entry: Cached, now: float) -> None:
@@ -408,11 +429,11 @@ class Flights:
 
 def _reuse_s(flight: Flight, answer: Answer) -> float:
     plan, code = flight.plan, answer.error and answer.error.code
-    if plan.terms.options.job or (code == "outcome_unknown" and flight.key != plan.fingerprint):
+    if plan.resolved.options.job or (code == "outcome_unknown" and flight.key != plan.fingerprint):
         return DAY_S
-    if plan.acts:
+    if plan.changes_state:
         return 0 if code and (answer.http_status < 500 or code in _NEVER_RAN) else DAY_S
-    if plan.terms.ticket:
+    if plan.resolved.ticket:
         # A retry is free to try again only if the first was not paid for.
         return DAY_S if code is None else 0
     if flight.key != plan.fingerprint:
@@ -426,7 +447,7 @@ def _tails(
     reply = answer.reply(served, shape, plan and plan.target.endpoint, sent)
     if plan and answer.key != plan.fingerprint:
         reply.unshared, reply.reusable_until = plan.unshared or None, None
-    return wire.tails(reply)
+    return wire.encode_unaddressed(reply)
 
 
 def _served(flight: Flight, waiter: Waiter) -> str:
@@ -436,9 +457,11 @@ def _served(flight: Flight, waiter: Waiter) -> str:
 
 
 def _part(flight: Flight, at: int, data: bytes, served: str | None = None) -> list[bytes]:
-    reply = wire.WireReply(1, "", "", "part", attempt=flight.attempt, at=at, text=data.decode())
+    reply = wire.WireReply(
+        v=1, id="", caller="", status="part", attempt=flight.attempt, at=at, text=data.decode()
+    )
     if not at:
         reply.content_type, reply.flight = STREAM, flight.id
         reply.unshared, reply.fingerprint = flight.plan.unshared or None, flight.plan.fingerprint
         reply.served, reply.route = served, flight.route or None
-    return wire.tails(reply)
+    return wire.encode_unaddressed(reply)

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from ....schemas.events.landmarks import Landmark, thin
+from ..partition import Partition
 from ..state.bookmark import Bookmark, Commit
 from ..state.journal import Write
-from ..partition import Partition
 
 
 class Log(Protocol):
@@ -80,7 +80,12 @@ def _picture(partition: Partition, now: float, exact: bool) -> _Picture:
     thin(partition.landmarks)
     writes = partition.journal.checkpoint(now, exact)
     partition.audit.flush()
-    return _Picture(partition, partition.position, list(partition.landmarks), writes)
+    return _Picture(
+        partition=partition,
+        position=partition.position,
+        landmarks=list(partition.landmarks),
+        writes=writes,
+    )
 
 
 def _journal_is_whole(picture: _Picture, log: Log) -> bool:

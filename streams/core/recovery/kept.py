@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import aclosing
 from functools import partial
 
+from ....schemas.events.landmarks import Landmark
+from ....schemas.events.records import Joiner, Record
 from ....transport.connection import Connection, despite_outages
 from ....transport.outbox import Outbox
 from ....transport.reader import Reader
-from ....schemas.events.landmarks import Landmark
-from ....schemas.events.records import Joiner, Record
 from ...runtime.index import SqliteIndex
 from ..partition import Partition
 from .takeover import leased_until

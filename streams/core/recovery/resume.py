@@ -8,19 +8,20 @@ from functools import partial
 
 import msgspec
 
-from ....schemas.events import wire
-from ....schemas.stored.audit import DeadLetter, Outcome
 from ....schemas.errors import Fault, Refusal
+from ....schemas.events import wire
 from ....schemas.events.landmarks import Landmark
-from ....schemas.planning.plan import Plan, Planner
 from ....schemas.events.records import CHILD_REPLY, Record, header
-from ..state.bookmark import Bookmark, Commit
+from ....schemas.planning.plan import Plan
+from ....schemas.planning.planner import Planner
+from ....schemas.stored.audit import DeadLetter, Outcome
+from ..context import WorkerContext
 from ..flights.flight import KEEPER, Flight, Waiter, body_check
 from ..flights.table import UNKNOWN
+from ..partition import FAILED, LOST, Partition
+from ..state.bookmark import Bookmark, Commit
 from ..state.journal import FlightEntry, Held, HeldEntry, RowData, WaiterEntry, held_record
 from ..state.lanes import COLD
-from ..partition import FAILED, LOST, Partition
-from ..context import World
 
 Records = Mapping[int, Record | None]
 
@@ -49,7 +50,7 @@ def stand_ins(planner: Planner, rows: Iterable[RowData], records: Records) -> li
     ]
 
 
-def recover(world: World, number: int, stored: Stored, now: float) -> Partition:
+def recover(world: WorkerContext, number: int, stored: Stored, now: float) -> Partition:
     """A cold partition with its work resumed. Recent `results` must have been loaded.
 
     It is not `owned` if a record raised meanwhile. The next try answers that one with an error.
@@ -69,7 +70,7 @@ def recover(world: World, number: int, stored: Stored, now: float) -> Partition:
 
     if stored.journal_end < Bookmark.of(stored.commit).journal_end:
         for flight in partition.flights.by_key.values():  # A later row may have said so.
-            flight.acting |= flight.plan.acts and not flight.plan.is_ticket
+            flight.acting |= flight.plan.changes_state and not flight.plan.is_ticket
     partition.launch_waiting(now)
     held = {(entry.offset, entry.timestamp): entry for row in rows for entry in row.held}
     for _, entry in sorted(held.items()):
@@ -77,7 +78,7 @@ def recover(world: World, number: int, stored: Stored, now: float) -> Partition:
     return partition
 
 
-def _positioned(world: World, number: int, stored: Stored, now: float) -> Partition:
+def _positioned(world: WorkerContext, number: int, stored: Stored, now: float) -> Partition:
     """At the committed offset, or as far before it as Kafka's losses make necessary."""
     partition = Partition(world, number, stored.commit)
     lost_rows = stored.journal_end < partition.journal_end
@@ -124,7 +125,7 @@ def _resume_flight(
             caller=each.caller,
             id=each.id,
             deadline=each.deadline,
-            terms=planner.terms(row.options[each.options]),
+            resolved=planner.resolve_options(row.options[each.options]),
             shape=each.shape,
             trace=each.trace,
         )
@@ -220,8 +221,12 @@ def _fail(
     told: list[Outcome] = []
     for each in waiters:
         if each.caller != KEEPER:
-            partition.post.reply(entry.tenant, each.caller, each.id, wire.tails(wire.failure(why)))
-            told.append(Outcome(each.caller, each.id, why.status, each.offset))
+            partition.post.reply(
+                entry.tenant, each.caller, each.id, wire.encode_unaddressed(wire.failure(why))
+            )
+            told.append(
+                Outcome(caller=each.caller, id=each.id, result=why.status, offset=each.offset)
+            )
             partition.audit.unanswered(entry.tenant, told[-1], why, now)
     if callers := [each for each in told if not each.caller.startswith(wire.TICKET)]:
         first, options = callers[0], row.options[entry.options]

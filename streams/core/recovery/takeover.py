@@ -9,20 +9,20 @@ from contextlib import suppress
 
 import msgspec
 
-from ....transport.connection import Connection, despite_outages
-from ....transport.reader import Reader
+from ....schemas.events.landmarks import Landmark
+from ....schemas.events.records import Record
+from ....schemas.settings.environment import SetupError
 from ....schemas.stored.answer import Answer, read_answer
 from ....schemas.stored.cache import MIN_STAY_S
 from ....schemas.stored.control import Cluster
-from ....schemas.settings.environment import SetupError
-from ....schemas.events.landmarks import Landmark
-from ....schemas.events.records import Record
+from ....transport.connection import Connection, despite_outages
+from ....transport.reader import Reader
+from ..context import WorkerContext
+from ..partition import Partition
 from ..state.bookmark import Bookmark, Commit
 from ..state.journal import RowData, read_row
 from ..webhooks.marks import came_late
-from ..partition import Partition
 from .resume import Stored, recover, stand_ins
-from ..context import World
 
 # Enough to cover what a dead worker finished but had not yet taken out of the table.
 _RECENT_RESULTS = 10_000
@@ -31,7 +31,7 @@ _RECENT_RESULTS = 10_000
 class Takeover:
     """For the partitions that a worker gains in one rebalance."""
 
-    def __init__(self, world: World, connection: Connection, cluster: Cluster) -> None:
+    def __init__(self, world: WorkerContext, connection: Connection, cluster: Cluster) -> None:
         self._world, self._connection, self._cluster = world, connection, cluster
         self._topics = connection.topics
         self._ends: dict[tuple[str, int], int] = {}
@@ -131,7 +131,7 @@ class Takeover:
 
 
 async def check_requests(
-    reader: Reader, world: World, read: Mapping[int, list[Landmark]]
+    reader: Reader, world: WorkerContext, read: Mapping[int, list[Landmark]]
 ) -> tuple[dict[int, list[Landmark]], dict[int, int]]:
     """The landmarks that `requests` still has, and where to read from if that is none.
 
@@ -143,7 +143,7 @@ async def check_requests(
     return await reader.surviving(topic, read), await reader.offsets_at(topic, times)
 
 
-def load(world: World, cluster: Cluster, record: Record, kept: bool) -> Answer:
+def load(world: WorkerContext, cluster: Cluster, record: Record, kept: bool) -> Answer:
     """Make a stored answer known to this worker, unless it has been purged."""
     value = record.value or b""
     try:

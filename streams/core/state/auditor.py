@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from ....schemas.bodies import fingerprint
+from ....schemas.errors import Fault
 from ....schemas.events import wire
 from ....schemas.stored.answer import Answer
 from ....schemas.stored.audit import AuditRecord, Outcome, Trail
-from ....schemas.errors import Fault
+from ..context import WorkerContext
 from ..flights.flight import Flight
-from ..context import World
 
 
 class Auditor(Trail):
-    def __init__(self, world: World, partition: int) -> None:
+    def __init__(self, world: WorkerContext, partition: int) -> None:
         super().__init__(partition)
         self._world = world
 
@@ -22,12 +22,16 @@ class Auditor(Trail):
         """A flight has ended, with an answer or because nobody wanted one any more."""
         plan = flight.plan
         record = AuditRecord(
-            *(1, "ticket" if plan.is_ticket else "flight", now, plan.terms.tenant, told),
+            v=1,
+            kind="ticket" if plan.is_ticket else "flight",
+            at=now,
+            tenant=plan.resolved.tenant,
+            requests=told,
             partition=self.partition,
             fingerprint=plan.fingerprint,
             fingerprint_version=fingerprint.VERSION,
             flight=flight.id,
-            url=plan.terms.options.url,
+            url=plan.resolved.options.url,
             model=plan.lane.model,
             route=plan.lane.route,
             unshared=plan.unshared,
@@ -51,7 +55,7 @@ class Auditor(Trail):
 
     def left(self, flight: Flight, outcome: Outcome, why: Fault, now: float) -> None:
         plan = flight.plan
-        self.unanswered(plan.terms.tenant, outcome, why, now, plan, flight.id)
+        self.unanswered(plan.resolved.tenant, outcome, why, now, plan, flight.id)
 
     def flush(self) -> None:
         world = self._world

@@ -13,8 +13,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from ....schemas.planning.plan import Lane
 from ....schemas.events.records import Made, Record
+from ....schemas.planning.plan import Lane
 
 # Larger records are named by their offset in `requests`.
 INLINE_BYTES = 4096
@@ -123,7 +123,14 @@ class Held(Member):
 
 
 def held_record(entry: HeldEntry, partition: int) -> Record:
-    return Made(partition, entry.offset, entry.timestamp, entry.key, entry.value, entry.headers)
+    return Made(
+        partition=partition,
+        offset=entry.offset,
+        timestamp=entry.timestamp,
+        key=entry.key,
+        value=entry.value,
+        headers=entry.headers,
+    )
 
 
 @dataclass(slots=True, eq=False)
@@ -198,7 +205,7 @@ class Journal:
         while member := next(pending, None):
             row = self._open = Row(reused or next(self._keys).encode(), [])
             self._rows[row] = None
-            data, reused = RowData(1), None
+            data, reused = RowData(v=1), None
             while member:
                 member.row = row
                 row.members.append(member)
@@ -216,6 +223,6 @@ class Journal:
             if row is self._open:
                 self._open = None
             return row.key, None
-        data = RowData(1)
+        data = RowData(v=1)
         row.size = sum(member.write(data) for member in row.members)
         return row.key, _write_row(data)

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from itertools import islice
 
 from ....schemas.events import wire
-from ....schemas.stored.answer import Answer, write_answer
-from ....schemas.stored.audit import DeadLetter
-from ....schemas.stored.control import Replaced, key_of
 from ....schemas.events.records import CHILD_REPLY, FORWARDED
 from ....schemas.events.topics import partition_of
 from ....schemas.events.wire import TICKET
+from ....schemas.stored.answer import Answer, write_answer
+from ....schemas.stored.audit import DeadLetter
+from ....schemas.stored.control import Replaced, key_of
+from ..context import WorkerContext
 from ..flights.flight import KEEPER, Waiter
-from ..context import World
 
 _FORWARDED = ((FORWARDED, b""),)
 # More ids than this might not fit in a record beside the answer.
@@ -24,7 +24,7 @@ _SHARED_TOTAL_BYTES = 2**16
 
 
 class Post:
-    def __init__(self, world: World, partition: int) -> None:
+    def __init__(self, world: WorkerContext, partition: int) -> None:
         self._world, self._partition = world, partition
         self._send, self._topics = world.send, world.topics
         self._reply_topics = {name: world.topics.replies(name) for name in world.reply_partitions}
@@ -63,13 +63,15 @@ class Post:
         groups: dict[tuple[str, str], list[str]] = {}
         alone: list[Waiter] = []
         for waiter in waiters:
-            if waiter.terms.options.grouped:
-                groups.setdefault((waiter.terms.tenant, waiter.caller), []).append(waiter.id)
+            if waiter.resolved.options.grouped:
+                groups.setdefault((waiter.resolved.tenant, waiter.caller), []).append(waiter.id)
             else:
                 alone.append(waiter)
         copies = len(alone) + len(groups)
         for each in alone:
-            self.reply(each.terms.tenant, each.caller, each.id, tails, copies=copies, stream=stream)
+            self.reply(
+                each.resolved.tenant, each.caller, each.id, tails, copies=copies, stream=stream
+            )
         for (tenant, caller), ids in groups.items():
             pending = iter(ids)
             for first in pending:

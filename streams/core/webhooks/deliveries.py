@@ -13,23 +13,23 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from ....dispatch.callbacks import PUT_OFF
+from ....schemas.bodies.fingerprint import digest
+from ....schemas.errors import Fault, Refusal, fault
 from ....schemas.events import wire
+from ....schemas.events.public import Source
+from ....schemas.events.records import PIECE_BYTES, Record
+from ....schemas.events.wire import Parts, WireReply
+from ....schemas.planning.plan import Lane, Plan
+from ....schemas.settings.models import Webhook
 from ....schemas.stored.answer import from_reply
 from ....schemas.stored.audit import AuditRecord, DeadLetter
-from ....schemas.errors import Fault, Refusal, fault
-from ....schemas.events.public import Source
-from ....schemas.bodies.fingerprint import digest
-from ....schemas.planning.plan import Lane, Plan
-from ....schemas.events.records import PIECE_BYTES, Record
-from ....schemas.settings.models import Webhook
-from ....schemas.events.wire import Parts, WireReply
+from ..context import Callback
+from ..flights.children import BROKEN, RESEND_AFTER_S
 from ..flights.flight import Waiter, name_of
 from ..flights.table import EXPIRED
 from ..state.journal import Held
 from ..state.lanes import COLD
 from .marks import Asked, Marks, Place, Receipt, repeats_bytes
-from ..flights.children import BROKEN, RESEND_AFTER_S
-from ..context import Callback
 
 if TYPE_CHECKING:
     from ..partition import Partition
@@ -110,16 +110,16 @@ class Deliveries:
         held: bool,
     ) -> None:
         """`held`: it comes from the journal, having been admitted before."""
-        source, partition = plan.terms.options.source, self._partition
+        source, partition = plan.resolved.options.source, self._partition
         assert source is not None
         hook = self._world.settings.webhooks.get(source.webhook)
-        if hook is None or hook.tenant != plan.terms.tenant:
+        if hook is None or hook.tenant != plan.resolved.tenant:
             raise Refusal("invalid_request", f"This tenant has no webhook {source.webhook!r}")
         # Deliveries are marked as received in the order of the log, even those that are then
         # parked. A redelivery that overtook its original would pass for the latest event.
         if COLD in partition.backlog.lanes and came_from != COLD and not held:
             return partition.backlog.park(COLD, record.offset)
-        key, name = plan.terms.ticket, name_of(request, plan)
+        key, name = plan.resolved.ticket, name_of(request, plan)
         own = f"{record.offset}:{name}"
         entity = self.entities.get(key) or Entity(key)
         others = entity.deliveries
@@ -137,7 +137,15 @@ class Deliveries:
         else:
             receipt = Receipt(Place(source.version, source.redrive_of), own)
         child_id = str(record.offset) if receipt.from_v1 else name
-        delivery = Delivery(plan, request, source, hook, receipt, own, child_id)
+        delivery = Delivery(
+            plan=plan,
+            request=request,
+            source=source,
+            hook=hook,
+            receipt=receipt,
+            record=own,
+            child_id=child_id,
+        )
 
         # A redelivery is dropped only if its original is accounted for: Kafka may have lost that.
         is_redelivery, place = receipt.record != own, receipt.place
@@ -191,7 +199,7 @@ class Deliveries:
             (child,) = tickets.plans(delivery.plan, request.deadline, now)
         except Refusal as refusal:
             return self._landed(delivery, wire.failure(refusal.fault), now, now)
-        tickets.send(request.terms.ticket, delivery.child_id, child, request.trace, now, probe)
+        tickets.send(request.resolved.ticket, delivery.child_id, child, request.trace, now, probe)
 
     def resend_soon(self, now: float) -> None:
         for entity in self.entities.values():
@@ -224,20 +232,27 @@ class Deliveries:
         source["sequence"] = delivery.place.order
         result = msgspec.structs.replace(result, id="", caller="", source=source)
         delivery.result, delivery.result_at = result, at
-        tails = wire.tails(result)
-        self._post.reply(plan.terms.tenant, request.caller, request.id, tails, durably=True)
+        tails = wire.encode_unaddressed(result)
+        self._post.reply(plan.resolved.tenant, request.caller, request.id, tails, durably=True)
 
         told = [request.outcome(result.status if result.error else result.served or "called")]
-        record = AuditRecord(1, "ticket", now, plan.terms.tenant, told, self._partition.number)
+        record = AuditRecord(
+            v=1,
+            kind="ticket",
+            at=now,
+            tenant=plan.resolved.tenant,
+            requests=told,
+            partition=self._partition.number,
+        )
         record.fingerprint, record.flight = plan.fingerprint, result.flight or ""
-        record.url, record.model = plan.terms.options.url, plan.lane.model
+        record.url, record.model = plan.resolved.options.url, plan.lane.model
         record.describe(from_reply(result))
         record.child_id = delivery.child_id
         self._partition.audit.records.append(record)
         if result.error:
             self._dead_letter(delivery, "webhook", result.error, now)
 
-        entity = self.entities[plan.terms.ticket]
+        entity = self.entities[plan.resolved.ticket]
         if entity.telling and entity.telling is not entity.trying:
             self._release(entity.telling)  # It was waiting to retry, and is now out of date.
         entity.asking = None
@@ -252,7 +267,7 @@ class Deliveries:
 
     def _call_back(self, delivery: Delivery, now: float) -> None:
         request, source = delivery.request, delivery.source
-        entity = self.entities[request.terms.ticket]
+        entity = self.entities[request.resolved.ticket]
         if entity.trying:
             return
         entity.trying = delivery
@@ -263,7 +278,7 @@ class Deliveries:
         identity = source.identity
         if repeats_bytes(delivery.hook, source) and not delivery.receipt.from_v1:
             identity += f"#{delivery.place.order}"
-        name = digest("callback", request.terms.tenant, source.webhook, identity, redrive)
+        name = digest("callback", request.resolved.tenant, source.webhook, identity, redrive)
         done = partial(self._called_back, entity, delivery)
         fields = source.webhook, f"msg_{name[:32]}", wire.encode(payload)
         self._world.call_back(Callback(*fields, lambda: not delivery.done, done))
@@ -312,16 +327,20 @@ class Deliveries:
 
     def _pass_over(self, delivery: Delivery, why: Fault, now: float) -> None:
         plan, outcome = delivery.plan, delivery.request.outcome(why.code)
-        self._partition.audit.unanswered(plan.terms.tenant, outcome, why, now, plan)
+        self._partition.audit.unanswered(plan.resolved.tenant, outcome, why, now, plan)
         self._release(delivery)
 
     def _dead_letter(
         self, delivery: Delivery, kind: Literal["webhook", "callback"], why: Fault, now: float
     ) -> None:
         plan, request = delivery.plan, delivery.request
-        event = wire.write_event(request.id, request.caller, plan.terms.raw, plan.body).decode()
-        letter = DeadLetter(1, kind, now, why)
-        letter.tenant, letter.event, letter.offset = plan.terms.tenant, event, delivery.place.order
+        event = wire.write_event(request.id, request.caller, plan.resolved.raw, plan.body).decode()
+        letter = DeadLetter(v=1, kind=kind, at=now, reason=why)
+        letter.tenant, letter.event, letter.offset = (
+            plan.resolved.tenant,
+            event,
+            delivery.place.order,
+        )
         letter.flight = (delivery.result and delivery.result.flight) or ""
         letter.waiters = [request.outcome("error")]
         self._post.dead_letter(letter)

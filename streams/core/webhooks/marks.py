@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from ....schemas.stored.answer import Answer
-from ....schemas.events.public import Source
 from ....schemas.bodies.fingerprint import digest
+from ....schemas.events.public import Source
 from ....schemas.settings.models import DAY_S, Webhook
-from ..state.answers import Answers, IndexLost
+from ....schemas.stored.answer import Answer
 from ..flights.flight import Waiter
+from ..state.answers import Answers, IndexLost
 from ..state.publisher import Post
 
 # Their senders are home-made, and may send the same bytes twice and mean it.
@@ -104,14 +104,14 @@ class Marks:
         `rivals` are its entity's known events. `in_order`: no later record was read before it.
         An event from before `since` may have had a successor whose marks are lost.
         """
-        source = request.terms.options.source
+        source = request.resolved.options.source
         assert source is not None
         received = "received", hook.tenant, source.webhook
         key = usual_key = digest(*received, source.identity)
         if repeats := repeats_bytes(hook, source):
             has_id = request.id != source.digest
             key = digest(*received, request.id if has_id else record, "again")
-        mark, latest_key = self._find(key, now), digest("latest", request.terms.ticket)
+        mark, latest_key = self._find(key, now), digest("latest", request.resolved.ticket)
         found = self._find(latest_key, now) if source.entity else None
         latest = _read_latest(found.body) if found else None
         latest_order = latest.receipt.place.order if latest else -1
@@ -139,7 +139,12 @@ class Marks:
             self._store(key, receipt, hook, now)
         # Also when it is read again, since a crash may have come between the two writes.
         if source.entity and receipt.place.order > latest_order:
-            latest = Latest(receipt, source.digest, request.offset, request.sent_at)
+            latest = Latest(
+                receipt=receipt,
+                digest=source.digest,
+                offset=request.offset,
+                sent_at=request.sent_at,
+            )
             self._store(latest_key, latest, hook, now, rank=receipt.place.order)
         return receipt
 

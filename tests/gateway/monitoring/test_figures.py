@@ -2,8 +2,8 @@
 
 import pytest
 
-from carpool.workflows.simulator import tokens_in
 from carpool.schemas.metrics import METRICS
+from carpool.workflows.simulator import tokens_in
 from tests.gateway.monitoring.traffic import SECRET, TRACE, scrape, state_until
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from structlog.testing import capture_logs
 
+from carpool.schemas.metrics import METRICS, Histogram, families
 from carpool.workflows.running.parts import serving
 from carpool.workflows.simulator import error_for
-from carpool.schemas.metrics import METRICS, Histogram, families
-from tests.rigs.cluster import CHAT, chat
 from tests.gateway.monitoring.traffic import event, scrape, scrape_until, state_until
+from tests.rigs.cluster import CHAT, chat
 
 ROOT = Path(__file__).parents[3]
 

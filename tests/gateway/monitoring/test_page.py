@@ -8,8 +8,8 @@ import pytest_asyncio
 from playwright.async_api import async_playwright, expect
 
 from carpool.workflows.simulator import Simulator
-from tests.rigs.cluster import CHAT, Cluster, chat
 from tests.gateway.monitoring.traffic import MARKUP, SECRET
+from tests.rigs.cluster import CHAT, Cluster, chat
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = [

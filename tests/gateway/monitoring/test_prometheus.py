@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from carpool.workflows.simulator import error_for
-from tests.rigs.cluster import CHAT, chat, eventually
 from tests.gateway.monitoring.traffic import PRICES, MixedRun, event, scrape
+from tests.rigs.cluster import CHAT, chat, eventually
 
 DEPLOY = Path(__file__).parents[3] / "deploy"
 ADMIN_KEY = "what Compose gives it"

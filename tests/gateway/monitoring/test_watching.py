@@ -6,23 +6,32 @@ import tracemalloc
 
 import pytest
 
-from carpool.transport.outbox import Outbox
-from carpool.transport.reader import Reader
 from carpool.gateway.dashboard import Dashboard, watch
 from carpool.gateway.dashboard.window import Window
 from carpool.schemas.events import wire
 from carpool.schemas.stored.audit import Attempt, AuditRecord, Outcome
-from tests.rigs.cluster import CHAT, chat, eventually
+from carpool.transport.outbox import Outbox
+from carpool.transport.reader import Reader
 from tests.gateway.monitoring.traffic import state_until
+from tests.rigs.cluster import CHAT, chat, eventually
 
 
 def flight(number, at, waiters=1, **fields):
     results = ["called", *["joined"] * (waiters - 1)]
     told = [Outcome("c", f"{number}-{n}", result) for n, result in enumerate(results)]
-    attempt = Attempt(f"a{number}", "main", "m", at, 0, result="answered", tokens_in=10)
+    attempt = Attempt(
+        id=f"a{number}", route="main", model="m", at=at, waited_s=0, result="answered", tokens_in=10
+    )
     fields = {"fingerprint": f"{number:064x}", "flight": f"f{number}", "fan_out": waiters} | fields
     return AuditRecord(
-        1, "flight", at, "default", told, action="cached", attempts=[attempt], **fields
+        v=1,
+        kind="flight",
+        at=at,
+        tenant="default",
+        requests=told,
+        action="cached",
+        attempts=[attempt],
+        **fields,
     )
 
 

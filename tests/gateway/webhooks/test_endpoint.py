@@ -11,7 +11,6 @@ from standardwebhooks import Webhook
 
 from carpool.workflows.simulator import Simulator, answer_for, error_for
 from tests.rigs.cluster import CHAT, Cluster, chat, eventually, said
-
 from tests.rigs.webhooks import SCHEMES, SECRET, Receiver, burst, deliver, hook, outcomes, prebuilt
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")

@@ -7,10 +7,9 @@ import sys
 import tomllib
 from pathlib import Path
 
-from carpool.workflows.simulator import answer_for
 from carpool.gateway.webhooks.hook import Hook
 from carpool.schemas.settings.models import Settings
-
+from carpool.workflows.simulator import answer_for
 from tests.rigs.webhooks import SECRET, hook, outcomes
 
 ROOT = Path(__file__).parents[3]

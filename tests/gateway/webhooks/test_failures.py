@@ -7,11 +7,10 @@ import time
 import psutil
 import pytest
 
-from carpool.workflows.simulator import answer_for
-from carpool.transport.connection import despite_outages
 from carpool.transport.broker import Broker
+from carpool.transport.connection import despite_outages
+from carpool.workflows.simulator import answer_for
 from tests.rigs.cluster import Cluster, chat, eventually
-
 from tests.rigs.webhooks import SCHEMES, burst, deliver, hook, prebuilt, signed
 
 QUICK_FAILOVER = {"session_timeout_s": 3}

@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 from carpool.dispatch.callbacks import Receiver
 from carpool.gateway.webhooks.hook import Hook
 from carpool.gateway.webhooks.payloads import number_of, parse
-from carpool.schemas.settings.environment import SetupError
 from carpool.schemas.errors import Refusal
 from carpool.schemas.events.public import Options
+from carpool.schemas.settings.environment import SetupError
 from carpool.schemas.settings.models import Webhook
 from tests.rigs.cluster import chat
-
 from tests.rigs.webhooks import SCHEMES, SECRET, hook
 
 FORM = "application/x-www-form-urlencoded"
@@ -272,4 +271,4 @@ def test_a_wrong_callback_secret_is_named(value, monkeypatch):
     monkeypatch.setenv("CALLBACK_SECRET", value)
     own = Webhook(**hook(callback_url="http://127.0.0.1/"))
     with pytest.raises(SetupError, match=r"^webhooks\.w\.callback_secret_env"):
-        Receiver("w", own.callback_url, own, None)
+        Receiver(name="w", url=own.callback_url, hook=own, http=None)

@@ -6,7 +6,6 @@ import pytest
 
 from carpool.workflows.simulator import answer_for
 from tests.rigs.cluster import eventually
-
 from tests.rigs.webhooks import SCHEMES, hook, signed
 
 

@@ -7,9 +7,8 @@ import pytest
 
 from carpool.schemas.settings.models import DAY_S
 from tests.rigs.cluster import chat
-from tests.simulation.driver import Driver
-
 from tests.rigs.webhooks import hook
+from tests.simulation.driver import Driver
 
 
 class Hooked(Driver):

@@ -1,6 +1,6 @@
 """Work that is resumed under other settings than it began with."""
 
-from carpool.schemas.planning.plan import Planner
+from carpool.schemas.planning.planner import Planner
 from tests.rigs.cluster import chat
 from tests.simulation.driver import Driver
 

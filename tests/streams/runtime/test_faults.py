@@ -5,15 +5,15 @@ import time
 
 import pytest
 
-from carpool.workflows.simulator import answer_for
+from carpool.schemas.planning.planner import Planner
 from carpool.schemas.stored.control import Report
-from carpool.schemas.planning.plan import Planner
-from carpool.streams.runtime import intake
 from carpool.streams.core.flights.table import Flights
+from carpool.streams.runtime import intake
+from carpool.workflows.simulator import answer_for
 from tests.rigs.cluster import CHAT, chat, eventually, said
-from tests.workflows.ingest.rig import Rig, texts, vectors_for
 from tests.rigs.damage import pages, zero_page
 from tests.rigs.scenes import all_committed, answers, event, finals
+from tests.workflows.ingest.rig import Rig, texts, vectors_for
 
 
 @pytest.mark.parametrize(("owner", "step"), [(Planner, "_plan"), (Flights, "launch")])

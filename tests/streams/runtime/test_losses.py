@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from carpool.workflows.simulator import answer_for
 from carpool.client import AsyncClient, CarpoolError
-from carpool.transport.control import Control
 from carpool.schemas.stored.audit import read_dead_letter
 from carpool.schemas.stored.control import Purge
 from carpool.transport.broker import Broker
+from carpool.transport.control import Control
+from carpool.workflows.simulator import answer_for
 from tests.chaos.brokers import free_ports
 from tests.rigs.cluster import CHAT, Cluster, chat, eventually, said
 from tests.rigs.damage import cut, segments

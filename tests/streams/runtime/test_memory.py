@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from carpool.workflows.simulator import send_frames, stream_frames
-from carpool.transport.reader import Reader
 from carpool.schemas.events import wire
-from tests.rigs.cluster import CHAT, chat
+from carpool.transport.reader import Reader
+from carpool.workflows.simulator import send_frames, stream_frames
 from tests.dispatch.rig import Provider, Rig, codes, completion, simulated
+from tests.rigs.cluster import CHAT, chat
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 long = pytest.mark.long

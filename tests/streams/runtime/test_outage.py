@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from carpool.workflows.simulator import answer_for
 from carpool.transport.broker import Broker
+from carpool.workflows.simulator import answer_for
 from tests.chaos.brokers import free_ports
 from tests.rigs.cluster import CHAT, Cluster, chat, eventually, said
 

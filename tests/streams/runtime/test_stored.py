@@ -3,10 +3,10 @@
 import msgspec
 import pytest
 
+from carpool.schemas.settings.environment import SetupError
 from carpool.transport.connection import admin_api, close, topic_partition
 from carpool.transport.outbox import Outbox
 from carpool.transport.reader import Reader
-from carpool.schemas.settings.environment import SetupError
 from tests.rigs.cluster import eventually
 from tests.rigs.scenes import all_committed, answers, event, finals
 

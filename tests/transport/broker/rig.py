@@ -10,8 +10,8 @@ import psutil
 import tomli_w
 
 from carpool.workflows.simulator import answer_for
-from tests.rigs.commands import running
 from tests.rigs.cluster import CHAT, chat, eventually, said
+from tests.rigs.commands import running
 from tests.rigs.webhooks import ENVIRONMENT, hook, signed
 
 

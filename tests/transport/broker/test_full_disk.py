@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import pytest
 
-from tests.rigs.commands import run
 from tests.rigs.cluster import eventually
+from tests.rigs.commands import run
 from tests.transport.broker.rig import has_ended, up, write_settings
 
 

@@ -6,13 +6,13 @@ import time
 
 import pytest
 
-from carpool.workflows.simulator import answer_for
+from carpool.schemas.settings.models import DAY_S, Kafka
 from carpool.transport import durable
+from carpool.transport.broker import Broker
 from carpool.transport.connection import Connection, admin_api
 from carpool.transport.outbox import Outbox
 from carpool.transport.reader import Reader
-from carpool.schemas.settings.models import DAY_S, Kafka
-from carpool.transport.broker import Broker
+from carpool.workflows.simulator import answer_for
 from tests.transport.broker.rig import cut_back, sizes, up, write_settings
 
 

@@ -9,13 +9,13 @@ from aiokafka import AIOKafkaProducer
 from aiokafka.errors import KafkaError
 from confluent_kafka.admin import AdminClient
 
-from carpool.workflows.simulator import answer_for
 from carpool.client import AsyncClient, CarpoolError
-from carpool.transport.connection import Connection, Unreachable, close
 from carpool.schemas.settings.models import Kafka
 from carpool.transport.broker import running_address
-from tests.rigs.commands import run, running
+from carpool.transport.connection import Connection, Unreachable, close
+from carpool.workflows.simulator import answer_for
 from tests.rigs.cluster import chat, eventually, said
+from tests.rigs.commands import run, running
 from tests.transport.broker.rig import up, write_settings
 
 

@@ -9,8 +9,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from tests.rigs.cluster import CHAT, chat, eventually
-from tests.transport.broker.rig import up, write_settings
 from tests.rigs.scenes import RESPONSES, acting
+from tests.transport.broker.rig import up, write_settings
 
 pytestmark = pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 _SYNC = re.compile(r"([\d.]+) f(?:data)?sync\(\d+<.*/carpool\.(.+)-\d+/\d+\.log>\) += 0 <([\d.]+)>")

@@ -5,13 +5,13 @@ import tomllib
 
 import pytest
 
-from carpool.workflows.simulator import answer_for
 from carpool.client.caller import Caller
-from carpool.transport.connection import Connection, Unreachable
-from carpool.transport.reader import Reader
 from carpool.schemas.events import wire
 from carpool.schemas.settings.environment import SetupError
 from carpool.schemas.settings.models import Kafka, Settings
+from carpool.transport.connection import Connection, Unreachable
+from carpool.transport.reader import Reader
+from carpool.workflows.simulator import answer_for
 from tests.rigs.cluster import CHAT, Cluster, chat, said
 from tests.transport.clusters.secured import MANUAL, PASSWORD, Secured, certificate
 

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from carpool.transport.connection import admin_api, is_embedded
 from carpool.schemas.settings.environment import SetupError
 from carpool.transport import topic_setup
+from carpool.transport.connection import admin_api, is_embedded
 from tests.chaos.brokers import Brokers
 from tests.rigs.cluster import Cluster, eventually
 

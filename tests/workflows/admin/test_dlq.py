@@ -6,8 +6,8 @@ import re
 import tomllib
 from pathlib import Path
 
-from carpool.workflows.simulator import answer_for, error_for
 from carpool.schemas.settings.models import Settings
+from carpool.workflows.simulator import answer_for, error_for
 from tests.rigs.cluster import CHAT, chat, eventually, said
 
 PAGE = (Path(__file__).parents[3] / "docs" / "quotas.md").read_text()

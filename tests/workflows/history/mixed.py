@@ -8,8 +8,14 @@ from typing import NamedTuple
 import httpx
 from aiohttp import web
 
-from carpool.workflows.simulator import answer_body, drop_connection, error_for, send_frames, stream_frames
 from carpool.schemas.events import wire
+from carpool.workflows.simulator import (
+    answer_body,
+    drop_connection,
+    error_for,
+    send_frames,
+    stream_frames,
+)
 from tests.rigs.cluster import CHAT, Cluster, chat, eventually
 
 EMBED = "/v1/embeddings"

@@ -11,8 +11,8 @@ import pytest
 import pytest_asyncio
 
 from carpool.workflows.simulator import answer_for, floats_for
-from tests.rigs.commands import invoke, running
 from tests.rigs.cluster import CHAT
+from tests.rigs.commands import invoke, running
 from tests.workflows.history.mixed import EMBED, SECRET_WORD, SECRETS, ask, embed, key_of, lines
 
 pytestmark = pytest.mark.asyncio(loop_scope="package")

@@ -3,10 +3,10 @@ from contextlib import closing
 
 import pytest
 
+from carpool.client.history import Filter
 from carpool.workflows.history.archive import Archive
 from carpool.workflows.history.gather import gather
 from carpool.workflows.history.told import tell
-from carpool.client.history import Filter
 from tests.workflows.history.mixed import lines
 
 pytestmark = pytest.mark.asyncio(loop_scope="package")

@@ -8,17 +8,17 @@ import aiohttp
 import pytest
 from aiokafka.admin import RecordsToDelete
 
+from carpool.client.history import Seen
+from carpool.schemas.settings.models import Settings
+from carpool.schemas.stored.audit import AuditRecord, Outcome
+from carpool.transport.connection import topic_partition
+from carpool.transport.outbox import Outbox
 from carpool.workflows.history.filters import read_filter
 from carpool.workflows.running.parts import serving
-from carpool.transport.connection import topic_partition
-from carpool.client.history import Seen
-from carpool.transport.outbox import Outbox
-from carpool.schemas.stored.audit import AuditRecord, Outcome
-from carpool.schemas.settings.models import Settings
+from tests.rigs.cluster import CHAT, chat, eventually
 from tests.rigs.commands import home as home
 from tests.rigs.commands import invoke, running
 from tests.rigs.commands import run as command
-from tests.rigs.cluster import CHAT, chat, eventually
 from tests.workflows.history.mixed import lines
 
 
@@ -72,8 +72,14 @@ def test_repeats_are_found_in_flat_memory():
         for start in range(first, first + count):
             for expected in (1, 0):
                 # Far apart, as forwards and cancels leave them, which is the costliest case.
-                outcomes = [Outcome("caller", str(start), "cached", start * 1000)]
-                seen.drop_repeats(record := AuditRecord(1, "hits", 0, "default", outcomes))
+                outcomes = [
+                    Outcome(caller="caller", id=str(start), result="cached", offset=start * 1000)
+                ]
+                seen.drop_repeats(
+                    record := AuditRecord(
+                        v=1, kind="hits", at=0, tenant="default", requests=outcomes
+                    )
+                )
                 assert len(record.requests) == expected
 
     tracemalloc.start()

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from carpool.workflows.simulator import Simulator, error_for, floats_for
 from carpool.client.errors import CarpoolError
+from carpool.workflows.simulator import Simulator, error_for, floats_for
 from tests.rigs.cluster import CARPOOL, Cluster, eventually
 
 EMBEDDINGS = "/v1/embeddings"

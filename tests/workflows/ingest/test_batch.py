@@ -8,7 +8,15 @@ from aiohttp import web
 
 from carpool.workflows.simulator import answer_body, answer_for, error_for, vector_for
 from tests.rigs.cluster import CHAT, chat, said
-from tests.workflows.ingest.rig import EMBEDDINGS, gemini, jsonl, on_the_shared_loop, texts, vectors_for, write_jsonl
+from tests.workflows.ingest.rig import (
+    EMBEDDINGS,
+    gemini,
+    jsonl,
+    on_the_shared_loop,
+    texts,
+    vectors_for,
+    write_jsonl,
+)
 
 pytestmark = on_the_shared_loop
 

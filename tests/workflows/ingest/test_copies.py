@@ -1,7 +1,7 @@
 """Splitting a request must not multiply it without bound."""
 
-from tests.workflows.ingest.rig import EMBEDDINGS
 from tests.simulation.driver import Driver
+from tests.workflows.ingest.rig import EMBEDDINGS
 
 
 def test_a_large_field_is_not_copied_for_each_of_many_inputs():

@@ -5,8 +5,8 @@ import shlex
 import tomllib
 from pathlib import Path
 
-from carpool.workflows.simulator import answer_for
 from carpool.schemas.settings.models import Settings
+from carpool.workflows.simulator import answer_for
 from tests.rigs.cluster import said
 from tests.workflows.ingest.rig import jsonl, on_the_shared_loop, vectors_for
 

@@ -8,7 +8,16 @@ import pyarrow.parquet
 import pytest
 
 from carpool.workflows.simulator import floats_for, openai_error
-from tests.workflows.ingest.rig import command, corpus, expected, jsonl, on_the_shared_loop, refusing, texts, vectors_for
+from tests.workflows.ingest.rig import (
+    command,
+    corpus,
+    expected,
+    jsonl,
+    on_the_shared_loop,
+    refusing,
+    texts,
+    vectors_for,
+)
 
 pytestmark = on_the_shared_loop
 

@@ -2,10 +2,10 @@
 
 import asyncio
 
-from carpool.schemas.planning.plan import Planner
+from carpool.schemas.planning.planner import Planner
 from tests.rigs.cluster import eventually
-from tests.workflows.ingest.rig import EMBEDDINGS
 from tests.simulation.driver import Driver
+from tests.workflows.ingest.rig import EMBEDDINGS
 
 ONE, BOTH = ({"model": "embed", "input": texts} for texts in (["a"], ["a", "b"]))
 

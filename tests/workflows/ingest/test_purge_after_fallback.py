@@ -8,7 +8,7 @@ from carpool.streams.runtime.index import SqliteIndex
 def test_an_answer_that_replaced_a_fallbacks_is_purged_with_its_own_model(tmp_path):
     index = SqliteIndex(tmp_path, "test", 2**30)
     for at, model in enumerate(("spare", "main")):
-        answer = Answer(1, "json", body=b"{}", key="ab" * 32, model=model, at=at, until=2e10)
+        answer = Answer(v=1, form="json", body=b"{}", key="ab" * 32, model=model, at=at, until=2e10)
         index.put(answer, write_answer(answer))
         index.write()
     index.purge(Purge(at=5, model="main"))

@@ -9,7 +9,15 @@ import pytest
 from aiohttp import web
 
 from carpool.workflows.simulator import answer_body, error_for, openai_error, tokens_in
-from tests.workflows.ingest.rig import EMBEDDINGS, WAYS, Failed, on_the_shared_loop, refusing, texts, vectors_for
+from tests.workflows.ingest.rig import (
+    EMBEDDINGS,
+    WAYS,
+    Failed,
+    on_the_shared_loop,
+    refusing,
+    texts,
+    vectors_for,
+)
 
 pytestmark = on_the_shared_loop
 

@@ -8,7 +8,14 @@ from google import genai
 from openai import AsyncOpenAI
 
 from carpool.workflows.simulator import floats_for, tokens_in, vector_for
-from tests.workflows.ingest.rig import EMBEDDINGS, WAYS, gemini, on_the_shared_loop, texts, vectors_for
+from tests.workflows.ingest.rig import (
+    EMBEDDINGS,
+    WAYS,
+    gemini,
+    on_the_shared_loop,
+    texts,
+    vectors_for,
+)
 
 pytestmark = on_the_shared_loop
 

@@ -6,10 +6,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from carpool.schemas.settings.environment import SetupError
 from carpool.workflows.ingest.columns import Columns
 from carpool.workflows.ingest.lines import Bad
 from carpool.workflows.ingest.sources import read_texts
-from carpool.schemas.settings.environment import SetupError
 
 ROWS = [("a", 'Café, "au lait"'), ("b", "two\nlines")]
 CSV = 'id,text\na,"Café, ""au lait"""\nb,"two\nlines"\n'

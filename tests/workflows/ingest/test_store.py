@@ -98,7 +98,7 @@ def scan(index, count, width):
         if index.get(key):
             hits += 1
         else:
-            answer = Answer(1, "vector", body=bytes(4 * width), key=key, at=1e10, until=2e10)
+            answer = Answer(v=1, form="vector", body=bytes(4 * width), key=key, at=1e10, until=2e10)
             index.put(answer, write_answer(answer))
         if not number % 100:
             index.write()
@@ -115,7 +115,7 @@ def test_a_scan_slightly_over_the_cap_mostly_hits(tmp_path):
         roomy.close()
 
         index = SqliteIndex(folder := tmp_path / str(width), "test", cap)
-        promised = Answer(1, "json", body=b"{}", key="ff" * 32, at=1e10, pinned=True)
+        promised = Answer(v=1, form="json", body=b"{}", key="ff" * 32, at=1e10, pinned=True)
         index.put(promised, write_answer(promised))
         nights = [scan(index, count, width) for _ in range(4)]
         assert sum(nights[1:]) / 3 > 0.6, (width, nights)
@@ -152,7 +152,7 @@ def test_a_purge_holds_at_once_and_frees_its_space_in_small_steps(tmp_path):
 
 def test_damage_that_sqlite_cannot_see_is_never_served(tmp_path):
     index = SqliteIndex(tmp_path, "test", 2**40)
-    answer = Answer(1, "vector", body=b"\x3f" * 40_000, key="ab" * 32, at=1e10)
+    answer = Answer(v=1, form="vector", body=b"\x3f" * 40_000, key="ab" * 32, at=1e10)
     index.put(answer, write_answer(answer))
     index.close()
     file = tmp_path / "0.sqlite"

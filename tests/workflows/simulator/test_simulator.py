@@ -17,7 +17,16 @@ from google import genai
 from google.genai import errors, types
 from pydantic import BaseModel, Field
 
-from carpool.workflows.simulator import Simulator, answer_for, drop_connection, error_for, floats_for, send_frames, stream_frames, vector_for
+from carpool.workflows.simulator import (
+    Simulator,
+    answer_for,
+    drop_connection,
+    error_for,
+    floats_for,
+    send_frames,
+    stream_frames,
+    vector_for,
+)
 from carpool.workflows.simulator.instances import instance_of
 
 HELLO = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]

@@ -1,0 +1,275 @@
+"""From a request's options and body to its plan: route, fingerprint and sharing.
+
+Duplicates usually have the same bytes, so each distinct request is worked out only once.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgspec
+from pydantic import ValidationError
+
+from ..bodies import fingerprint
+from ..bodies.fingerprint import Json, canonical, digest
+from ..dialects import DIALECTS, resolve
+from ..dialects.base import Dialect, Embedding, Generation, Target, Traits
+from ..errors import Refusal, describe
+from ..events.public import MAX_BODY_BYTES, MAX_INPUTS, MAX_NAME_CHARS, Options
+from ..events.skimming import MAX_OPTIONS_BYTES, too_many_options
+from ..events.topics import partition_of
+from ..settings.policy import Policy, Sharing, Workload
+from .plan import Lane, Ownership, Plan, ResolvedOptions, Work
+from .sharing import decide
+
+# Answers that are reused for longer than this are kept on disk as well as in memory.
+SHORT_TTL_S = 300
+_MEMO_BYTES = 16 * 2**20
+_PLAN_BYTES = 700
+_RESOLVED_MEMO_BYTES = 2 * 2**20
+# The field that marks what is left of a Kafka record that was too large to inflate.
+CUT_SHORT = "carpool_cut_short"
+_BYTES_PER_TOKEN = 4
+# Images and audio are long but cheap, so an estimate from size alone must have a ceiling.
+_MAX_ESTIMATE = 100_000
+
+
+def matches(model: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(model, pattern) for pattern in patterns)
+
+
+class Planner:
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._plans: dict[tuple[bytes, bytes], Plan] = {}
+        self._plans_bytes = self._resolved_bytes = 0
+        self.resolve_options = lru_cache(maxsize=1024)(self._resolve_options)
+        self.lane = lru_cache(maxsize=1024)(self._lane)
+        self._rules = lru_cache(maxsize=1024)(self._rules_for)
+        self._contested = {
+            name
+            for name, route in policy.routes.items()
+            if route.shares_account
+            or sum(tenant.may_use(name) for tenant in policy.tenants.values()) > 1
+        }
+
+    def plan(self, options: bytes, body: bytes) -> Plan:
+        """Raises Refusal. The result is shared between callers: never change it."""
+        plan = self._plans.get((options, body))
+        if plan is None:
+            plan = self._plan(self.resolve_options(options), body)
+            size = len(options) + len(body) + len(plan.input_json) + _PLAN_BYTES
+            if size < _MEMO_BYTES // 8 and not plan.resolved.options.source:
+                self._plans_bytes += size
+                if self._plans_bytes > _MEMO_BYTES:
+                    self._plans, self._plans_bytes = {}, size
+                self._plans[options, body] = plan
+        return plan
+
+    def _resolve_options(self, raw: bytes) -> ResolvedOptions:
+        if len(raw) > MAX_OPTIONS_BYTES:
+            raise too_many_options()
+        self._resolved_bytes += len(raw)
+        if self._resolved_bytes > _RESOLVED_MEMO_BYTES:
+            self.resolve_options.cache_clear()
+            self._resolved_bytes = len(raw)
+        try:
+            options = Options.model_validate_json(raw)
+        except ValidationError as error:
+            if CUT_SHORT.encode() in raw:
+                why = f"The event is over {MAX_BODY_BYTES >> 20} MiB once it is decompressed"
+                raise Refusal("too_large", why) from None
+            raise Refusal("invalid_request", describe(error)) from None
+        policy = self.policy
+        name = options.tenant or "default"
+        if (tenant := policy.tenants.get(name)) is None:
+            why = f"Unknown tenant {name!r}" if options.tenant else "tenant: Field required"
+            raise Refusal("invalid_request", why)
+        sharing, workload = self._rules(name, options.workload or tenant.workload)
+        timeout_s = options.timeout_s
+        if timeout_s is None:
+            timeout_s = policy.job_timeout_s if options.job or options.source else policy.timeout_s
+        self.check_timeout(timeout_s)
+        priority = min(options.priority, tenant.max_priority)
+        ticket = _ticket(name, options)
+        return ResolvedOptions(
+            raw=raw,
+            options=options,
+            tenant=name,
+            sharing=sharing,
+            workload=workload,
+            priority=priority,
+            timeout_s=timeout_s,
+            ticket=ticket,
+        )
+
+    def check_timeout(self, timeout_s: float) -> None:
+        if timeout_s > (limit := self.policy.retention_s):
+            why = f"The deadline is beyond the topics' retention of {limit:.0f} s"
+            raise Refusal("invalid_request", why)
+
+    def _rules_for(self, tenant: str, name: str | None) -> tuple[Sharing, Workload]:
+        workloads = self.policy.workloads
+        if name is not None and name not in workloads:
+            why = f"Unknown workload {name!r}. There are: {', '.join(workloads)}"
+            raise Refusal("invalid_request", why)
+        workload = workloads[name] if name else Workload()
+        return workload.over(self.policy.tenants[tenant].over(self.policy.sharing)), workload
+
+    def _lane(self, tenant: str, dialect: str, asked: str, priority: int) -> Lane:
+        model = self.policy.aliases.get(asked, asked)
+        rules = self.policy.tenants[tenant]
+        if not matches(model, rules.models) and not matches(asked, rules.models):
+            raise Refusal("forbidden", f"This tenant may not use the model {asked!r}")
+        for name, route in self.policy.routes.items():
+            if route.dialect == dialect and rules.may_use(name) and matches(model, route.models):
+                return Lane(name, model, tenant, priority)
+        raise Refusal("model_not_found", f"No {dialect} route serves the model {asked!r}")
+
+    def dialect_for(self, tenant: str, model: str) -> Dialect:
+        """For callers that name only a model: the dialect of a route that serves it."""
+        served: list[Dialect] = []
+        refusals: list[Refusal] = []
+        for dialect in DIALECTS.values():
+            try:
+                self.lane(tenant, dialect.name, model, 0)
+                served.append(dialect)
+            except Refusal as refusal:
+                refusals.append(refusal)
+        if not served:
+            raise refusals[0]
+        # Two routes may both take any model. Gemini's models carry its name.
+        pinned = self.policy.aliases.get(model, model)
+        return next((each for each in served if pinned.startswith(each.name)), served[0])
+
+    def _plan(self, resolved: ResolvedOptions, raw: bytes) -> Plan:
+        if len(raw) > MAX_BODY_BYTES:
+            raise Refusal("too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB")
+        options = resolved.options
+        target = resolve(options.url)
+        body = fingerprint.parse(raw)
+        model = target.model or body.get("model")
+        if not isinstance(model, str) or not 0 < len(model) <= MAX_NAME_CHARS:
+            raise Refusal("invalid_request", "The body needs a model")
+        lane = self.lane(resolved.tenant, target.dialect.name, model, resolved.priority)
+        route = self.policy.routes[lane.route]
+        plan = Plan(resolved=resolved, body=raw, target=target, lane=lane)
+
+        if lane.route in self._contested and not route.allow_state:
+            if name := target.endpoint.references(body):
+                why = f"{name} refers to state in an account that tenants share; see allow_state"
+                raise Refusal("forbidden", why)
+        elif len(self.policy.routes) > 1:
+            plan.stateful = bool(target.endpoint.references(body))
+        headers = plan.headers
+        if headers and (extra := set(headers) - {name.lower() for name in route.forward_headers}):
+            raise Refusal("invalid_request", f"headers: {min(extra)} is not in forward_headers")
+
+        sharing = resolved.sharing
+        if isinstance(target.endpoint, Embedding):
+            traits = Traits()
+            content = self._embedding(plan, target.endpoint, body)
+            if resolved.ticket:  # A ticket keeps its answer as it was rendered.
+                content += plan.shape.encode()
+            if route.embedding_ttl_s is not None:
+                sharing = sharing.model_copy(update={"cache_ttl_s": route.embedding_ttl_s})
+                plan.kept = route.embedding_ttl_s > 0
+        else:
+            assert isinstance(target.endpoint, Generation)
+            pinned = body if model == lane.model else body | {"model": lane.model}
+            traits = target.endpoint.traits(pinned)
+            plan.changes_state = bool(traits.changes_state)
+            plan.has_contract = traits.has_schema or "tools" in body or "functions" in body
+            content = self._generation(plan, target.endpoint, body)
+            plan.tokens = min(len(content) // _BYTES_PER_TOKEN, _MAX_ESTIMATE)
+            plan.tokens += traits.max_output_tokens
+
+        plan.ttl_s, plan.unshared = decide(traits, options, sharing, resolved.workload)
+        plan.ownership = _ownership(plan)
+        plan.kept |= plan.ttl_s > SHORT_TTL_S or plan.changes_state or bool(resolved.ticket)
+        plan.fingerprint = digest(
+            *(resolved.tenant, lane.route, route.identity, target.path, lane.model),
+            *(options.schema_version, options.retrieval_snapshot, options.files, headers),
+            content=content,
+        )
+        plan.partition = partition_of(plan.fingerprint, self.policy.partitions)
+        return plan
+
+    def _generation(self, plan: Plan, endpoint: Generation, body: Json) -> bytes:
+        plan.stream = plan.target.stream or body.get("stream") is True
+        if body.get("stream") is False:
+            del body["stream"]
+        if plan.target.model is None:
+            del body["model"]  # It is hashed beside the body, with its alias pinned.
+        if plan.resolved.sharing.whitespace == "exact":
+            # Unmarked, it would equal a trimmed prompt whose provider saw the whitespace.
+            return b"exact" + canonical(self._without_ignored(plan, body))
+        endpoint.trim_prompts(body)
+        return canonical(self._without_ignored(plan, body))
+
+    def _embedding(self, plan: Plan, endpoint: Embedding, body: Json) -> bytes:
+        inputs = endpoint.inputs(body)
+        if not 0 < len(inputs) <= MAX_INPUTS:
+            raise Refusal("invalid_request", f"A request takes 1 to {MAX_INPUTS:,} inputs")
+        plan.inputs = len(inputs)
+        plan.work = Work.SPLIT if len(inputs) > 1 else Work.ONE_INPUT
+        packed = plan.resolved.options.packed
+        plan.shape = f"packed:{packed}" if packed else endpoint.shape(body)
+        if len(inputs) > 1:
+            content = canonical(self._without_ignored(plan, body))  # Refuses deep nesting.
+            # Each input becomes a request of its own, with a copy of all but the other inputs.
+            common = len(plan.resolved.raw) + len(msgspec.json.encode(inputs[0].options))
+            if len(inputs) * common > MAX_BODY_BYTES:
+                why = "The fields beside the inputs are too large for this many inputs"
+                raise Refusal("too_large", why)
+            return content
+        ((options, value, tokens),) = inputs
+        try:
+            plan.input_json = msgspec.json.encode(value)
+            # Text and token arrays cannot share a call.
+            plan.batch_key = msgspec.json.encode(
+                (options, plan.target.path, tokens is None, plan.headers), order="sorted"
+            )
+        except RecursionError:
+            raise Refusal("invalid_request", "The body is nested too deeply") from None
+        plan.tokens = tokens or max(1, min(len(plan.input_json) // _BYTES_PER_TOKEN, _MAX_ESTIMATE))
+        hashed = msgspec.Raw(plan.input_json) if tokens or isinstance(value, str) else value
+        return canonical({"input": hashed, "options": self._without_ignored(plan, dict(options))})
+
+    def _without_ignored(self, plan: Plan, body: Json) -> Json:
+        route = self.policy.routes[plan.lane.route]
+        for name in route.ignore_fields:
+            body.pop(name, None)
+        for name, default in route.defaults.items():
+            # Python holds that True == 1, which JSON does not.
+            same_kind = isinstance(body.get(name), bool) == isinstance(default, bool)
+            if name in body and body[name] == default and same_kind:
+                del body[name]
+        return body
+
+
+def _ownership(plan: Plan) -> Ownership:
+    if plan.resolved.options.source:
+        return Ownership.SOURCE_EVENT
+    if plan.resolved.ticket:
+        return Ownership.KEYED
+    if plan.work is Work.SPLIT:
+        return Ownership.GATHERED
+    return Ownership.OWN if plan.unshared else Ownership.SHARED
+
+
+def _ticket(tenant: str, options: Options) -> str:
+    if source := options.source:
+        owner = ("entity", source.entity) if source.entity else ("delivery", source.identity)
+        return digest("webhook", tenant, source.webhook, *owner)
+    name = options.job or options.idempotency_key
+    return digest("once", tenant, name) if name else ""
+
+
+@lru_cache(maxsize=4)
+def planner_for(policy: bytes) -> Planner:
+    """One planner per published policy, so a gateway and a worker in one process share work."""
+    return Planner(Policy.model_validate_json(policy))
