@@ -230,13 +230,17 @@ class Dispatcher(Generic[C]):
     def _start(self, gate: QuotaQueue[C], now: float) -> bool:
         """Start the next call or batch. False if it must wait for a running one to end."""
         quota, queue, running = gate.quota, gate.queue, self._calling
-        if gate.batches >= _MAX_PART_BATCHES and queue.size < min(quota.batch_limits.inputs, _WORTH_A_CALL):
+        if gate.batches >= _MAX_PART_BATCHES and queue.size < min(
+            quota.batch_limits.inputs, _WORTH_A_CALL
+        ):
             return False
         if running >= self._max_calls * _CROWDED and quota.running >= self._max_calls - running:
             self._stuck.add(gate)
             return False
         if self._settings.prices:
-            calls = queue.take(quota.batch_limits, lambda name: self._bill(gate, name, now).must_wait())
+            calls = queue.take(
+                quota.batch_limits, lambda name: self._bill(gate, name, now).must_wait()
+            )
         else:
             calls = queue.take(quota.batch_limits)
         if not calls:
@@ -333,7 +337,9 @@ class Dispatcher(Generic[C]):
             self._report_outage(gate, now)
         self._wake_after(gate)
 
-    def _decide(self, call: C, gate: QuotaQueue[C], result: Result, answer: Answer, now: float) -> None:
+    def _decide(
+        self, call: C, gate: QuotaQueue[C], result: Result, answer: Answer, now: float
+    ) -> None:
         step = gate.quota.step
         if result.checked:
             call.validation = "failed" if result.kind == "violated" else "passed"

@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -11,11 +12,18 @@ import pytest
 ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
     "schemas": set(),
-    "client": {"schemas"},
+    "transport": {"schemas"},
     "dispatch": {"schemas"},
-    "gateway": {"client", "schemas"},
-    "streams": {"dispatch", "client", "schemas"},
-    "cli": {"gateway", "streams", "dispatch", "client", "schemas"},
+    "client": {"transport", "schemas"},
+    "gateway": {"client", "transport", "schemas"},
+    "streams": {"dispatch", "transport", "schemas"},
+    "workflows": {"cli", "gateway", "streams", "client", "dispatch", "transport", "schemas"},
+    "cli": {"workflows", "gateway", "streams", "client", "dispatch", "transport", "schemas"},
+}
+# All that the core may use from outside Carpool. None of it does I/O or knows the time.
+PURE = {
+    *("__future__", "abc", "array", "base64", "collections", "contextlib", "dataclasses", "enum"),
+    *("functools", "heapq", "io", "itertools", "math", "msgspec", "re", "typing"),
 }
 NETWORK = {"aiohttp", "aiokafka", "httpx", "httpx_aiohttp", "socket"}
 
@@ -43,6 +51,44 @@ def test_imports_point_one_way(part):
     ours = [(file, module[1]) for file, module in imports(part) if module[0] == "carpool"]
     assert ours
     assert [(file, other) for file, other in ours if other not in allowed] == []
+
+
+def module_graph():
+    """For each of Carpool's modules, those that it imports anywhere in its text."""
+    found = [each for part in MAY_IMPORT for each in imports(part)]
+    graph = {file: set() for file, _ in found}
+    for file, (top, *names) in found:
+        while top == "carpool" and names:
+            path = "/".join(names)
+            known = [
+                each for each in (f"{path}.py", f"{path}/__init__.py") if (ROOT / each).exists()
+            ]
+            if known:
+                graph[file].add(known[0])
+                break
+            names.pop()
+    return graph
+
+
+def test_no_module_imports_itself_however_indirectly():
+    graph = module_graph()
+    assert "streams/core/router.py" in graph["streams/core/partition.py"]
+    TopologicalSorter(graph).prepare()  # Its error names the circle.
+
+
+def test_the_core_has_no_io_and_no_clock():
+    used = list(imports("streams/core"))
+    assert {module[0] for _, module in used} - {"carpool"} <= PURE
+    ours = {".".join(module[1:3]) for _, module in used if module[0] == "carpool"}
+    assert {name for name in ours if not name.startswith("schemas.")} == {
+        "streams.core",
+        "dispatch.call",
+    }
+    for path in (ROOT / "streams/core").rglob("*.py"):
+        names = {
+            node.id for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Name)
+        }
+        assert not names & {"open", "print", "input"}, path
 
 
 def test_libraries_stay_in_their_places():

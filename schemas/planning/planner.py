@@ -5,10 +5,8 @@ Duplicates usually have the same bytes, so each distinct request is worked out o
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import NamedTuple
 
 import msgspec
 from pydantic import ValidationError
@@ -16,7 +14,7 @@ from pydantic import ValidationError
 from ..bodies import fingerprint
 from ..bodies.fingerprint import Json, canonical, digest
 from ..dialects import DIALECTS, resolve
-from ..dialects.base import Dialect, Embedding, Generation, Target, Traits
+from ..dialects.base import Dialect, Embedding, Generation, Traits
 from ..errors import Refusal, describe
 from ..events.public import MAX_BODY_BYTES, MAX_INPUTS, MAX_NAME_CHARS, Options
 from ..events.skimming import MAX_OPTIONS_BYTES, too_many_options

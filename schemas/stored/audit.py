@@ -164,11 +164,14 @@ class Trail:
         return records
 
 
+LetterKind = Literal["malformed", "failed", "webhook", "callback"]
+
+
 class DeadLetter(msgspec.Struct, omit_defaults=True):
     """Work that could not be done, with all that is needed to try it again."""
 
     v: Literal[1]
-    kind: Literal["malformed", "failed", "webhook", "callback"]
+    kind: LetterKind
     at: float
     reason: Fault
     tenant: str = ""

@@ -25,7 +25,7 @@ from ...transport.outbox import Outbox
 from ...transport.reader import Reader
 from ...transport.tasks import end
 from ...transport.topic_setup import FIXED_COUNT
-from ..core.state.bookmark import Commit
+from ..core.state.position import Commit
 
 log = structlog.get_logger()
 
@@ -58,11 +58,13 @@ class Member(Protocol):
 class Group:
     """This worker's place in the consumer group, and its part of the table."""
 
-    def __init__(
-        self, connection: Connection, outbox: Outbox, folder: Path, member: Member
-    ) -> None:
+    _member: Member
+
+    def __init__(self, connection: Connection, outbox: Outbox, folder: Path) -> None:
         self._connection, self._topics = connection, connection.topics
-        self._outbox, self._member = outbox, member
+        self._outbox = outbox
+        # How long Kafka keeps a member that has gone quiet.
+        self.session_s = min(connection.settings.session_timeout_s, REBALANCE_S)
         self._generation: int | None = None
         self._recovering = False
         self._kept: set[int] = set()
@@ -85,7 +87,8 @@ class Group:
         self._requests = app.topic(self._topics.requests)
         app.topics.add(self._requests)
 
-    async def start(self) -> None:
+    async def start(self, member: Member) -> None:
+        self._member = member
         # mode swallows a cancellation, so it must not get ours.
         await asyncio.shield(self._app.start())
 

@@ -14,11 +14,12 @@ from filelock import FileLock, Timeout
 
 from ...schemas.events.landmarks import Landmark
 from ...schemas.settings.environment import SetupError
-from ...schemas.stored.answer import Answer, read_answer
+from ...schemas.stored.answer import Answer
 from ...schemas.stored.cache import MIN_STAY_S
 from ...schemas.stored.control import Purge
+from ...schemas.stored.results import Mark, Release, read_result
 from ...transport.disk import full_disk
-from ..core.state.answers import IndexLost
+from ..core.state.store import IndexLost
 
 # An index in any other format is rebuilt from the topic.
 _FORMAT = 2
@@ -68,7 +69,7 @@ class SqliteIndex:
         """`source` names the cluster and topic. An index of any other is thrown away."""
         self._folder, self._source = folder, f"{_FORMAT} {source}"
         self._max_bytes, self._on_lost = max_bytes, on_lost
-        self._pending: dict[str, tuple[Answer, bytes]] = {}
+        self._pending: dict[str, tuple[Answer | Mark, bytes]] = {}
         self._purges: list[Purge] = []  # In force, though their rows are not all deleted yet.
         self.changed = False
         self.generation = 0  # Goes up whenever it is emptied.
@@ -133,29 +134,31 @@ class SqliteIndex:
 
     # Answers
 
-    def get(self, key: str) -> Answer | None:
-        answer = pending[0] if (pending := self._pending.get(key)) else self._read(key)
-        return None if answer and any(each.covers(answer) for each in self._purges) else answer
+    def get(self, key: str) -> Answer | Mark | None:
+        found = pending[0] if (pending := self._pending.get(key)) else self._read(key)
+        if isinstance(found, Answer) and any(each.covers(found) for each in self._purges):
+            return None
+        return found
 
-    def _read(self, key: str) -> Answer | None:
+    def _read(self, key: str) -> Answer | Mark | None:
         query, name = "SELECT value, checksum FROM answers WHERE key = ?", bytes.fromhex(key)
         with suppress(sqlite3.DatabaseError):
             if (row := self._db.execute(query, (name,)).fetchone()) is None:
                 return None
             if isinstance(row[0], bytes) and _checksum(name, row[0]) == row[1]:
-                return read_answer(row[0])
+                return None if isinstance(found := read_result(row[0]), Release) else found
         self._start_again()
         raise IndexLost
 
-    def put(self, answer: Answer, value: bytes) -> None:
-        self._pending[answer.key] = answer, value
+    def put(self, result: Answer | Mark, value: bytes) -> None:
+        self._pending[result.key] = result, value
         self.changed = True
 
     def write(self) -> None:
         """Store what has been put, in one transaction, and keep within the cap."""
         if not self._pending:
             return
-        rows = [_row(answer, value) for answer, value in self._pending.values()]
+        rows = [_row(result, value) for result, value in self._pending.values()]
         with self._transaction():
             self._db.executemany(_PUT, rows)
             self._make_room(sum(len(value) for _, value in self._pending.values()) // len(rows))
@@ -239,9 +242,10 @@ def _checksum(key: bytes, value: bytes) -> int:
     return crc32(value, crc32(key))
 
 
-def _row(answer: Answer, value: bytes) -> tuple[object, ...]:
-    key, expires = bytes.fromhex(answer.key), max(answer.until, answer.at + MIN_STAY_S)
-    about = answer.partition, answer.tenant, answer.model, answer.at, expires, answer.pinned
+def _row(result: Answer | Mark, value: bytes) -> tuple[object, ...]:
+    key, expires = bytes.fromhex(result.key), max(result.until, result.at + MIN_STAY_S)
+    model = result.model if isinstance(result, Answer) else ""
+    about = result.partition, result.tenant, model, result.at, expires, result.pinned
     return key, *about, _checksum(key, value), value
 
 

@@ -14,10 +14,10 @@ from ...transport.connection import Connection
 from ...transport.outbox import Outbox
 from ...transport.reader import Positions, Reader
 from ...transport.tasks import end
-from ..core.context import WorkerContext
 from ..core.partition import Partition
-from ..core.recovery.takeover import check_requests
-from ..core.state.lanes import COLD, LARGE
+from ..core.recovery.logs import survey_requests
+from ..core.state.context import WorkerContext
+from ..core.state.lanes import ParkingLane, Unready
 
 log = structlog.get_logger()
 
@@ -35,7 +35,8 @@ class Intake:
 
     def __init__(
         self,
-        world: WorkerContext,
+        *,
+        context: WorkerContext,
         connection: Connection,
         outbox: Outbox,
         partitions: Mapping[int, Partition],
@@ -44,7 +45,7 @@ class Intake:
     ) -> None:
         """It waits while the outbox is congested, or its large records pass `max_large_bytes`."""
         self._max_large_bytes, self._on_disturbance = max_large_bytes, on_disturbance
-        self._world, self._connection = world, connection
+        self._context, self._connection = context, connection
         self._outbox, self._partitions = outbox, partitions
         self._topic = connection.topics.requests
         self._reader = Reader(connection, following=True)
@@ -84,13 +85,15 @@ class Intake:
 
     async def _check_log(self, reader: Reader) -> Positions:
         """Where to read on, which is further back if Kafka has lost what was read."""
-        if read := {number: list(each.landmarks) for number, each in self._partitions.items()}:
-            surviving, restart_at = await check_requests(reader, self._world, read)
-            for number, partition in self._partitions.items():
-                partition.rewind(surviving[number], restart_at[number], time.time())
+        partitions = self._partitions
+        if read := {number: list(each.position.landmarks) for number, each in partitions.items()}:
+            surveys = await survey_requests(reader, self._context, read, time.time())
+            for number, partition in partitions.items():
+                survey = surveys[number]
+                partition.rewind(survey.surviving, survey.restart_at, time.time())
                 if partition.disturbed:
                     partition.after_disturbance(time.time())
-        return {(self._topic, number): each.position for number, each in self._partitions.items()}
+        return {(self._topic, n): each.position.next_offset for n, each in partitions.items()}
 
     async def _relocate(self) -> Positions:
         # Noted first, since a rebalance may end this intake before Kafka is back.
@@ -107,7 +110,8 @@ class Intake:
             partition = self._partitions[run[0].partition]
             taken = 0
             while taken < len(run):
-                records = run[taken : (taken := taken + self._step)]
+                records = run[taken : taken + self._step]
+                taken += len(records)
                 partition.take(records, now := time.time())
                 if partition.timers.next_at < self._alarm_at:
                     self._set_alarm(partition.timers.next_at, now)
@@ -120,7 +124,7 @@ class Intake:
     @property
     def _step(self) -> int:
         """How many records to take at once. Any one may put a whole answer in the outbox."""
-        return 1 if self._world.answers.cache.large_answers else _STEP
+        return 1 if self._context.store.cache.large_answers else _STEP
 
     def _is_full(self) -> bool:
         return self._outbox.congested or self._outbox.large_size > self._max_large_bytes
@@ -145,17 +149,12 @@ class Intake:
                 await asyncio.sleep(0.05)
 
     async def _unpark(self, reader: Reader, partition: Partition) -> bool:
-        memory, progress = partition.world.memory, False
+        progress = False
         for lane in list(partition.backlog.lanes):
-            if lane not in partition.backlog.lanes:
-                continue  # The partition has gone back meanwhile.
-            room = memory.room(lane)
-            # Waiting for a good deal of room makes each read worth its round trip. A piece of
-            # a large request may be a reply that frees memory, so those are always read.
-            if lane != LARGE and (
-                room < memory.worth_reading(lane) or (lane == COLD and not partition.warm)
-            ):
+            # The partition may have gone back during an earlier lane's read.
+            if lane not in partition.backlog.lanes or not self._is_worth_reading(partition, lane):
                 continue
+            room = self._context.memory.room(lane)
             offsets = partition.backlog.peek(lane)[: max(1, room // 4096)]
             max_bytes = max(1, min(room // _GROWTH, _MAX_REREAD_BYTES))
             records = await reader.fetch(self._topic, partition.number, offsets, max_bytes)
@@ -163,6 +162,13 @@ class Intake:
             progress = True
             await self._until_room()
         return progress
+
+    def _is_worth_reading(self, partition: Partition, lane: ParkingLane) -> bool:
+        if isinstance(lane, Unready):
+            # A request in pieces may be a reply that frees memory, so those are always read.
+            return lane is Unready.IN_PIECES or partition.warm
+        # Waiting for a good deal of room makes each read worth its round trip.
+        return self._context.memory.room(lane) >= self._context.memory.worth_reading(lane)
 
     def _tick(self) -> None:
         now = time.time()

@@ -1,4 +1,4 @@
-"""The worker's Prometheus metrics, and its word in the log on duplicates that were not shared."""
+"""The worker's Prometheus metrics, and its log of flights and of unshared duplicates."""
 
 from __future__ import annotations
 
@@ -6,24 +6,42 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import structlog
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from ...dispatch.dispatcher import Dispatcher
 from ...schemas.metrics import NO_ROUTE, Histogram, Reading, Requests, each, families
+from ...schemas.planning.plan import Lane
 from ...schemas.planning.sharing import REASONS
+from ...schemas.settings.models import Settings
 from ...schemas.stored.audit import Attempt, AuditRecord
 from ...schemas.stored.tally import Duplicates
-
-if TYPE_CHECKING:
-    from .worker import Worker
+from ..core.recovery.holdings import Holdings
+from ..core.state.context import WorkerContext
+from .intake import Intake
 
 log = structlog.get_logger()
 
 # The advice is the same each time, so it is given this rarely for each route and reason.
 _ADVICE_GAP_S = 600
+
+
+class Measured(Protocol):
+    """What the gauges are read from: a worker."""
+
+    settings: Settings
+    context: WorkerContext
+    holdings: Holdings
+    dispatcher: Dispatcher[Any]
+
+    @property
+    def intake(self) -> Intake | None: ...
+
+    @property
+    def ready(self) -> bool: ...
 
 
 @dataclass(slots=True)
@@ -40,12 +58,14 @@ class _Route:
 class Metrics(Collector):
     """Counters move once per audit record or attempt. Gauges are worked out only for a scrape."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Measured) -> None:
         self._worker = worker
         self._requests, self._duplicates = Requests(), Duplicates()
         self._routes = {name: _Route() for name in worker.settings.routes}
 
     def observe(self, record: AuditRecord) -> None:
+        if record.kind == "flight":
+            _log_flight(record)
         route = self._routes.get(record.route)
         self._requests.add(record.route if route else NO_ROUTE, record)
         if route is None or not record.action:
@@ -68,7 +88,7 @@ class Metrics(Collector):
             route.calls.observe(attempt.took_s)
 
     def collect(self) -> Iterable[Metric]:
-        self._worker.flush_audit()
+        self._worker.holdings.flush_audit()
         counters = [*self._requests.readings(self._routes), *self._counters()]
         return families([*counters, *self._route_gauges(), *self._gauges()])
 
@@ -94,31 +114,52 @@ class Metrics(Collector):
     def _route_gauges(self) -> Iterator[Reading]:
         worker, now = self._worker, time.time()
         flights, waiters, parked = Counter[str](), Counter[str](), Counter[str]()
-        for partition in worker.partitions.values():
+        for partition in worker.holdings.held.values():
             for flight in partition.flights.by_key.values():
-                if route := flight.lane.route:  # A ticket has none: its children are the flights.
-                    flights[route] += 1
-                    waiters[route] += flight.count
+                if isinstance(flight.lane, Lane):  # A ticket's children are counted in its place.
+                    flights[flight.lane.route] += 1
+                    waiters[flight.lane.route] += flight.count
             for lane, count in partition.backlog.counts.items():
-                parked[lane.route if lane.route in self._routes else NO_ROUTE] += count
+                route = lane.route if isinstance(lane, Lane) else NO_ROUTE
+                parked[route if route in self._routes else NO_ROUTE] += count
         yield "carpool_parked_requests", (NO_ROUTE,), parked[NO_ROUTE]
         for name in self._routes:
-            gates = [gate for gate in worker.dispatcher.quotas if gate.quota.step.route == name]
-            paused_until = max((gate.quota.blocked_until(now) for gate in gates), default=0)
+            queues = [queue for queue in worker.dispatcher.quotas if queue.quota.step.route == name]
+            paused_until = max((queue.quota.blocked_until(now) for queue in queues), default=0)
             yield "carpool_flights", (name,), flights[name]
             yield "carpool_waiters", (name,), waiters[name]
             yield "carpool_parked_requests", (name,), parked[name]
-            yield "carpool_running_calls", (name,), sum(gate.quota.running for gate in gates)
-            yield "carpool_queue_depth", (name,), sum(gate.queue.size for gate in gates)
+            yield "carpool_running_calls", (name,), sum(queue.quota.running for queue in queues)
+            yield "carpool_queue_depth", (name,), sum(queue.queue.size for queue in queues)
             yield "carpool_route_paused_seconds", (name,), max(0, paused_until - now)
-            yield "carpool_route_down", (name,), any(gate.quota.down for gate in gates)
+            yield "carpool_route_down", (name,), any(queue.quota.down for queue in queues)
 
     def _gauges(self) -> Iterator[Reading]:
         worker = self._worker
         yield "carpool_consumer_lag", (), worker.intake.lag() if worker.intake else 0
-        yield "carpool_partitions", (), len(worker.partitions)
-        yield "carpool_memory_pressure", ("worker",), worker.world.memory.pressure
+        yield "carpool_partitions", (), len(worker.holdings.held)
+        yield "carpool_memory_pressure", ("worker",), worker.context.memory.pressure
         yield "carpool_ready", ("worker",), worker.ready
+
+
+def _log_flight(record: AuditRecord) -> None:
+    last = record.attempts[-1] if record.attempts else None
+    # One flight speaks for all the embedding inputs that a call answered.
+    if record.error or not last or last.first:
+        log.info(
+            "flight",
+            id=record.flight,
+            tenant=record.tenant,
+            route=record.route,
+            model=record.model,
+            action=record.action,
+            status=record.http_status,
+            waiters=record.joined,
+            attempts=len(record.attempts),
+            ms=round(record.took_s * 1000),
+            **({"inputs": last.inputs} if last and last.inputs > 1 else {}),
+            **({"error": record.error.message} if record.error else {}),
+        )
 
 
 def _advise(route: _Route, record: AuditRecord) -> None:

@@ -1,4 +1,4 @@
-"""The dispatcher's word, passed to the flight's partition with the time."""
+"""Forwards dispatcher events, with the time, to the partition that owns the flight."""
 
 from __future__ import annotations
 
@@ -9,34 +9,34 @@ from dataclasses import dataclass
 from ...schemas.errors import Fault
 from ...schemas.stored.answer import Answer
 from ...schemas.stored.audit import Attempt
-from ..core.flights.flight import Flight
+from ..core.flights.call import FlightCall
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Relay:
     observe: Callable[[Attempt], None]
     checkpoint: Callable[[], Awaitable[bool]]
 
-    def on_answer(self, call: Flight, answer: Answer) -> None:
-        call.home.finish(call, answer, time.time())
+    def on_answer(self, call: FlightCall, answer: Answer) -> None:
+        call.listener.on_answer(call, answer, time.time())
 
-    def on_part(self, call: Flight, attempt: str, data: bytes) -> None:
-        call.home.on_part(call, attempt, data, call.transcript)
+    def on_part(self, call: FlightCall, attempt: str, data: bytes) -> None:
+        call.listener.on_part(call, attempt, data)
 
-    def on_attempt(self, call: Flight, attempt: Attempt) -> None:
+    def on_attempt(self, call: FlightCall, attempt: Attempt) -> None:
         self.observe(attempt)
-        call.home.on_attempt(call, attempt)
+        call.listener.on_attempt(call, attempt)
 
-    def on_delay(self, call: Flight, until: float, why: Fault) -> None:
-        call.home.on_delay(call, until, why, time.time())
+    def on_delay(self, call: FlightCall, until: float, why: Fault) -> None:
+        call.listener.on_delay(call, until, why, time.time())
 
-    def on_outage(self, call: Flight, why: Fault) -> None:
-        call.home.on_outage(call, why, time.time())
+    def on_outage(self, call: FlightCall, why: Fault) -> None:
+        call.listener.on_outage(call, why, time.time())
 
-    def on_dropped(self, call: Flight) -> None:
-        call.home.on_dropped(call, time.time())
+    def on_dropped(self, call: FlightCall) -> None:
+        call.listener.on_dropped(call, time.time())
 
-    async def before_acting(self, call: Flight) -> bool:
-        call.home.mark(call, acting=True, lease_until=call.lease_until)
+    async def before_acting(self, call: FlightCall) -> bool:
+        call.listener.before_acting(call)
         # The commit fails for a worker that has been replaced without knowing it.
         return await self.checkpoint() and call.wanted

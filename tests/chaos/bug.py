@@ -10,14 +10,14 @@ _STEPS = 60
 def _plant(*_):
     from carpool.streams.core.partition import Partition
 
-    usual, countdown = Partition._read, random.randrange(_STEPS)
+    usual, countdown = Partition.read, random.randrange(_STEPS)
 
     def strike(frame, event, _):
         nonlocal countdown
         ours = frame.f_globals.get("__name__", "").startswith("carpool.")
         countdown -= event == "call" and ours and frame.f_code.co_name != "<genexpr>"
         if countdown < 0:
-            Partition._read = usual
+            Partition.read = usual
             raise RuntimeError(f"a planted bug in {frame.f_code.co_qualname}")
 
     def read(*args, **options):
@@ -27,7 +27,7 @@ def _plant(*_):
         finally:
             sys.setprofile(None)
 
-    Partition._read = read
+    Partition.read = read
 
 
 signal.signal(signal.SIGUSR1, _plant)

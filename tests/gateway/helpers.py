@@ -8,7 +8,7 @@ from pathlib import Path
 import openai
 from google import genai
 
-from carpool.streams.core.state.publisher import TICKET
+from carpool.schemas.events.wire import TICKET
 from carpool.workflows.simulator import send_frames, stream_frames
 from tests.gateway.conftest import ACME, KEYS
 from tests.rigs.cluster import eventually

@@ -12,8 +12,10 @@ DIMENSIONS = 2
 
 
 @dataclass(eq=False)
-class Call:
-    flight: object
+class Sending:
+    """One attempt at a call."""
+
+    call: object
     number: int = 0  # Among all the provider's calls, once it has been sent.
     text: bytes = b""
     gate: object = None  # The checkpoint that a state-changing call waits for.
@@ -22,7 +24,7 @@ class Call:
     prompt: str = field(init=False)
 
     def __post_init__(self):
-        plan = self.flight.plan
+        plan = self.call.plan
         self.tenant = plan.resolved.tenant
         self.prompt = (
             json.loads(plan.input_json) if plan.batch_key else prompt_of(json.loads(plan.body))
@@ -38,104 +40,113 @@ def prompt_of(body):
     return body.get("input") or body["messages"][0]["content"]
 
 
-class Calls:
+class Dispatcher:
     def __init__(self, worker, sent):
         self._worker, self._sent = worker, sent
         self.queued, self.running = {}, []
 
-    def submit(self, flight, first=False):
-        if not flight.active:
-            flight.active = True
-            self.queued[flight] = None
+    def submit(self, call, first=False):
+        if not call.active:
+            call.active = True
+            self.queued[call] = None
 
-    def abort(self, flight):
-        flight.wanted = False
-        if flight in self.queued:
-            del self.queued[flight]
-            flight.active = False
-        elif flight.running and not flight.plan.batch_key:
-            flight.running.cancelled = True
+    def abort(self, call):
+        call.wanted = False
+        if call in self.queued:
+            del self.queued[call]
+            call.active = False
+        elif call.running and not call.plan.batch_key:
+            call.running.cancelled = True
 
-    def start(self, flight):
-        del self.queued[flight]
-        if not flight.wanted:
-            return self._drop(flight)
-        rivals = [c for c in self.running if c.flight.key == flight.key and not c.flight.done]
-        assert not any(c.flight.home is flight.home for c in rivals), "two live calls for one key"
-        self.running.append(call := Call(flight))
-        flight.running = call
-        if flight.plan.changes_state:
-            flight.home.mark(flight, acting=True, lease_until=flight.lease_until)
-            call.gate = self._worker.ask_checkpoint()
+    def start(self, call):
+        del self.queued[call]
+        if not call.wanted:
+            return self._drop(call)
+        key = _flight_of(call).key
+        own = [
+            _flight_of(each.call) for each in self.running if each.call.listener is call.listener
+        ]
+        assert not any(each.key == key and not each.done for each in own), (
+            "two live calls for one key"
+        )
+        self.running.append(sending := Sending(call))
+        call.running = sending
+        if call.plan.changes_state:
+            call.listener.before_acting(call)
+            sending.gate = self._worker.ask_checkpoint()
         else:
-            self._send(call)
+            self._send(sending)
 
-    def _send(self, call):
-        self._sent.append(call)
-        call.number = len(self._sent)
+    def _send(self, sending):
+        self._sent.append(sending)
+        sending.number = len(self._sent)
 
-    def advance(self, call, fails=False):
-        """Take the call one step: to the provider, through a chunk, or to its end."""
-        flight = call.flight
-        if call.cancelled:
-            self._end(call, "cancelled")
-            self._drop(flight)
-        elif not call.number:
-            if call.gate.succeeded and flight.wanted:
-                self._send(call)
-            elif call.gate.succeeded is not None:
-                self.retry(call, "unsent")
-        elif flight.plan.stream and len(call.text) < 20 and not fails:
-            chunk = call.said.encode()[len(call.text) :][:10]
-            call.text += chunk
-            flight.home.on_part(flight, f"a{call.number}", chunk)
+    def advance(self, sending, fails=False):
+        """Take an attempt one step: to the provider, through a chunk, or to its end."""
+        call = sending.call
+        if sending.cancelled:
+            self._end(sending, "cancelled")
+            self._drop(call)
+        elif not sending.number:
+            if sending.gate.succeeded and call.wanted:
+                self._send(sending)
+            elif sending.gate.succeeded is not None:
+                self.retry(sending, "unsent")
+        elif call.plan.stream and len(sending.text) < 20 and not fails:
+            chunk = sending.said.encode()[len(sending.text) :][:10]
+            sending.text += chunk
+            call.listener.on_part(call, f"a{sending.number}", chunk)
         else:
-            self._end(call, "rejected" if fails else "answered")
-            flight.active = False
-            answer = failed(fault("provider_error", "Refused")) if fails else _answer(call)
-            answer.attempt = f"a{call.number}"
-            flight.home.finish(flight, answer, self._worker.now())
+            self._end(sending, "rejected" if fails else "answered")
+            call.active = False
+            answer = failed(fault("provider_error", "Refused")) if fails else _answer(sending)
+            answer.attempt = f"a{sending.number}"
+            call.listener.on_answer(call, answer, self._worker.now())
 
-    def retry(self, call, result="throttled"):
-        self._end(call, result)
-        if call.number:
-            self._sent[call.number - 1] = None  # It did not run.
-        if call.flight.wanted:
-            self.queued[call.flight] = None
+    def retry(self, sending, result="throttled"):
+        self._end(sending, result)
+        if sending.number:
+            self._sent[sending.number - 1] = None  # It did not run.
+        if sending.call.wanted:
+            self.queued[sending.call] = None
         else:
-            self._drop(call.flight)
+            self._drop(sending.call)
 
-    def _end(self, call, result):
-        flight = call.flight
-        self.running.remove(call)
-        flight.running = None
+    def _end(self, sending, result):
+        call = sending.call
+        self.running.remove(sending)
+        call.running = None
         attempt = Attempt(
-            id=f"a{call.number}",
+            id=f"a{sending.number}",
             route="main",
             model="m",
             at=self._worker.now(),
             waited_s=0,
             result=result,
         )
-        flight.attempts.append(attempt)
-        flight.home.on_attempt(flight, attempt)
+        call.attempts.append(attempt)
+        call.listener.on_attempt(call, attempt)
 
-    def _drop(self, flight):
-        flight.active = False
-        flight.home.on_dropped(flight, self._worker.now())
+    def _drop(self, call):
+        call.active = False
+        call.listener.on_dropped(call, self._worker.now())
 
 
-def _answer(call):
-    plan = call.flight.plan
+def _flight_of(call):
+    return call.listener._by_call[call]
+
+
+def _answer(sending):
+    plan = sending.call.plan
     if plan.batch_key:
-        vector = vector_for(f"{call.tenant} {call.prompt}", DIMENSIONS)
+        vector = vector_for(f"{sending.tenant} {sending.prompt}", DIMENSIONS)
         return Answer(v=1, form="vector", body=vector, tokens_in=1, reusable=True)
     form, content_type = ("text", STREAM) if plan.stream else ("json", "")
     return Answer(
         v=1,
         form=form,
         http_status=200,
-        body=call.said.encode(),
+        body=sending.said.encode(),
         content_type=content_type,
         reusable=True,
     )

@@ -148,7 +148,7 @@ def _check_audit(story):
 
 def _check_nothing_is_left(story):
     for worker in story.driver.workers:
-        assert worker.world.memory.total == 0 or "bug" in story.happened
+        assert worker.context.memory.total == 0 or "bug" in story.happened
         for partition in worker.partitions.values():
             assert not partition.flights.by_key and not partition.flights.waiting
     # A replaced worker may write rows of finished work, which the next owner clears away.

@@ -180,8 +180,8 @@ class Driver:
         for number in worker.partitions:
             worker.read(number)
         worker.unpark()
-        for flight in list(worker.calls.queued):
-            worker.calls.start(flight)
+        for call in list(worker.calls.queued):
+            worker.calls.start(call)
         for call in [each for each in worker.calls.running if each.cancelled or not each.number]:
             if not call.cancelled:
                 worker.checkpoint()

@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 
 from carpool.schemas.events.records import Made
-from carpool.streams.core.state.bookmark import Commit
+from carpool.streams.core.state.position import Commit
 
 
 class Log:
@@ -33,19 +33,66 @@ class Log:
         rows = {each.key: each.value for each in self.records[self.topics.journal, partition]}
         return {key: value for key, value in rows.items() if value is not None}
 
-    def fetch(self, partition, offsets):
-        records = self.records[self.topics.requests, partition]
-        return {at: records[at] if at < len(records) else None for at in offsets}
-
-    def surviving(self, partition, landmarks):
-        end, kept = len(self.records[self.topics.requests, partition]), list(landmarks)
-        found = self.fetch(partition, [each.offset for each in kept if each.offset >= 0])
-        while kept and not (kept[-1].offset < end and kept[-1].matches(found.get(kept[-1].offset))):
-            kept.pop()
-        return kept
-
     def all(self, topic):
         return [each for (name, _), run in self.records.items() if name == topic for each in run]
+
+
+class Reader:
+    """Reads the log for the real recovery code. It never has to wait."""
+
+    def __init__(self, log):
+        self._records = log.records
+
+    async def beginnings(self, topic, partitions):
+        return dict.fromkeys(partitions, 0)
+
+    async def ends(self, topic, partitions):
+        return {number: len(self._records[topic, number]) for number in partitions}
+
+    async def offsets_at(self, topic, times):
+        offsets = {}
+        for number, moment in times.items():
+            records = self._records[topic, number]
+            later = (each.offset for each in records if each.timestamp >= int(moment * 1000))
+            offsets[number] = next(later, len(records))
+        return offsets
+
+    async def scan(self, topic, starts, ends, join=True):
+        for number, start in starts.items():
+            if run := self._records[topic, number][start : ends[number]]:
+                yield run
+
+    async def fetch(self, topic, partition, offsets):
+        return {offset: self._at(topic, partition, offset) for offset in offsets}
+
+    async def records_at(self, topic, offsets):
+        found = {number: self._at(topic, number, offset) for number, offset in offsets.items()}
+        return {number: record for number, record in found.items() if record}
+
+    async def surviving(self, topic, read):
+        return {number: self._surviving(topic, number, list(read[number])) for number in read}
+
+    def _surviving(self, topic, number, landmarks):
+        end = len(self._records[topic, number])
+        while landmarks:
+            last = landmarks[-1]
+            if last.offset < end and last.matches(self._at(topic, number, last.offset)):
+                break
+            landmarks.pop()
+        return landmarks
+
+    def _at(self, topic, number, offset):
+        records = self._records[topic, number]
+        return records[offset] if 0 <= offset < len(records) else None
+
+
+def at_once(coroutine):
+    """The result of a coroutine that never waits."""
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return end.value
+    raise AssertionError("It waited")
 
 
 class Outbox:

@@ -4,36 +4,56 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
-from carpool.schemas.stored.answer import read_answer
 from carpool.schemas.stored.cache import Cache
 from carpool.schemas.stored.control import Cluster
-from carpool.streams.core.context import WorkerContext
+from carpool.schemas.stored.results import read_result
 from carpool.streams.core.recovery.checkpoint import checkpoint
-from carpool.streams.core.recovery.resume import Stored, recover, stand_ins
-from carpool.streams.core.recovery.takeover import load
-from carpool.streams.core.state.answers import Answers, IndexLost
-from carpool.streams.core.state.bookmark import Bookmark
-from carpool.streams.core.state.journal import read_row
-from carpool.streams.core.state.lanes import COLD, Memory
+from carpool.streams.core.recovery.holdings import Holdings
+from carpool.streams.core.recovery.kept import IndexLoader
+from carpool.streams.core.recovery.logs import survey_requests
+from carpool.streams.core.recovery.takeover import Takeover
+from carpool.streams.core.state.context import WorkerContext
+from carpool.streams.core.state.lanes import Memory, Unready
+from carpool.streams.core.state.store import IndexLost, Store
 
-from .calls import Calls
-from .log import Outbox, Turn
+from .calls import Dispatcher
+from .log import Outbox, Reader, Turn, at_once
 
 
-class Index(dict):
+class Index:
+    """In memory. Set `damaged`, and the next lookup finds that out."""
+
     def __init__(self, on_lost):
-        self._on_lost, self.damaged = on_lost, False
+        self._on_lost, self._results, self._positions = on_lost, {}, {}
+        self.damaged, self.changed, self.generation = False, False, 0
 
     def get(self, key):
         if self.damaged:
-            self.damaged = False
-            self.clear()
+            self.damaged, self._results, self._positions = False, {}, {}
+            self.generation += 1
             self._on_lost()
             raise IndexLost
-        return super().get(key)
+        return self._results.get(key)
 
-    def put(self, answer, value):
-        self[answer.key] = read_answer(value)
+    def put(self, result, value):
+        self._results[result.key] = read_result(value)
+
+    def forget(self, partition):
+        self._results = {
+            k: each for k, each in self._results.items() if each.partition != partition
+        }
+        yield
+
+    def positions(self):
+        return self._positions
+
+    def advance(self, positions, generation):
+        if generation == self.generation:
+            self._positions |= positions
+
+
+async def _run_steps(steps):
+    list(steps)
 
 
 @dataclass
@@ -45,27 +65,32 @@ class Checkpoint:
 class Worker:
     def __init__(self, driver, name, skew_s=0):
         self._driver, self._log, self._skew_s = driver, driver.log, skew_s
-        self._topics = driver.topics
-        self.outbox, self.calls = Outbox(driver.log, self.now), Calls(self, driver.calls)
-        self.partitions, self.leaving, self.callbacks = {}, {}, []
-        self._followed = {}  # Where it has read to in `results` and `results.kept`.
+        self._topics, self._reader = driver.topics, Reader(driver.log)
+        self.outbox = Outbox(driver.log, self.now)
+        self.calls = Dispatcher(self, sent=driver.calls)
+        self.holdings, self.callbacks = Holdings(), []
+        self.partitions = self.holdings.held
+        self.index, self.disturbed = Index(on_lost=self.holdings.make_cold), False
+        self._takeovers = {}  # By partition.
         self._asked = self._running = None
-        self.index, self.disturbed = Index(self._on_index_lost), False
-        self.world = WorkerContext(
+        self.context = WorkerContext(
             settings=driver.settings,
             topics=driver.topics,
             planner=driver.planner,
-            answers=Answers(Cache(2**24), self.index),
+            store=Store(Cache(2**24), self.index),
             memory=Memory(driver.memory),
             ids=(f"{name}-{number}" for number in count(1)),
             reply_partitions=dict.fromkeys(driver.settings.all_tenants, 1),
             send=self.outbox.send,
             send_durably=self.outbox.send,
-            calls=self.calls,
+            dispatcher=self.calls,
             call_back=self.callbacks.append,
             observe=lambda record: None,
             warn=driver.warn,
             on_failure=lambda: None,
+        )
+        self._loader = IndexLoader(
+            self.context, Cluster(), self.holdings, clock=self.now, run_steps=_run_steps
         )
 
     def now(self):
@@ -74,24 +99,10 @@ class Worker:
     # Moves
 
     def take_over(self, number, warm=True):
-        log, topics = self._log, self._topics
-        log.owners[number] = self
-        for topic in (topics.results, topics.kept):
-            self._followed[topic, number] = len(log.records[topic, number])
-        self._load(topics.results, number)
-        rows = {key: read_row(value) for key, value in log.table(number).items()}
-        records = log.fetch(number, [offset for row in rows.values() for offset in row.missing()])
-        records |= log.fetch(number, stand_ins(self.world.planner, rows.values(), records))
-        stored = Stored(
-            commit=log.committed(number),
-            surviving=log.surviving(number, Bookmark.of(log.committed(number)).landmarks),
-            restart_at=0,
-            journal_end=len(log.records[topics.journal, number]),
-            kept_end=len(log.records[topics.kept, number]),
-            rows=rows,
-            records=records,
-        )
-        self.partitions[number] = recover(self.world, number, stored, self.now())
+        self._log.owners[number] = self
+        takeover = self._takeovers[number] = Takeover(self.context, Cluster(), clock=self.now)
+        commits = {number: self._log.committed(number)}
+        at_once(takeover.run(self._reader, self.holdings, commits, rows_of=self._log.table))
         if warm:
             self.warm_up()
 
@@ -99,91 +110,77 @@ class Worker:
         for number in [n for n, each in self.partitions.items() if not each.owned]:
             self.finish_checkpoint()
             self.outbox.deliver_all()
-            self.leaving[self.partitions.pop(number)] = self.now() + self.world.settings.grace_s
+            self.disown(number, lease_until=self.now() + self.context.settings.grace_s)
             if self._log.owners[number] is self:
                 self.take_over(number, warm=False)
 
-    def _on_index_lost(self):
-        for partition in self.partitions.values():
-            partition.warm = False
-
     def warm_up(self):
-        for partition in self.partitions.values():
-            if not partition.warm:
-                for number in self._driver.numbers:
-                    if (place := (self._topics.kept, number)) in self.outbox.queues:
-                        self.outbox.deliver(place)
-                with suppress(IndexLost):  # A real load begins again if it meets damage.
-                    self.index.get("")
-                self._load(self._topics.kept, partition.number)
-                partition.warm_up(self.now())
-
-    def _load(self, topic, number):
-        for record in self._log.records[topic, number]:
-            load(self.world, Cluster(), record, kept=topic == self._topics.kept)
+        while self._loader.is_needed:
+            for number in self._driver.numbers:
+                if (place := (self._topics.kept, number)) in self.outbox.queues:
+                    self.outbox.deliver(place)
+            with suppress(IndexLost):  # A real index meets its damage when it is written to.
+                self.index.get("")
+            at_once(self._loader.warm_up(self._reader))
 
     def follow_results(self):
-        for (topic, number), start in self._followed.items():
-            start = 0 if self.disturbed else start
-            records, partition = self._log.records[topic, number], self.partitions.get(number)
-            self._followed[topic, number] = len(records)
-            for record in records[start:] if partition else ():
-                if partition.awaits(answer := read_answer(record.value)):
-                    load(self.world, Cluster(), record, kept=topic == self._topics.kept)
-                    partition.on_result(answer, self.now())
+        for takeover in self._takeovers.values():
+            for (topic, number), start in takeover.result_ends.items():
+                records = self._log.records[topic, number]
+                takeover.result_ends[topic, number] = len(records)
+                takeover.take_in(topic, records[0 if self.disturbed else start :])
 
     def hand_over(self, number):
         """The planned way: lease what is running, write everything down, and let go."""
-        until = self.now() + self.world.settings.grace_s
-        self.partitions[number].lease(until)
+        until = self.now() + self.context.settings.grace_s
+        self.partitions[number].flights.lease(until)
         self.checkpoint(exact=True)
-        self.disown(number, until)
+        self.disown(number, lease_until=until)
 
     def disown(self, number, lease_until=0):
-        partition = self.partitions.pop(number)
-        partition.disown()
-        self.leaving[partition] = lease_until
+        del self._takeovers[number]
+        self.holdings.keep_only(self.partitions.keys() - {number}, lease_until=lease_until)
 
     # Steps
 
     def read(self, number, count=None):
         if self.disturbed:
             self.disturbed = False
-            for each in self.partitions.values():
-                each.rewind(self._log.surviving(each.number, each.landmarks), 0, self.now())
-                each.after_disturbance(self.now())
+            self._check_log()
         partition = self.partitions[number]
-        records = self._log.records[self._topics.requests, number][partition.position :]
-        if records:
+        records = self._log.records[self._topics.requests, number]
+        if records := records[partition.position.next_offset :]:
             partition.take(records[:count], self.now())
 
+    def _check_log(self):
+        read = {number: each.position.landmarks for number, each in self.partitions.items()}
+        surveys = at_once(survey_requests(self._reader, self.context, read, self.now()))
+        for number, survey in surveys.items():
+            self.partitions[number].rewind(survey.surviving, survey.restart_at, self.now())
+            self.partitions[number].after_disturbance(self.now())
+
     def unpark(self):
-        memory = self.world.memory
+        memory = self.context.memory
         for number, partition in self.partitions.items():
             for lane in list(partition.backlog.lanes):
-                if memory.room(lane) > 0 and (lane != COLD or partition.warm):
-                    records = self._log.fetch(number, sorted(partition.backlog.peek(lane))[:2])
+                if memory.room(lane) > 0 and (lane is not Unready.COLD or partition.warm):
+                    offsets = sorted(partition.backlog.peek(lane))[:2]
+                    records = at_once(self._reader.fetch(self._topics.requests, number, offsets))
                     partition.unpark(lane, records, self.now())
 
     def tick(self):
         for partition in self.partitions.values():
             partition.tick(self.now())
-        for partition, until in list(self.leaving.items()):
-            partition.flights.disown()
-            partition.audit.flush()
-            if not partition.flights.by_key:
-                del self.leaving[partition]
-            for flight in list(partition.flights.by_key.values()) if self.now() >= until else ():
-                self.calls.abort(flight)
+        self.holdings.end_leases(self.now())
 
     def call_back(self, failure=""):
         self.outbox.deliver_all()
         callback = self.callbacks.pop(0)
-        if not callback.wanted():
-            failure = "put off"
-        elif not failure:
+        if failure == "put off" or not callback.is_wanted():
+            return callback.on_put_off(self.now())
+        if not failure:
             self._driver.called_back.append(callback)
-        callback.done(failure, self.now())
+        callback.on_tried(failure, self.now())
 
     # Checkpoints
 

@@ -1,275 +1,261 @@
-"""Flights that get their answer from child requests, not from a provider.
+"""Getting a ticket's answer from child requests: sending them, and joining up their replies.
 
-They are owned by an idempotency key, a job's name, or the identity of a many-input request.
+A ticket is work that belongs to something other than a fingerprint: an idempotency key, a job, a
+request with many inputs, or a webhook's entity. Its children are ordinary requests, so they are
+shared and cached like any other, on whichever partitions they belong to.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, field
-from functools import partial
 from io import BytesIO
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from ....schemas.errors import Fault, Refusal, fault
+import msgspec
+
+from ....schemas.errors import Refusal, fault
 from ....schemas.events import wire
-from ....schemas.events.records import FORWARDED, Record
+from ....schemas.events.records import Record
 from ....schemas.events.topics import partition_of
-from ....schemas.events.wire import TICKET, Parts, WireReply
+from ....schemas.events.wire import Parts, WireReply
 from ....schemas.planning import embeddings
-from ....schemas.planning.plan import Plan
-from ....schemas.settings.models import DAY_S
-from ....schemas.stored.answer import Answer, failed, from_reply
-from ..state.journal import Held, HeldEntry
-from .flight import Flight, Waiter
-from .table import CANCELLED
-
-if TYPE_CHECKING:
-    from ..partition import Partition
+from ....schemas.planning.plan import Ownership, Plan, Work
+from ..state.journal import Held
+from ..state.partition_state import PartitionState
+from ..state.rows import HeldEntry
 
 BROKEN = fault("stream_broken", "Part of the answer was lost on its way")
-_MAX_GATHERED_BYTES = 256 * 2**20
 # Time to read the replies that are already in Kafka, so that few children are sent needlessly.
 RESEND_AFTER_S = 2
-# The FORWARDED header of a child that is sent again in case it was lost. It may join a flight or
-# have its answer, but never begins one: the original may have been answered long before it is read.
-PROBE = b"probe"
+_MAX_GATHERED_BYTES = 256 * 2**20
+_REPLY_BYTES = 500
 # A step takes a few milliseconds.
 _INPUTS_PER_STEP, _STEPS_PER_TURN, _TURN_S = 100, 4, 0.0001
 
-# Work that gives way between its steps, and may end in the ticket's answer.
-Steps = Generator[None, None, Answer | None]
+# Work that gives way between its steps, and may end in the ticket's result.
+_Steps = Generator[None, None, WireReply | None]
 
 
-@dataclass(slots=True)
+class Parent(Protocol):
+    """Whoever holds the tickets. Each method is given the key of the one that it concerns."""
+
+    def retry_after_s(self, ticket: str, code: str) -> float | None:
+        """How soon to send a child again that ended with this error. None: it is the result."""
+        ...
+
+    def deadline_of(self, ticket: str, now: float) -> float | None:
+        """The deadline to send its children with. None if it no longer wants an answer."""
+        ...
+
+    def charge_ticket(self, ticket: str, size: int) -> None: ...
+
+    def on_child_part(self, ticket: str, attempt: str, data: bytes) -> None: ...
+
+    def on_child_result(self, ticket: str, result: WireReply, at: float, now: float) -> None:
+        """`at` is when its last reply was written, which a crash does not change."""
+
+
 class Children:
-    id: str
-    count: int
-    fingerprint: str  # The ticket's, when they were first sent.
-    sent: bool = False
-    missed: bool = False  # Some are known to be lost, and are about to be sent again.
-    served: str = "called"
-    deadline: float = 0
-    replies: dict[int, WireReply] = field(default_factory=dict[int, WireReply])
-    parts: dict[int, Parts] = field(default_factory=dict[int, Parts])
-    held: list[Held] = field(default_factory=list[Held])
+    """One ticket's. Their replies stay in the journal until `close`."""
 
-    def id_of(self, index: int) -> str:
-        return embeddings.input_id(self.id, index, self.count)
+    def __init__(
+        self,
+        state: PartitionState,
+        parent: Parent,
+        *,
+        ticket: str,
+        plan: Plan,
+        id: str,
+        offset: int,
+        trace: str,
+    ) -> None:
+        """`id` is the same after a crash, so that a child sent twice is one request."""
+        self._state, self._parent = state, parent
+        self._ticket, self._plan, self._trace = ticket, plan, trace
+        self.id, self.offset = id, offset
+        self.fingerprint = plan.fingerprint  # The ticket's, when they were first sent.
+        self.sent = False
+        self.done = False  # Once set, nothing more is sent.
+        self._is_source_event = plan.ownership is Ownership.SOURCE_EVENT
+        # A source event is asked for whole, since its child can be a ticket in turn.
+        self._count = plan.inputs if plan.work is Work.SPLIT and not self._is_source_event else 1
+        self._caller = f"{wire.TICKET}{state.number}:{ticket}"
+        self._deadline = 0.0  # The one that they were last sent with.
+        self._resend_is_due = False
+        self._replies: dict[int, WireReply] = {}
+        self._parts: dict[int, Parts] = {}
+        self._held: list[Held] = []
 
-    def index_of(self, child_id: str) -> int | None:
-        parent, index, count = embeddings.read_input_id(child_id)
-        return index if (parent, count) == (self.id, self.count) and index < count else None
+    @property
+    def answered(self) -> bool:
+        return len(self._replies) == self._count
 
+    # Sending
 
-class Tickets:
-    def __init__(self, partition: Partition) -> None:
-        self._partition, self._world, self._post = partition, partition.world, partition.post
+    def send(self, now: float, *, as_probes: bool = False) -> None:
+        """Send those that have not answered, unless they already have the ticket's deadline."""
+        deadline = self._parent.deadline_of(self._ticket, now)
+        if deadline is not None and deadline > self._deadline:
+            self._deadline, self.sent = deadline, True
+            self._run(self._send_all(as_probes, now), at=now, now=now)
 
-    def caller(self, key: str) -> str:
-        return f"{TICKET}{self._partition.number}:{key}"
+    def probe_later(self, now: float) -> None:
+        """Kafka may have lost a child or its reply, and only the ticket would ever miss them.
 
-    def expect(self, flight: Flight, child_id: str, fingerprint: str) -> Children:
-        """`child_id` is the same after a crash, so that children sent twice are one request."""
-        count = max(1, flight.plan.inputs)
-        flight.children = Children(id=child_id, count=count, fingerprint=fingerprint)
-        return flight.children
+        A probe is a copy that may join its original's flight or have its answer, but never begins
+        a call. If it finds neither, it is told `lost`.
+        """
+        self._state.timers.add(now + RESEND_AFTER_S, Children._probe, self)
 
-    def start(self, flight: Flight, now: float) -> None:
-        assert flight.children is not None
-        if flight.children.sent:
-            self.resend_soon(flight, now)
-        else:
-            self.launch(flight, now)
+    def _probe(self, now: float) -> None:
+        self._send_again(now, as_probes=True)
 
-    def resend_soon(self, flight: Flight, now: float) -> None:
-        """Kafka may have lost a child or its reply, and only the ticket would ever miss them."""
-        self._partition.timers.add(now + RESEND_AFTER_S, partial(self._resend, True), flight)
+    def _resend_later(self, at: float) -> None:
+        if not self._resend_is_due:  # Once for all the children that ask for it meanwhile.
+            self._resend_is_due = True
+            self._state.timers.add(at, Children._resend, self)
 
-    def _resend(self, probe: bool, flight: Flight, now: float) -> None:
-        children, plan = flight.children, flight.plan
-        assert children is not None
-        children.missed &= probe
+    def _resend(self, now: float) -> None:
+        self._resend_is_due = False
+        self._send_again(now, as_probes=False)
+
+    def _send_again(self, now: float, *, as_probes: bool) -> None:
         # Under other settings it would be another request, and could change state twice.
-        if flight.count and (children.fingerprint == plan.fingerprint or not plan.changes_state):
-            children.deadline = 0
-            self.launch(flight, now, probe)
+        is_safe = self.fingerprint == self._plan.fingerprint or not self._plan.changes_state
+        if is_safe and not self.answered:
+            self._deadline = 0
+            self.send(now, as_probes=as_probes)
 
-    def launch(self, flight: Flight, now: float, probe: bool = False) -> None:
-        """Send the unanswered children, unless they already have the latest waiter's deadline."""
-        children = flight.children
-        assert children is not None
-        deadline = max(waiter.deadline for waiter in flight.waiters)
-        if deadline <= children.deadline:
-            return
-        children.deadline, children.sent = deadline, True
-        self._in_steps(flight, self._send_children(flight, children, probe, now), now)
-
-    def _send_children(self, flight: Flight, children: Children, probe: bool, now: float) -> Steps:
-        for index, plan in enumerate(self.plans(flight.plan, children.deadline, now)):
-            if index not in children.replies:
-                self.send(flight.key, children.id_of(index), plan, flight.trace, now, probe)
+    def _send_all(self, as_probes: bool, now: float) -> _Steps:
+        for index, plan in enumerate(self._plans(self._deadline - now)):
+            if index not in self._replies:
+                child_id = embeddings.input_id(self.id, index, self._count)
+                options, trace = plan.resolved.raw, self._trace
+                event = wire.write_event(child_id, self._caller, options, plan.body, trace)
+                self._forward(plan.key(self._caller, child_id), event, now, as_probe=as_probes)
             if _ends_a_step(index):
                 yield
 
-    def _in_steps(self, flight: Flight, steps: Steps, now: float) -> None:
-        """Do a ticket's long work a little at a time, so that others are served in between."""
+    def cancel(self, now: float) -> None:
+        """Withdraw those that have not answered."""
+        if not self.sent or self.answered:
+            return
+        options = wire.write_options({"kind": "cancel", "tenant": self._plan.resolved.tenant})
+        try:
+            plans = list(self._plans(timeout_s=0))
+        except Refusal:
+            return
+        for index, plan in enumerate(plans):
+            if index not in self._replies:
+                child_id = embeddings.input_id(self.id, index, self._count)
+                event = wire.write_event(child_id, self._caller, options, b"null")
+                self._forward(plan.key(self._caller, child_id), event, now)
 
-        def go_on(flight: Flight, now: float) -> None:
-            try:
-                for _ in range(_STEPS_PER_TURN):
-                    next(steps)
-                self._partition.timers.add(now + _TURN_S, go_on, flight)
-            except StopIteration as end:
-                if answer := end.value:
-                    self._partition.flights.finish(flight, answer, now)
-            except Refusal as refusal:
-                self._partition.flights.finish(flight, failed(refusal.fault), now)
-
-        go_on(flight, now)
-
-    def plans(self, parent: Plan, deadline: float, now: float) -> Iterator[Plan]:
-        split = parent.inputs > 1 and not parent.resolved.options.source
+    def _plans(self, timeout_s: float) -> Iterator[Plan]:
+        context, plan, split = self._state.context, self._plan, self._count > 1
         options = wire.change_options(
-            parent.resolved.raw,
-            **dict.fromkeys(("idempotency_key", "job", "source", "grouped")),
-            timeout_s=min(max(1, math.ceil(deadline - now)), self._world.settings.retention_s),
-            **({"packed": parent.shape} if split else {}),
+            plan.resolved.raw,
+            idempotency_key=None,
+            job=None,
+            source=None,
+            grouped=None,
+            timeout_s=min(max(1, math.ceil(timeout_s)), context.settings.retention_s),
+            **({"packed": plan.shape} if split else {}),
         )
-        bodies = embeddings.split(parent) if split else [parent.body]
-        return (self._world.planner.plan(options, body) for body in bodies)
+        bodies = embeddings.split(plan) if split else [plan.body]
+        return (context.planner.plan(options, body) for body in bodies)
 
-    def send(
-        self, key: str, child_id: str, plan: Plan, trace: str, now: float, probe: bool = False
-    ) -> None:
-        caller = self.caller(key)
-        event = wire.write_event(child_id, caller, plan.resolved.raw, plan.body, trace)
-        self._forward(plan.key(caller, child_id), event, now, probe)
+    def _forward(self, key: str, event: bytes, now: float, *, as_probe: bool = False) -> None:
+        partition = partition_of(key, self._state.context.planner.policy.partitions)
+        self._state.publisher.forward(partition, key, event, int(now * 1000), as_probe=as_probe)
 
-    def _forward(self, owner: str, event: bytes, now: float, probe: bool = False) -> None:
-        world, at_ms = self._world, int(now * 1000)
-        partition = partition_of(owner, world.planner.policy.partitions)
-        if probe:
-            headers = ((FORWARDED, PROBE),)
-            world.send(world.topics.requests, partition, owner.encode(), event, at_ms, headers)
-        else:
-            self._post.forward(partition, owner, event, at_ms)
+    # Receiving
 
-    def on_reply(self, flight: Flight, reply: WireReply, record: Record, now: float) -> None:
-        children, flights = flight.children, self._partition.flights
-        index = children.index_of(reply.id) if children else None
-        if children is None or index is None or index in children.replies:
+    def _index_of(self, reply: WireReply) -> int | None:
+        """Which child a reply is from, if it is from one that has not answered."""
+        parent, index, count = embeddings.read_input_id(reply.id)
+        is_ours = (parent, count) == (self.id, self._count) and index < count
+        return index if is_ours and index not in self._replies else None
+
+    def on_reply(self, reply: WireReply, record: Record, now: float) -> None:
+        if (index := self._index_of(reply)) is None:
             return
-        if reply.status == "expired" and not flight.plan.resolved.options.job:
-            # A retry may have joined since. Waiters expire by their own timers.
-            return self.launch(flight, now)
-        # Only a former owner can have cancelled a child, and it did not live to end the ticket.
-        if reply.error and reply.error.code in ("lost", "cancelled"):
-            if not children.missed:
-                children.missed, resend = True, partial(self._resend, False)
-                self._partition.timers.add(now + RESEND_AFTER_S, resend, flight)
-            return
-        children.held.append(held := Held(HeldEntry(record.offset, record.timestamp)))
-        self._partition.journal.add(held)
-        flights.charge(flight, 500 + len(record.value or b""))
-        if (parts := children.parts.get(index)) is None:
-            parts = children.parts[index] = Parts(compress=flight.plan.stream)
+        parent, ticket = self._parent, self._ticket
+        wait_s = parent.retry_after_s(ticket, reply.error.code) if reply.error else None
+        if wait_s is not None:
+            return self._resend_later(now + wait_s) if wait_s else self.send(now)
+
+        self._hold(record)
+        if (parts := self._parts.get(index)) is None:
+            parts = self._parts[index] = Parts(compress=self._plan.stream)
         if reply.status == "part":
-            if (new := parts.add(reply)) and flight.plan.stream:
-                flights.on_part(flight, reply.attempt or "", new)
+            if new := parts.add(reply):
+                parent.on_child_part(ticket, reply.attempt or "", new)
             return
-        whole = children.replies[index] = parts.whole(reply) or wire.failure(BROKEN)
+        whole = self._replies[index] = parts.whole(reply) or wire.failure(BROKEN)
+        at = record.timestamp / 1000
         if whole.error:
-            self.cancel(flight, now)
-        if whole.error or children.count == 1:
-            children.served = whole.served or "called"
-            flights.finish(flight, from_reply(whole), now)
-        elif len(children.replies) == children.count:
-            self._in_steps(flight, self._gather(flight.plan, children, now), now)
+            self.cancel(now)
+        if whole.error or self._count == 1:
+            parent.on_child_result(ticket, whole, at, now)
+        elif self.answered:
+            self._run(self._gather(), at=at, now=now)
 
-    def _gather(self, plan: Plan, children: Children, now: float) -> Steps:
-        replies = [children.replies[index] for index in range(children.count)]
+    def _hold(self, record: Record) -> None:
+        # A source event's result may wait a day for its receiver, so it is worth a copy.
+        size = len(record.value or b"")
+        if self._is_source_event:
+            entry, size = HeldEntry.of(record), 2 * size
+        else:
+            entry, size = HeldEntry(record.offset, record.timestamp), _REPLY_BYTES + size
+        self._held.append(held := Held(entry))
+        self._state.journal.add(held)
+        self._parent.charge_ticket(self._ticket, size)
+
+    def _gather(self) -> _Steps:
+        plan, replies = self._plan, [self._replies[index] for index in range(self._count)]
         # As text, a float takes about four times what it does in base64.
         size = sum(len(each.body) for each in replies) * (1 if plan.shape == "base64" else 4)
         if size > _MAX_GATHERED_BYTES:
             why = f"The vectors would be over {_MAX_GATHERED_BYTES >> 20} MiB. Send fewer inputs."
-            return failed(fault("too_large", why))
+            raise Refusal("too_large", why)
         plans: list[Plan] = []
-        for index, each in enumerate(self.plans(plan, now, now)):
+        for index, each in enumerate(self._plans(timeout_s=0)):
             plans.append(each)
             if _ends_a_step(index):
                 yield
         if embeddings.mixes_settings(plans, replies):
-            return failed(embeddings.UNSETTLED)
+            return wire.failure(embeddings.UNSETTLED)
         body = BytesIO()
         whole = yield from embeddings.gather_in_steps(plan, replies, body.write)
-        children.served, answer = whole.served or "called", from_reply(whole)
         if not whole.error:
-            answer.form, answer.body = "json", body.getvalue()
-        return answer
+            whole.body = msgspec.Raw(body.getvalue())
+        return whole
 
-    def cancel(self, flight: Flight, now: float) -> None:
-        """Withdraw the children that have not answered."""
-        children = flight.children
-        if children is None or not children.sent or len(children.replies) == children.count:
-            return
-        caller = self.caller(flight.key)
-        options = wire.write_options({"kind": "cancel", "tenant": flight.plan.resolved.tenant})
+    def _run(self, steps: _Steps, *, at: float, now: float) -> None:
+        """Do long work a little at a time, so that others are served in between."""
         try:
-            plans = list(self.plans(flight.plan, now, now))
-        except Refusal:
-            return
-        for index, plan in enumerate(plans):
-            if index not in children.replies:
-                child_id = children.id_of(index)
-                event = wire.write_event(child_id, caller, options, b"null")
-                self._forward(plan.key(caller, child_id), event, now)
-
-    def close(self, flight: Flight) -> None:
-        for held in flight.children.held if flight.children else ():
-            self._partition.journal.finish(held)
-
-    def end_unless_known(self, key: str, tenant: str, why: Fault, now: float) -> None:
-        found = self._world.answers.find(key, kept=True)
-        if not (found and now < found.answer.until) and key not in self._partition.flights.by_key:
-            self.end(key, tenant, why, now)
-
-    def end(self, key: str, tenant: str, why: Fault, now: float) -> None:
-        """Keep the outcome of work that has no flight, for polls and retries."""
-        answer = failed(why)
-        answer.key, answer.tenant, answer.pinned = key, tenant, True
-        answer.flight = next(self._world.ids)
-        answer.at, answer.until = now, now + max(DAY_S, self._world.settings.job_timeout_s)
-        self._post.store(answer, kept=True)
-
-    def ask(self, asker: Waiter, now: float) -> None:
-        """Answer a poll of a job, or cancel the job and then answer."""
-        partition, resolved = self._partition, asker.resolved
-        flights, cancel = partition.flights, resolved.options.kind == "cancel"
-        flight = flights.by_key.get(resolved.ticket)
-        if flight and cancel:
-            self.cancel(flight, now)
-            flights.finish(flight, failed(CANCELLED), now)
-        entry = self._world.answers.find(resolved.ticket, kept=True)
-        if entry and now < entry.answer.until and resolved.ticket not in flights.by_key:
-            return flights.hit(entry, None, asker, now)
-        # It may be among the requests that are parked, which are known only by their offsets.
-        parked = any(
-            not each.route and each.tenant in ("", resolved.tenant)
-            for each in partition.backlog.lanes
-        )
-        if not flight and not parked:
-            return flights.refuse(None, asker, fault("not_found", "There is no such job"), now)
-        reply = WireReply(v=1, id="", caller="", status="pending", http_status=202)
-        reply.fingerprint = flight.plan.fingerprint if flight else None
-        if cancel:
-            self.end(resolved.ticket, resolved.tenant, CANCELLED, now)
-            reply = wire.failure(CANCELLED)
-            partition.audit.unanswered(resolved.tenant, asker.outcome("cancelled"), CANCELLED, now)
+            for _ in range(_STEPS_PER_TURN):
+                next(steps)
+        except StopIteration as end:
+            result = end.value
+        except Refusal as refusal:
+            result = wire.failure(refusal.fault)
         else:
-            partition.audit.pending(resolved.tenant, asker.outcome("pending"), now)
-        self._post.reply(resolved.tenant, asker.caller, asker.id, wire.encode_unaddressed(reply))
+            timers = self._state.timers
+            return timers.add(now + _TURN_S, lambda own, now: own._run(steps, at=at, now=now), self)
+        if result:
+            self._parent.on_child_result(self._ticket, result, at, now)
+
+    def close(self, *, urgent: bool = False) -> None:
+        """`urgent`: the replies must leave the table at the very next checkpoint."""
+        self.done = True
+        for held in self._held:
+            self._state.journal.finish(held, urgent)
+        # A timer may hold this for a while yet.
+        self._held, self._parts = [], {}
+        self._replies.clear()
 
 
 def _ends_a_step(index: int) -> bool:

@@ -1,124 +1,226 @@
-"""A flight and its waiters."""
+"""A flight, its states, and those who wait for it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from itertools import chain
-from typing import TYPE_CHECKING
 
-from ....dispatch.call import Call
 from ....schemas.bodies.fingerprint import digest
 from ....schemas.bodies.transcript import Transcript
-from ....schemas.planning.plan import Lane, Plan, ResolvedOptions
+from ....schemas.planning.plan import Plan, ResolvedOptions
 from ....schemas.stored.audit import Outcome
-from ..state.journal import INLINE_BYTES, FlightEntry, Member, RowData, WaiterEntry
-
-if TYPE_CHECKING:
-    from .children import Children
-    from .table import Flights
-
-# The caller of the waiter that keeps a ticket going when every real one has left.
-KEEPER = ""
+from ..state.journal import Member
+from ..state.lanes import MemoryLane, TicketLane
+from ..state.rows import INLINE_BYTES, KEEPER, FlightEntry, RowData, WaiterEntry
+from .call import FlightCall
+from .children import Children
 
 
-@dataclass(slots=True, eq=False)
+class State(Enum):
+    PENDING = auto()  # It waits for its window to pass, or for the partition to be warm.
+    LEASED = auto()  # The partition's former owner is finishing its call.
+    CALLING = auto()  # The dispatcher has its call.
+    DELEGATED = auto()  # It is a ticket, and waits for its children.
+    ENDED = auto()  # It was answered or abandoned, and is no longer found by its key.
+
+
+_NEXT_STATES: dict[State, tuple[State, ...]] = {
+    State.PENDING: (State.LEASED, State.CALLING, State.DELEGATED, State.ENDED),
+    State.LEASED: (State.LEASED, State.CALLING, State.ENDED),
+    State.CALLING: (State.ENDED,),
+    State.DELEGATED: (State.ENDED,),
+    State.ENDED: (),
+}
+_UNSTARTED = (State.PENDING, State.LEASED)
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
 class Waiter(Member):
+    """One request, from when it is read until it has its final reply."""
+
     offset: int
     caller: str
     id: str
     deadline: float
     resolved: ResolvedOptions
-    shape: str = ""
+    shape: str = ""  # How it wants its vectors.
     trace: str = ""
-    flight: Flight | None = None
     sent_at: float = 0  # Its record's timestamp. Not known after a crash, nor needed.
+    flight: Flight | None = None
 
     @property
     def identity(self) -> tuple[str, str, str]:
         return self.resolved.tenant, self.caller, self.id
 
+    def event_name(self, plan: Plan) -> str:
+        """The same whenever and wherever this request's event is read, and for no other."""
+        raw = plan.resolved.raw
+        return digest("event", self.sent_at, self.caller, self.id, raw, content=plan.body)[:24]
+
     def outcome(self, result: str) -> Outcome:
         options = self.resolved.options
-        how = options.key_name, self.shape, self.trace, options.rendered
-        return Outcome(self.caller, self.id, result, self.offset, *how)
+        return Outcome(
+            caller=self.caller,
+            id=self.id,
+            result=result,
+            offset=self.offset,
+            key_name=options.key_name,
+            shape=self.shape,
+            traceparent=self.trace,
+            rendered=options.rendered,
+        )
 
     def write(self, data: RowData) -> int:
-        flight, known = self.flight, len(data.options)
-        assert flight is not None
-        size = 150 + 4 * (len(self.caller) + len(self.id))
-        if (entry := data.flights.get(flight.id)) is None:
-            entry = data.flights[flight.id] = flight.entry(data)
-            size += 300 + len(entry.body or b"")
-        options = data.option_index(self.resolved.raw)
-        fields = self.offset, self.caller, self.id, self.deadline, options, self.shape, self.trace
-        entry.waiters.append(WaiterEntry(*fields))
-        return size + sum(map(len, data.options[known:]))
+        assert self.flight is not None
+        entry = WaiterEntry(
+            offset=self.offset,
+            caller=self.caller,
+            id=self.id,
+            deadline=self.deadline,
+            options=0,
+            shape=self.shape,
+            trace=self.trace,
+        )
+        return self.flight.write_waiter(data, entry, self.resolved.raw)
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
-class Flight(Call):
-    home: Flights
+class Keeper(Member):
+    """Keeps a keyed ticket going after its callers have left, so that a retry finds the answer."""
+
+    offset: int
+    deadline: float
+    flight: Flight | None
+
+    def write(self, data: RowData) -> int:
+        flight = self.flight
+        assert flight is not None
+        entry = WaiterEntry(
+            offset=self.offset,
+            caller=KEEPER,
+            id=flight.key,
+            deadline=self.deadline,
+            options=0,
+            shape="",
+            trace="",
+        )
+        return flight.write_waiter(data, entry, flight.plan.resolved.raw)
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Stream:
+    """What the waiters have been sent of an answer that is streamed."""
+
+    attempt: str
+    text: Transcript
+    charged: int = 0  # Of the flight's memory.
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Flight:
+    """One answer that is being got, for everyone who asks under the same key meanwhile."""
+
     key: str
-    lane: Lane  # What its memory is charged to.
-    first: int
+    id: str
+    plan: Plan  # That of the request that began it, as are the next two.
+    offset: int
+    sent_at: float
     began: float
-    sent_at: float = 0  # Of the request that began it.
-    check: str = ""  # Of a large body, once it has been journalled.
-    ranks: dict[int, dict[Waiter, None]] = field(default_factory=dict[int, dict[Waiter, None]])
-    count: int = 0
-    joined: int = 0
-    left: list[Outcome] = field(default_factory=list[Outcome])
-    size: int = 0
-    ttl_s: float = 0  # The longest that any waiter wants the answer kept.
-    kept: bool = False
-    refresh: bool = False  # Its answer takes the place of a cached one.
-    launched: bool = False
-    empty_since: float = 0
-    acting: bool = False
-    lease_until: float = 0
-    attempt: str = ""  # Of the stream so far.
-    text: Transcript | None = None
-    text_size: int = 0  # What its lane has been charged for that.
+    shared: bool  # Its key is its fingerprint.
+    lane: MemoryLane
+    size: int = 0  # What that lane has been charged.
+    state: State = State.PENDING
+
+    # How it gets its answer: a ticket has children, and any other flight has a call.
+    call: FlightCall | None = None
     children: Children | None = None
-    done: bool = False
+    stream: Stream | None = None
+    may_have_acted: bool = False  # A state-changing attempt may have begun, here or elsewhere.
+    lease_until: float = 0  # Whoever runs its attempt finishes it, even if the partition moves.
+
+    # Who waits, by priority and then by arrival.
+    ranks: dict[int, dict[Waiter, None]] = field(default_factory=dict[int, dict[Waiter, None]])
+    keeper: Keeper | None = None
+    count: int = 0  # Of its waiters and its keeper.
+    empty_since: float = 0
+    joined: int = 0  # Everyone who ever waited.
+    left: list[Outcome] = field(default_factory=list[Outcome])
+
+    # What its waiters want done with the answer.
+    ttl_s: float = 0  # The longest that any wants it reused.
+    kept: bool = False  # It goes to disk.
+    refresh: bool = False  # It takes the place of a cached one.
+
+    _check: str = ""
+
+    def move_to(self, state: State) -> None:
+        if state not in _NEXT_STATES[self.state]:
+            raise AssertionError(f"A flight cannot go from {self.state.name} to {state.name}")
+        self.state = state
+
+    @property
+    def done(self) -> bool:
+        return self.state is State.ENDED
+
+    @property
+    def unstarted(self) -> bool:
+        return self.state in _UNSTARTED
+
+    @property
+    def running(self) -> bool:
+        """Whether an attempt is under way in this worker."""
+        return self.call is not None and self.call.running is not None
 
     @property
     def waiters(self) -> Iterator[Waiter]:
         return chain.from_iterable(self.ranks.values())
 
     @property
-    def offset(self) -> int:
-        return self.first
+    def members(self) -> list[Waiter | Keeper]:
+        return [*self.waiters, self.keeper] if self.keeper else [*self.waiters]
 
-    def entry(self, data: RowData) -> FlightEntry:
+    def write_waiter(self, data: RowData, waiter: WaiterEntry, options: bytes) -> int:
+        """Add a waiter to a row, after the flight if need be. Returns about how many bytes."""
+        known_options = len(data.options)
+        size = 150 + 4 * (len(waiter.caller) + len(waiter.id))
+        if (entry := data.flights.get(self.id)) is None:
+            entry = data.flights[self.id] = self._entry(data)
+            size += 300 + len(entry.body or b"")
+        waiter.options = data.option_index(options)
+        entry.waiters.append(waiter)
+        return size + sum(map(len, data.options[known_options:]))
+
+    def _entry(self, data: RowData) -> FlightEntry:
         plan = self.plan
-        if len(plan.body) > INLINE_BYTES and not self.check:
-            self.check = body_check(plan.body)
+        if len(plan.body) > INLINE_BYTES and not self._check:
+            self._check = body_check(plan.body)
         return FlightEntry(
             key=self.key,
             id=self.id,
             tenant=plan.resolved.tenant,
-            first=self.first,
+            first=self.offset,
             began=self.began,
             options=data.option_index(plan.resolved.raw),
             waiters=[],
-            body=None if self.check else plan.body,
-            shared=self.key == plan.fingerprint,
-            acting=self.acting,
+            body=None if self._check else plan.body,
+            shared=self.shared,
+            may_have_acted=self.may_have_acted,
             lease_until=self.lease_until,
             sent_at=self.sent_at,
-            check=self.check,
+            check=self._check,
             child_id=self.children.id if self.children else "",
             fingerprint=self.children.fingerprint if self.children else "",
         )
 
 
+def lane_of(plan: Plan) -> MemoryLane:
+    lane = plan.lane
+    if plan.is_ticket:
+        return TicketLane(model=lane.model, tenant=lane.tenant, priority=lane.priority)
+    return lane
+
+
 def body_check(body: bytes) -> str:
     return digest("body", content=body)[:24]
-
-
-def name_of(request: Waiter, plan: Plan) -> str:
-    """The same whenever and wherever one request event is read, and for no other event."""
-    fields = request.sent_at, request.caller, request.id, plan.resolved.raw
-    return digest("event", *fields, content=plan.body)[:24]

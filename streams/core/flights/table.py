@@ -1,30 +1,27 @@
-"""The flights of one partition: who waits for what, until when, and what they are told."""
+"""The flights of one partition: beginning them, joining and leaving them, and ending them."""
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from math import inf
-from typing import TYPE_CHECKING
 
 from ....schemas.bodies.transcript import Transcript
 from ....schemas.errors import Fault, fault
-from ....schemas.events import wire
-from ....schemas.events.wire import TICKET
-from ....schemas.planning.plan import Lane, Plan
+from ....schemas.events.wire import WireReply
+from ....schemas.planning.plan import Plan, Work
 from ....schemas.settings.models import DAY_S
-from ....schemas.stored.answer import STREAM, Answer, failed
-from ....schemas.stored.audit import Attempt, DeadLetter, Outcome
+from ....schemas.stored.answer import Answer, failed, from_reply
+from ....schemas.stored.audit import Attempt
 from ....schemas.stored.cache import MIN_STAY_S, Cached
-from ..state.answers import IndexLost
-from .flight import KEEPER, Flight, Waiter, name_of
+from ....schemas.stored.results import Release
+from ..state.partition_state import PartitionState
+from ..state.store import IndexLost
+from .call import FlightCall
+from .children import RESEND_AFTER_S, Children
+from .flight import Flight, Keeper, State, Stream, Waiter, lane_of
+from .responder import CONFLICT, EXPIRED, Responder
 
-if TYPE_CHECKING:
-    from ..partition import Partition
-
-EXPIRED = fault("expired", "The deadline passed before there was an answer")
-CANCELLED = fault("cancelled", "The request was cancelled")
-_SHED = fault("shed", "Too many requests wait for this answer", retry_after_s=1)
 UNKNOWN = fault("outcome_unknown", "A worker stopped during this call, which may have run")
+_SHED = fault("shed", "Too many requests wait for this answer", retry_after_s=1)
 _NEVER_RAN = ("provider_unavailable", "provider_auth", "shed", "unavailable")
 
 # An SDK that has timed out is about to ask again.
@@ -32,436 +29,452 @@ _LINGER_S = 30
 _WAITER_BYTES = 700
 _FLIGHT_BYTES = 2500
 _VECTOR_BYTES = 4000  # Set aside for each input that a ticket will gather.
-_MAX_LEFT = 1000
-_MAX_EARLY_CANCELS = 1000
-
-
-def lane_of(plan: Plan) -> Lane:
-    return plan.lane._replace(route="") if plan.is_ticket else plan.lane
 
 
 class Flights:
-    def __init__(self, partition: Partition) -> None:
-        self._partition, self._world = partition, partition.world
-        self._post, self._audit = partition.post, partition.audit
-        self._journal, self._timers = partition.journal, partition.timers
+    """It is the listener of its flights' calls, and the parent of its tickets' children."""
+
+    def __init__(self, state: PartitionState, responder: Responder) -> None:
+        self._state, self._context, self._responder = state, state.context, responder
+        self._journal, self._timers = state.journal, state.timers
         self.by_key: dict[str, Flight] = {}
-        self.waiting: dict[tuple[str, str, str], Waiter] = {}
-        # A cancel can overtake a request that is being forwarded or is parked.
-        self.early_cancels: OrderedDict[tuple[str, str, str], int] = OrderedDict()
+        self.waiting: dict[tuple[str, str, str], Waiter] = {}  # By tenant, caller and id.
+        # Also has ended flights, for as long as the dispatcher may still report on their calls.
+        self._by_call: dict[FlightCall, Flight] = {}
 
-    # Arriving
-
-    def answer_at_once(self, key: str, plan: Plan, waiter: Waiter, now: float) -> bool:
-        """Reply from finished work, if there is any that this request may have."""
-        if (entry := self._world.answers.find(key, plan.kept)) is None:
-            return False
-        answer = entry.answer
-        if not self.was_in_time(waiter, answer):
-            if key != plan.fingerprint:  # The same request again, or the same idempotency key.
-                again = answer.error and (
-                    plan.resolved.options.redrive or answer.error.code == "lost"
-                )
-                if now >= answer.until or again:
-                    return False
-            elif plan.resolved.options.refresh or not answer.fresh(now, plan.ttl_s):
-                return False
-        if plan.resolved.ticket and answer.fingerprint not in ("", plan.fingerprint):
-            self.conflict(plan, waiter, now)
-        else:
-            self.hit(entry, plan, waiter, now)
-        return True
-
-    def was_in_time(self, asker: Waiter | Flight, answer: Answer) -> bool:
-        """Whether it was asked before this answer was given.
-
-        The time must say so too, since a log that has lost its end uses those offsets again.
-        """
-        here = answer.partition == self._partition.number
-        return here and asker.offset < answer.through and asker.sent_at <= answer.at
-
-    def hit(self, entry: Cached, plan: Plan | None, waiter: Waiter, now: float) -> None:
-        answer, served = entry.answer, "cached"
-        if plan and self.was_in_time(waiter, answer):
-            served = "called" if waiter.offset == answer.first else "joined"
-        if (tails := entry.forms.get(form := (served, waiter.shape))) is None:
-            tails = _tails(answer, plan, served, waiter.shape)
-            self._world.answers.cache.remember(entry, form, tails)
-        self._post.reply(waiter.resolved.tenant, waiter.caller, waiter.id, tails)
-        outcome = waiter.outcome(served if plan else "polled")
-        self._audit.hit(answer, outcome, now, waiter.resolved.options.url)
-
-    def conflict(self, plan: Plan, waiter: Waiter, now: float) -> None:
-        why = fault("idempotency_conflict", "This key was already used for another request")
-        self.refuse(plan, waiter, why, now)
-
-    def refuse(self, plan: Plan | None, waiter: Waiter, why: Fault, now: float) -> None:
-        tenant = waiter.resolved.tenant
-        reply = wire.failure(why, plan.fingerprint if plan else None)
-        self._post.reply(tenant, waiter.caller, waiter.id, wire.encode_unaddressed(reply))
-        self._audit.unanswered(tenant, waiter.outcome(why.status), why, now, plan)
+    # Beginning
 
     def arrive(self, key: str, plan: Plan, waiter: Waiter, now: float) -> None:
         """Join the key's flight, or begin one."""
         if flight := self.by_key.get(key):
-            if flight.plan.fingerprint != plan.fingerprint and plan.resolved.ticket:
-                return self.conflict(plan, waiter, now)
-            return self.join(flight, plan, waiter, now)
-        flight = self.create(key, next(self._world.ids), plan, waiter.offset, now)
-        flight.trace, flight.sent_at = waiter.trace, waiter.sent_at
-        flight.acting = plan.changes_state and self._partition.may_have_been_handled(waiter)
-        if plan.is_ticket:
-            self._partition.tickets.expect(flight, name_of(waiter, plan), plan.fingerprint)
+            if plan.resolved.ticket and flight.plan.fingerprint != plan.fingerprint:
+                self._responder.refuse(plan, waiter, CONFLICT, now)
+            else:
+                self.join(flight, plan, waiter, now)
+            return
+        flight = self.create(
+            key,
+            plan,
+            id=next(self._context.ids),
+            offset=waiter.offset,
+            sent_at=waiter.sent_at,
+            began=now,
+            trace=waiter.trace,
+            child_id=waiter.event_name(plan) if plan.is_ticket else "",
+        )
+        if plan.changes_state:
+            position = self._state.position
+            flight.may_have_acted = position.may_have_handled(waiter.offset, waiter.sent_at)
         self.join(flight, plan, waiter, now)
         if plan.resolved.ticket:
-            # Its work goes on if the caller hangs up, so that a retry finds the answer.
-            spare_s = 0 if plan.resolved.options.job else self._world.settings.timeout_s
-            deadline = max(waiter.deadline + 0.001, now + spare_s)
-            self.join(
-                flight,
-                plan,
-                Waiter(
-                    offset=waiter.offset,
-                    caller=KEEPER,
-                    id=key,
-                    deadline=deadline,
-                    resolved=plan.resolved,
-                ),
-                now,
-            )
-        window_ms = plan.resolved.sharing.window_ms
-        if window_ms and key == plan.fingerprint:
-            self._timers.add(now + window_ms / 1000, self.launch, flight)
+            spare_s = 0 if plan.resolved.options.job else self._context.settings.timeout_s
+            self.keep(flight, until=max(waiter.deadline + 0.001, now + spare_s))
+        if flight.shared and (window_ms := plan.resolved.sharing.window_ms):
+            self._timers.add(now + window_ms / 1000, self.start, flight)
         else:
-            self.launch(flight, now)
+            self.start(flight, now)
 
-    def create(self, key: str, id: str, plan: Plan, first: int, began: float) -> Flight:
+    def create(
+        self,
+        key: str,
+        plan: Plan,
+        *,
+        id: str,
+        offset: int,
+        sent_at: float,
+        began: float,
+        trace: str,
+        child_id: str,
+    ) -> Flight:
+        """A pending flight that nobody has joined yet."""
         flight = self.by_key[key] = Flight(
+            key=key,
             id=id,
             plan=plan,
-            priority=plan.resolved.priority,
-            home=self,
-            key=key,
-            lane=lane_of(plan),
-            first=first,
+            offset=offset,
+            sent_at=sent_at,
             began=began,
+            shared=key == plan.fingerprint,
+            lane=lane_of(plan),
+            kept=plan.kept,
         )
-        vectors = _VECTOR_BYTES * plan.inputs if plan.inputs > 1 else 0
-        self.charge(flight, _FLIGHT_BYTES + 2 * len(plan.body) + len(plan.input_json) + vectors)
+        if plan.is_ticket:
+            flight.children = Children(
+                self._state, self, ticket=key, plan=plan, id=child_id, offset=offset, trace=trace
+            )
+        else:
+            priority = plan.resolved.priority
+            call = FlightCall(id=id, plan=plan, priority=priority, trace=trace, listener=self)
+            flight.call, self._by_call[call] = call, flight
+        vectors = _VECTOR_BYTES * plan.inputs if plan.work is Work.SPLIT else 0
+        self._charge(flight, _FLIGHT_BYTES + 2 * len(plan.body) + len(plan.input_json) + vectors)
         return flight
 
-    def charge(self, flight: Flight, size: int) -> None:
+    def start(self, flight: Flight, now: float) -> None:
+        """Start its work, unless that is done already, or a former owner is still at it."""
+        state = self._state
+        if not flight.unstarted or not state.owned or (flight.kept and not state.warm):
+            return
+        try:
+            stored = self._context.store.find_answer(flight.key, kept=flight.kept)
+        except IndexLost:
+            return  # It is started when the partition is warm again.
+        if stored and self._is_answer_to(flight, stored.answer):
+            self._adopt(flight, stored, now)
+        elif flight.lease_until > now:
+            flight.move_to(State.LEASED)
+            self._timers.add(flight.lease_until, self.start, flight)
+        elif flight.may_have_acted:
+            self.finish(flight, failed(UNKNOWN), now)
+        elif call := flight.call:
+            flight.move_to(State.CALLING)
+            flight.lease_until = 0
+            if flight.plan.changes_state:  # So that no former owner's release applies to this call.
+                flight.id = call.id = next(self._context.ids)
+            self._context.dispatcher.submit(call)
+        elif children := flight.children:
+            flight.move_to(State.DELEGATED)
+            if children.sent:  # By a former owner.
+                children.probe_later(now)
+            else:
+                children.send(now)
+
+    def _charge(self, flight: Flight, size: int) -> None:
         flight.size += size
-        self._world.memory.charge(flight.lane, size)
+        self._context.memory.charge(flight.lane, size)
+
+    # Joining
 
     def join(self, flight: Flight, plan: Plan, waiter: Waiter, now: float) -> None:
-        priority = waiter.resolved.priority
+        """`plan` is the waiter's own."""
         twin = self.waiting.get(identity := waiter.identity)
+        is_full = flight.count >= waiter.resolved.sharing.max_waiters
         if twin and twin.flight is flight and twin.shape == waiter.shape:
             if twin.deadline >= waiter.deadline:
                 return  # Written or read twice.
             waiter.offset = twin.offset
             flight.joined -= 1
             self._remove(flight, twin)
-        elif flight.count >= waiter.resolved.sharing.max_waiters and waiter.caller != KEEPER:
-            lowest = min(flight.ranks)
-            last = next(reversed(flight.ranks[lowest]))
-            if priority <= lowest or last.caller == KEEPER:
-                return self._turn_away(flight, waiter, _SHED, now)
-            self._remove(flight, last)
-            self._turn_away(flight, last, _SHED, now)
+        elif is_full and not self._make_room(flight, waiter.resolved.priority, now):
+            return self._responder.turn_away(flight, waiter, _SHED, now)
 
         waiter.flight = flight
         self.waiting[identity] = waiter
-        flight.ranks.setdefault(priority, {})[waiter] = None
+        flight.ranks.setdefault(waiter.resolved.priority, {})[waiter] = None
         flight.count += 1
-        flight.joined += waiter.caller != KEEPER
+        flight.joined += 1
         flight.ttl_s = max(flight.ttl_s, plan.ttl_s)
         flight.kept |= plan.kept
         flight.refresh |= plan.resolved.options.refresh
-        self.charge(flight, _WAITER_BYTES)
+        self._charge(flight, _WAITER_BYTES)
         self._journal.add(waiter)
         self._timers.add(waiter.deadline, self._expire, waiter)
-        if flight.text:
-            missed = _part(flight, 0, flight.text.read(), "joined")
-            self._post.reply_all([waiter], missed, stream=flight.key)
+        if flight.stream:
+            self._responder.send_missed(flight, waiter)
+        if call := flight.call:
+            self._press(flight, call, waiter)
 
-        # The dispatcher must hear of a flight that is wanted again, or is now more pressing.
-        changed = (
-            not flight.wanted or priority > flight.priority or waiter.deadline < flight.soonest
-        )
-        flight.wanted = True
-        flight.priority = max(flight.priority, priority)
-        flight.soonest = min(flight.soonest, waiter.deadline)
-        if changed and flight.launched and not flight.children:
-            self._world.calls.submit(flight, first=not flight.active)
+    def _make_room(self, flight: Flight, priority: int, now: float) -> bool:
+        """Shed the latest waiter of the lowest priority, if that is below this one."""
+        lowest = min(flight.ranks, default=priority)
+        if lowest < priority:
+            self._remove(flight, last := next(reversed(flight.ranks[lowest])))
+            self._responder.turn_away(flight, last, _SHED, now)
+        return lowest < priority
 
-    def launch(self, flight: Flight, now: float) -> None:
-        """Start its work, unless that is done already, or a former owner is still at it."""
-        partition = self._partition
-        if flight.launched or not partition.owned or (flight.kept and not partition.warm):
+    def _press(self, flight: Flight, call: FlightCall, waiter: Waiter) -> None:
+        """The dispatcher must hear of a call that is wanted again, or is now more urgent."""
+        priority, deadline = waiter.resolved.priority, waiter.deadline
+        if not call.wanted or priority > call.priority or deadline < call.soonest:
+            call.wanted = True
+            call.priority, call.soonest = max(call.priority, priority), min(call.soonest, deadline)
+            if flight.state is State.CALLING:
+                self._context.dispatcher.submit(call, first=not call.active)
+
+    def keep(self, flight: Flight, *, until: float) -> None:
+        """Give a keyed ticket a keeper, unless it has one that lasts as long."""
+        if flight.keeper and flight.keeper.deadline >= until:
             return
-        try:
-            entry = self._world.answers.find(flight.key, flight.kept)
-        except IndexLost:
-            return  # It is launched when the partition is warm again.
-        if entry and (entry.answer.flight == flight.id or self.was_in_time(flight, entry.answer)):
-            self.adopt(flight, entry, now)
-        elif flight.lease_until > now:
-            self._timers.add(flight.lease_until, self.launch, flight)
-        elif flight.acting:
-            self.finish(flight, failed(UNKNOWN), now)
-        else:
-            flight.launched, flight.lease_until = True, 0
-            if not flight.plan.is_ticket:
-                if (
-                    flight.plan.changes_state
-                ):  # So that a former owner's release cannot apply to this call.
-                    flight.id = next(self._world.ids)
-                self._world.calls.submit(flight)
-            else:
-                partition.tickets.start(flight, now)
+        self._remove_keeper(flight)
+        keeper = flight.keeper = Keeper(offset=flight.offset, deadline=until, flight=flight)
+        flight.count += 1
+        self._charge(flight, _WAITER_BYTES)
+        self._journal.add(keeper)
+        self._timers.add(until, self._expire_keeper, keeper)
 
     # Leaving
 
-    def cancel(self, identity: tuple[str, str, str], timestamp_ms: int, now: float) -> None:
-        if waiter := self.waiting.get(identity):
-            return self.leave(waiter, CANCELLED, now, urgent=True)
-        self.early_cancels[identity] = timestamp_ms
-        if len(self.early_cancels) > _MAX_EARLY_CANCELS:
-            self.early_cancels.popitem(last=False)
-
-    def _expire(self, waiter: Waiter, now: float) -> None:
-        flight = waiter.flight
-        if flight and waiter.caller == KEEPER and flight.count == 1:
-            if not flight.launched and not self._partition.warm:  # It may have an answer.
-                return self._timers.add(now + 1, self._expire, waiter)
-            self._partition.tickets.cancel(flight, now)
-            return self.finish(flight, failed(EXPIRED), now)
-        self.leave(waiter, EXPIRED, now)
-
-    def leave(self, waiter: Waiter, why: Fault, now: float, urgent: bool = False) -> None:
+    def leave(self, waiter: Waiter, why: Fault, now: float, *, urgent: bool = False) -> None:
+        """`urgent`: it must be out of the table by the very next checkpoint."""
         flight = waiter.flight
         assert flight is not None
-        self._remove(flight, waiter, urgent)
-        self._turn_away(flight, waiter, why, now)
+        self._remove(flight, waiter, urgent=urgent)
+        self._responder.turn_away(flight, waiter, why, now)
         if flight.count:
             return
-        flight.wanted, flight.soonest, flight.empty_since = False, inf, now
-        if flight.key == flight.plan.fingerprint and not flight.plan.stream:
-            self._timers.add(now + _LINGER_S, self._give_up, flight)
+        flight.empty_since = now
+        if call := flight.call:
+            call.wanted, call.soonest = False, inf
+        if flight.shared and not flight.plan.stream:
+            self._timers.add(now + _LINGER_S, self._abandon_if_idle, flight)
         elif not (flight.plan.changes_state and flight.running):
             self._abandon(flight, now)
 
-    def _remove(self, flight: Flight, waiter: Waiter, urgent: bool = False) -> None:
+    def _expire(self, waiter: Waiter, now: float) -> None:
+        self.leave(waiter, EXPIRED, now)
+
+    def _expire_keeper(self, keeper: Keeper, now: float) -> None:
+        flight = keeper.flight
+        assert flight is not None
+        if flight.ranks:
+            self._remove_keeper(flight)
+        elif flight.unstarted and not self._state.warm:  # It may turn out to have an answer.
+            self._timers.add(now + 1, self._expire_keeper, keeper)
+        else:
+            self.stop(flight, EXPIRED, now)
+
+    def _remove(self, flight: Flight, waiter: Waiter, *, urgent: bool = False) -> None:
         rank = flight.ranks[waiter.resolved.priority]
         del rank[waiter]
         if not rank:
             del flight.ranks[waiter.resolved.priority]
         flight.count -= 1
-        self.charge(flight, -_WAITER_BYTES)
+        self._charge(flight, -_WAITER_BYTES)
         self._forget(waiter, urgent)
 
-    def _forget(self, waiter: Waiter, urgent: bool) -> None:
-        if self.waiting.get(identity := waiter.identity) is waiter:
+    def _remove_keeper(self, flight: Flight) -> None:
+        if keeper := flight.keeper:
+            flight.keeper = None
+            flight.count -= 1
+            self._charge(flight, -_WAITER_BYTES)
+            self._forget(keeper, urgent=False)
+
+    def _forget(self, member: Waiter | Keeper, urgent: bool) -> None:
+        if isinstance(member, Waiter) and self.waiting.get(identity := member.identity) is member:
             del self.waiting[identity]
-        self._journal.finish(waiter, urgent)
-        waiter.flight = None  # A timer may hold the waiter for a while yet.
+        self._journal.finish(member, urgent)
+        member.flight = None  # A timer may hold the member for a while yet.
 
-    def _turn_away(self, flight: Flight, waiter: Waiter, why: Fault, now: float) -> None:
-        if waiter.caller == KEEPER:
-            return
-        reply = wire.failure(why, flight.plan.fingerprint)
-        self._post.reply(
-            waiter.resolved.tenant, waiter.caller, waiter.id, wire.encode_unaddressed(reply)
-        )
-        self._audit.left(flight, outcome := waiter.outcome(why.status), why, now)
-        if len(flight.left) < _MAX_LEFT:
-            flight.left.append(outcome)
+    # Ending
 
-    def _give_up(self, flight: Flight, now: float) -> None:
+    def finish(self, flight: Flight, answer: Answer, now: float, served: str = "called") -> None:
+        """Store the answer, and give it to the waiters. The first of them is told `served`."""
+        plan, publisher = flight.plan, self._state.publisher
+        answer.key, answer.flight, answer.fingerprint = flight.key, flight.id, plan.fingerprint
+        answer.tenant, answer.at = plan.resolved.tenant, now
+        answer.first, answer.joinable_before = flight.offset, self._state.position.next_offset
+        answer.pinned = plan.changes_state or bool(plan.resolved.ticket)
+        if reuse_s := _reuse_s(flight, answer):
+            answer.until = now + reuse_s
+        # A refresh must also replace a copy on disk, or that would be served again later.
+        replaces = flight.refresh and self._context.store.may_be_on_disk(flight.key)
+        publisher.store_answer(answer, kept=flight.kept or replaces)
+        if flight.refresh and flight.shared:
+            publisher.replaced(flight.key)
+        self._responder.answer_waiters(flight, answer, served, now)
+        self._end(flight)
+
+    def stop(self, ticket: Flight, why: Fault, now: float) -> None:
+        """Withdraw a ticket's children, and end it with this error."""
+        if ticket.children:
+            ticket.children.cancel(now)
+        self.finish(ticket, failed(why), now)
+
+    def _adopt(self, flight: Flight, entry: Cached, now: float) -> None:
+        self._responder.answer_waiters_from(flight, entry, now)
+        self._end(flight)
+
+    def _abandon_if_idle(self, flight: Flight, now: float) -> None:
         # A running call is let finish into the cache.
         if not flight.count and not flight.running and now >= flight.empty_since + _LINGER_S:
             self._abandon(flight, now)
 
     def _abandon(self, flight: Flight, now: float) -> None:
-        self._partition.tickets.cancel(flight, now)
-        self._close(flight)
-        self._world.calls.abort(flight)
+        if flight.children:
+            flight.children.cancel(now)
+        self._end(flight, abort=True)
         if not flight.running:  # Otherwise it is audited once its attempt is known.
-            self._audit.landed(flight, None, [], now)
+            self._responder.audit_ending(flight, None, [], now)
 
-    def _close(self, flight: Flight) -> None:
-        flight.done = True
+    def _end(self, flight: Flight, *, abort: bool = False) -> None:
+        flight.move_to(State.ENDED)
         del self.by_key[flight.key]
-        self.charge(flight, -flight.size)
-        for waiter in flight.waiters:
-            self._forget(waiter, urgent=flight.acting or bool(flight.children))
-        self._partition.tickets.close(flight)
+        self._charge(flight, -flight.size)
+        # Found in the table again, these would not just be answered again from the cache.
+        urgent = flight.may_have_acted or flight.children is not None
+        for member in flight.members:
+            self._forget(member, urgent)
+        if flight.children:
+            flight.children.close()
+        if call := flight.call:
+            if abort:
+                self._context.dispatcher.abort(call)
+            if not call.active:
+                del self._by_call[call]
+
+    # Moves between workers
+
+    def lease(self, until: float) -> None:
+        """Journal that running attempts will be finished here if the partition moves."""
+        for flight in self.by_key.values():
+            if flight.running or (flight.state is State.CALLING and flight.lease_until):
+                flight.lease_until = until if flight.running else 0
+                self._journal_again(flight)
+
+    def leased_until(self) -> float:
+        """Until when a former owner may be finishing one of these flights."""
+        return max((each.lease_until for each in self.by_key.values() if each.unstarted), default=0)
 
     def disown(self) -> None:
         """Another worker has the partition. Only running attempts go on, into `results`."""
         for flight in list(self.by_key.values()):
-            flight.wanted = False
+            if flight.call:
+                flight.call.wanted = False
             if not flight.running:
-                if flight.launched and flight.lease_until:
+                if flight.state is State.CALLING and flight.lease_until:
                     self._release(flight)
-                self._close(flight)
-                self._world.calls.abort(flight)
+                self._end(flight, abort=True)
+
+    def abort_calls(self) -> None:
+        for flight in list(self.by_key.values()):
+            if flight.call:
+                self._context.dispatcher.abort(flight.call)
 
     def _release(self, flight: Flight) -> None:
         """Tell the new owner not to wait for the lease, unless the call may have changed state."""
-        if not flight.acting:
-            word = Answer(
-                v=1, form="released", key=flight.key, flight=flight.id, until=flight.lease_until
-            )
-            self._post.store(word, False)
+        if not flight.may_have_acted:
+            self._state.publisher.release(flight.key, flight.id, flight.lease_until)
 
-    # Word from the dispatcher
+    def awaiting(self, result: Answer | Release) -> Flight | None:
+        """The flight that waits for this word from a former owner, if any does."""
+        flight = self.by_key.get(result.key)
+        if flight is None or not flight.unstarted:
+            return None
+        if isinstance(result, Answer):
+            return flight if self._is_answer_to(flight, result) else None
+        # It may have been released in an earlier move, and leased again since.
+        is_current = flight.id == result.flight and flight.lease_until == result.lease_until > 0
+        return flight if is_current else None
 
-    def on_part(
-        self, flight: Flight, attempt: str, data: bytes, text: Transcript | None = None
-    ) -> None:
-        """`text` is the stream up to the end of `data`, if the caller keeps it anyway."""
-        if flight.done:
+    def take_result(self, flight: Flight, result: Answer | Release, now: float) -> None:
+        if isinstance(result, Answer):
+            return self._adopt(flight, Cached(result), now)
+        flight.may_have_acted, flight.lease_until = False, 0
+        self._journal_again(flight)
+        self.start(flight, now)
+
+    def _is_answer_to(self, flight: Flight, answer: Answer) -> bool:
+        return answer.flight == flight.id or self._responder.was_in_time(flight, answer)
+
+    def _journal_again(self, flight: Flight) -> None:
+        for member in flight.members:
+            self._journal.touch(member)
+
+    # As the listener of calls
+
+    def on_answer(self, call: FlightCall, answer: Answer, now: float) -> None:
+        flight = self._by_call[call]
+        if not flight.done:
+            return self.finish(flight, answer, now)
+        # It was abandoned, but its batch went on.
+        del self._by_call[call]
+        self._responder.audit_ending(flight, answer if call.attempts else None, [], now)
+
+    def on_dropped(self, call: FlightCall, now: float) -> None:
+        if (flight := self._by_call.get(call)) is None:
             return
-        if flight.text is None or attempt != flight.attempt:
-            flight.attempt, flight.text = attempt, text or Transcript()
-        if text is None:
-            flight.text.add(data)
-        self.charge(flight, flight.text.size - flight.text_size)
-        flight.text_size = flight.text.size
-        if at := len(flight.text) - len(data):
-            return self._post.reply_all(flight.waiters, _part(flight, at, data), stream=flight.key)
-        for served in ("called", "joined"):
-            waiters = [each for each in flight.waiters if _served(flight, each) == served]
-            self._post.reply_all(waiters, _part(flight, 0, data, served), stream=flight.key)
-
-    def on_attempt(self, flight: Flight, attempt: Attempt) -> None:
-        if flight.acting and attempt.result in ("unsent", "throttled"):
-            self.mark(flight, acting=False, lease_until=flight.lease_until)
-
-    def mark(self, flight: Flight, acting: bool | None = None, lease_until: float = 0) -> None:
-        flight.acting = flight.acting if acting is None else acting
-        flight.lease_until = lease_until
-        for waiter in flight.waiters:
-            self._journal.touch(waiter)
-
-    def on_delay(self, flight: Flight, until: float, why: Fault, now: float) -> None:
-        for waiter in [waiter for waiter in flight.waiters if waiter.deadline < until]:
-            self.leave(waiter, why, now)
-        flight.soonest = min((waiter.deadline for waiter in flight.waiters), default=inf)
-
-    def on_outage(self, flight: Flight, why: Fault, now: float) -> None:
-        for waiter in [each for each in flight.waiters if not each.resolved.options.wait_for_route]:
-            self.leave(waiter, why, now)
-
-    def on_dropped(self, flight: Flight, now: float) -> None:
         if flight.done:
-            if flight.attempts and flight.attempts[-1].result == "cancelled":
-                self._audit.landed(flight, None, [], now)
-        elif not self._partition.owned:
+            del self._by_call[call]
+            if call.attempts and call.attempts[-1].result == "cancelled":
+                self._responder.audit_ending(flight, None, [], now)
+        elif not self._state.owned:
             self._release(flight)
             self._abandon(flight, now)
-        elif flight.key != flight.plan.fingerprint:
-            self._abandon(flight, now)
+        elif flight.shared:
+            self._abandon_if_idle(flight, now)
         else:
-            self._give_up(flight, now)
+            self._abandon(flight, now)
 
-    # Landing
+    def on_part(self, call: FlightCall, attempt: str, data: bytes) -> None:
+        if not (flight := self._by_call[call]).done:
+            self._stream(flight, attempt, data, call.transcript)
 
-    def finish(self, flight: Flight, answer: Answer, now: float) -> None:
-        """Store the answer, and give it to everyone whose deadline has not passed."""
-        plan = flight.plan
-        if flight.done:  # It was abandoned, but its batch went on.
-            return self._audit.landed(flight, answer if flight.attempts else None, [], now)
-        answer.key, answer.flight, answer.fingerprint = flight.key, flight.id, plan.fingerprint
-        answer.tenant, answer.at = plan.resolved.tenant, now
-        answer.first, answer.through = flight.first, self._partition.position
-        answer.pinned = plan.changes_state or bool(plan.resolved.ticket)
-        if ttl_s := _reuse_s(flight, answer):
-            answer.until = now + ttl_s
-        # A refresh must also replace a copy on disk, or that would be served again later.
-        replaces = flight.refresh and self._world.answers.may_be_on_disk(flight.key)
-        self._post.store(answer, flight.kept or replaces)
-        if flight.refresh and flight.key == plan.fingerprint:
-            self._post.replaced(flight.key)
+    def before_acting(self, call: FlightCall) -> None:
+        flight = self._by_call[call]
+        flight.may_have_acted = True
+        self._journal_again(flight)
 
-        groups: dict[tuple[str, str], list[Waiter]] = {}
-        told: list[Outcome] = []
-        for waiter in flight.waiters:
-            if waiter.deadline <= now:
-                self._turn_away(flight, waiter, EXPIRED, now)
-            elif waiter.caller != KEEPER:
-                served = _served(flight, waiter)
-                groups.setdefault((served, waiter.shape), []).append(waiter)
-                told.append(waiter.outcome(served))
-        streamed = flight.text and answer.attempt == flight.attempt and not answer.error
-        sent = len(flight.text or b"") if streamed else 0
-        for (served, shape), waiters in groups.items():
-            tails = _tails(answer, plan, served, shape, sent)
-            self._post.reply_all(waiters, tails, stream=flight.key if flight.text else "")
-        self._audit.landed(flight, answer, told, now)
-        if answer.error and answer.error.code != "cancelled":
-            self._dead_letter(flight, answer.error, told, now)
-        self._close(flight)
+    def on_attempt(self, call: FlightCall, attempt: Attempt) -> None:
+        flight = self._by_call[call]
+        if flight.may_have_acted and attempt.result in ("unsent", "throttled"):
+            flight.may_have_acted = False
+            self._journal_again(flight)
 
-    def _dead_letter(self, flight: Flight, why: Fault, told: list[Outcome], now: float) -> None:
-        # A ticket writes its own, for the request that its caller made.
-        callers = [
-            outcome for outcome in told or flight.left if not outcome.caller.startswith(TICKET)
-        ]
-        if callers:
-            plan = flight.plan
-            event = wire.write_event(callers[0].id, callers[0].caller, plan.resolved.raw, plan.body)
-            fields = plan.resolved.tenant, event.decode(), flight.id, callers, flight.attempts
-            self._post.dead_letter(DeadLetter(1, "failed", now, why, *fields, offset=flight.first))
+    def on_delay(self, call: FlightCall, until: float, why: Fault, now: float) -> None:
+        for waiter in self._waiters_of(call):
+            if waiter.deadline < until:
+                self.leave(waiter, why, now)
+        call.soonest = min((waiter.deadline for waiter in self._waiters_of(call)), default=inf)
 
-    def adopt(self, flight: Flight, entry: Cached, now: float) -> None:
-        """A former owner has finished this flight."""
-        for waiter in flight.waiters:
-            if waiter.deadline <= now:
-                self._turn_away(flight, waiter, EXPIRED, now)
-            elif waiter.caller != KEEPER:
-                self.hit(entry, flight.plan, waiter, now)
-        self._close(flight)
+    def on_outage(self, call: FlightCall, why: Fault, now: float) -> None:
+        for waiter in self._waiters_of(call):
+            if not waiter.resolved.options.wait_for_route:
+                self.leave(waiter, why, now)
+
+    def _waiters_of(self, call: FlightCall) -> list[Waiter]:
+        flight = self._by_call.get(call)
+        return list(flight.waiters) if flight and not flight.done else []
+
+    def _stream(self, flight: Flight, attempt: str, data: bytes, text: Transcript | None) -> None:
+        """`text` is the stream up to the end of `data`, if the dispatcher keeps it anyway."""
+        stream = flight.stream
+        if stream is None or stream.attempt != attempt:
+            charged = stream.charged if stream else 0
+            stream = Stream(attempt=attempt, text=text or Transcript(), charged=charged)
+            flight.stream = stream
+        if text is None:
+            stream.text.add(data)
+        self._charge(flight, stream.text.size - stream.charged)
+        stream.charged = stream.text.size
+        self._responder.send_part(flight, data, at=len(stream.text) - len(data))
+
+    # As the parent of children
+
+    def retry_after_s(self, ticket: str, code: str) -> float | None:
+        if code == "expired" and not self.by_key[ticket].plan.resolved.options.job:
+            return 0  # A retry may have joined since. Waiters expire by their own timers.
+        # Only a former owner can have cancelled a child, and it did not live to end the ticket.
+        return RESEND_AFTER_S if code in ("lost", "cancelled") else None
+
+    def deadline_of(self, ticket: str, now: float) -> float | None:
+        return max((each.deadline for each in self.by_key[ticket].members), default=None)
+
+    def probe_children(self, now: float) -> None:
+        for flight in self.by_key.values():
+            if flight.children and flight.state is State.DELEGATED:
+                flight.children.probe_later(now)
+
+    def charge_ticket(self, ticket: str, size: int) -> None:
+        self._charge(self.by_key[ticket], size)
+
+    def on_child_part(self, ticket: str, attempt: str, data: bytes) -> None:
+        if (flight := self.by_key[ticket]).plan.stream:
+            self._stream(flight, attempt, data, text=None)
+
+    def on_child_result(self, ticket: str, result: WireReply, at: float, now: float) -> None:
+        self.finish(self.by_key[ticket], from_reply(result), now, result.served or "called")
 
 
 def _reuse_s(flight: Flight, answer: Answer) -> float:
+    """For how long a later request under the flight's key is given this answer."""
     plan, code = flight.plan, answer.error and answer.error.code
-    if plan.resolved.options.job or (code == "outcome_unknown" and flight.key != plan.fingerprint):
+    if plan.resolved.options.job or (code == "outcome_unknown" and not flight.shared):
         return DAY_S
     if plan.changes_state:
         return 0 if code and (answer.http_status < 500 or code in _NEVER_RAN) else DAY_S
     if plan.resolved.ticket:
         # A retry is free to try again only if the first was not paid for.
         return DAY_S if code is None else 0
-    if flight.key != plan.fingerprint:
+    if not flight.shared:
         return 0 if code else MIN_STAY_S  # Only the very same request can find it.
     return flight.ttl_s if answer.reusable else 0
-
-
-def _tails(
-    answer: Answer, plan: Plan | None, served: str, shape: str, sent: int = 0
-) -> list[bytes]:
-    reply = answer.reply(served, shape, plan and plan.target.endpoint, sent)
-    if plan and answer.key != plan.fingerprint:
-        reply.unshared, reply.reusable_until = plan.unshared or None, None
-    return wire.encode_unaddressed(reply)
-
-
-def _served(flight: Flight, waiter: Waiter) -> str:
-    if waiter.offset != flight.first:
-        return "joined"
-    return flight.children.served if flight.children else "called"
-
-
-def _part(flight: Flight, at: int, data: bytes, served: str | None = None) -> list[bytes]:
-    reply = wire.WireReply(
-        v=1, id="", caller="", status="part", attempt=flight.attempt, at=at, text=data.decode()
-    )
-    if not at:
-        reply.content_type, reply.flight = STREAM, flight.id
-        reply.unshared, reply.fingerprint = flight.plan.unshared or None, flight.plan.fingerprint
-        reply.served, reply.route = served, flight.route or None
-    return wire.encode_unaddressed(reply)

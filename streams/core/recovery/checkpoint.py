@@ -7,11 +7,13 @@ from typing import NamedTuple, Protocol
 
 from ....schemas.events.landmarks import Landmark, thin
 from ..partition import Partition
-from ..state.bookmark import Bookmark, Commit
 from ..state.journal import Write
+from ..state.position import Bookmark, Commit
 
 
-class Log(Protocol):
+class Group(Protocol):
+    """The table and the committed offsets."""
+
     def write_row(self, partition: int, key: bytes, value: bytes | None) -> None: ...
 
     async def flush_rows(self) -> None:
@@ -32,90 +34,96 @@ class Outbox(Protocol):
     async def flush(self) -> None: ...
 
 
-class _Picture(NamedTuple):
+class _Snapshot(NamedTuple):
     partition: Partition
-    position: int
+    next_offset: int
     landmarks: list[Landmark]
     writes: list[Write]
+
+    @property
+    def has_moved(self) -> bool:
+        return self.landmarks != self.partition.position.committed_landmarks
 
 
 async def checkpoint(
     partitions: Iterable[Partition],
-    log: Log,
+    group: Group,
     outbox: Outbox,
     now: float,
     exact: bool = False,
 ) -> bool:
     """Must not be cancelled or run twice at once. `exact` leaves no finished work in the rows."""
-    # 1. Take the picture. Whatever it counts as finished has its replies in the outbox.
-    pictures = [_picture(each, now, exact) for each in partitions if each.owned]
+    # 1. Take a snapshot. Whatever it counts as finished has its replies in the outbox.
+    snapshots = [_snapshot(each, now, exact) for each in partitions if each.owned]
 
     # 2. Wait for those replies. A crash before this repeats them, from the old rows and offsets.
     await outbox.flush()
 
     # 3. Write what is unfinished. A crash before this reads it from `requests` again.
-    pictures = [each for each in pictures if each.partition.owned]
-    for picture in pictures:
-        for key, value in picture.writes:
-            log.write_row(picture.partition.number, key, value)
-    await log.flush_rows()
-    if False in [_journal_is_whole(each, log) for each in pictures]:
+    snapshots = [each for each in snapshots if each.partition.owned]
+    for snapshot in snapshots:
+        for key, value in snapshot.writes:
+            group.write_row(snapshot.partition.number, key, value)
+    await group.flush_rows()
+    if False in [_journal_is_whole(each, group) for each in snapshots]:
         return False
 
     # 4. Release the offsets. A crash before this finds requests twice, and joins them up.
     commits = {
         each.partition: _commit(each, outbox, now)
-        for each in pictures
-        if each.partition.owned and (each.writes or each.landmarks != each.partition.saved)
+        for each in snapshots
+        if each.partition.owned and (each.writes or each.has_moved)
     }
-    if commits and not await log.commit({each.number: commits[each] for each in commits}):
+    if commits and not await group.commit({each.number: commits[each] for each in commits}):
         return False
-    for picture in pictures:
-        if commit := commits.get(picture.partition):
-            picture.partition.committed, picture.partition.saved = commit, picture.landmarks
+    for snapshot in snapshots:
+        if commit := commits.get(snapshot.partition):
+            position = snapshot.partition.position
+            position.committed, position.committed_landmarks = commit, snapshot.landmarks
     return True
 
 
-def _picture(partition: Partition, now: float, exact: bool) -> _Picture:
-    thin(partition.landmarks)
+def _snapshot(partition: Partition, now: float, exact: bool) -> _Snapshot:
+    position = partition.position
+    thin(position.landmarks)
     writes = partition.journal.checkpoint(now, exact)
-    partition.audit.flush()
-    return _Picture(
+    partition.flush_audit()
+    return _Snapshot(
         partition=partition,
-        position=partition.position,
-        landmarks=list(partition.landmarks),
+        next_offset=position.next_offset,
+        landmarks=list(position.landmarks),
         writes=writes,
     )
 
 
-def _journal_is_whole(picture: _Picture, log: Log) -> bool:
+def _journal_is_whole(snapshot: _Snapshot, group: Group) -> bool:
     """If the journal has lost rows under a running worker, the next checkpoint writes them all."""
-    partition = picture.partition
-    if not picture.writes:
+    partition, position = snapshot.partition, snapshot.partition.position
+    if not snapshot.writes:
         return True
-    expected = partition.journal_end + len(picture.writes)
-    partition.journal_end = log.journal_end(partition.number)
-    if partition.journal_end >= expected:
+    expected = position.journal_end + len(snapshot.writes)
+    position.journal_end = group.journal_end(partition.number)
+    if position.journal_end >= expected:
         return True
-    partition.world.warn("Kafka lost the end of the journal", partition=partition.number)
+    partition.context.warn("Kafka lost the end of the journal", partition=partition.number)
     partition.journal.rewrite_all()
-    for landmark in partition.landmarks:
+    for landmark in position.landmarks:
         landmark.journal_end = None
     return False
 
 
-def _commit(picture: _Picture, outbox: Outbox, now: float) -> Commit:
-    partition = picture.partition
-    for landmark in picture.landmarks:
+def _commit(snapshot: _Snapshot, outbox: Outbox, now: float) -> Commit:
+    partition, position = snapshot.partition, snapshot.partition.position
+    for landmark in snapshot.landmarks:
         if landmark.journal_end is None:
-            landmark.journal_end = partition.journal_end
-    written_to = outbox.ends.get((partition.world.topics.kept, partition.number), 0)
+            landmark.journal_end = position.journal_end
+    written_to = outbox.ends.get((partition.context.topics.kept, partition.number), 0)
     bookmark = Bookmark(
         v=1,
-        landmarks=picture.landmarks,
-        journal_end=partition.journal_end,
-        kept_end=max(partition.kept_end, written_to),
+        landmarks=snapshot.landmarks,
+        journal_end=position.journal_end,
+        kept_end=max(position.kept_end, written_to),
         at=now,
-        marks_since=partition.marks_since,
+        marks_since=position.marks_since,
     )
-    return bookmark.commit(picture.position)
+    return bookmark.commit(snapshot.next_offset)

@@ -2,94 +2,87 @@
 
 from __future__ import annotations
 
-import asyncio
-import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import aclosing
-from functools import partial
 
 from ....schemas.events.landmarks import Landmark
-from ....schemas.events.records import Joiner, Record
-from ....transport.connection import Connection, despite_outages
-from ....transport.outbox import Outbox
-from ....transport.reader import Reader
-from ...runtime.index import SqliteIndex
-from ..partition import Partition
-from .takeover import leased_until
+from ....schemas.events.records import Joiner
+from ....schemas.stored.control import Cluster
+from ..state.context import WorkerContext
+from .holdings import Holdings
+from .logs import Logs, load_result
 
 
-async def in_steps(steps: Iterable[None]) -> None:
-    for _ in steps:
-        await asyncio.sleep(0)
-
-
-class Kept:
+class IndexLoader:
     def __init__(
         self,
-        connection: Connection,
-        outbox: Outbox,
-        index: SqliteIndex,
-        partitions: Mapping[int, Partition],
-        load: Callable[[Record], object],
+        context: WorkerContext,
+        cluster: Cluster,
+        holdings: Holdings,
+        *,
+        clock: Callable[[], float],
+        run_steps: Callable[[Iterable[None]], Awaitable[None]],
     ) -> None:
-        """`partitions` are those that the worker holds at any time."""
-        self._connection, self._outbox, self._index = connection, outbox, index
-        self._partitions, self._load = partitions, load
-        self._topic = connection.topics.kept
-        self._loading = asyncio.Lock()
+        """`run_steps` exhausts an iterator, and lets other work go on between its items."""
+        self._context, self._cluster, self._holdings = context, cluster, holdings
+        self._clock, self._run_steps = clock, run_steps
+        self._index, self._topic = context.store.index, context.topics.kept
 
-    async def warm_up(self) -> None:
-        """Load what the index lacks, until no partition is cold."""
-        async with self._loading:
-            while cold := [each for each in self._owned() if not each.warm]:
-                generation = self._index.generation
-                numbers = [each.number for each in cold]
-                await despite_outages(partial(self._catch_up, numbers, generation))
-                for partition in cold:
-                    if partition.owned and generation == self._index.generation:
-                        partition.warm_up(time.time())
+    @property
+    def is_needed(self) -> bool:
+        return not all(each.warm for each in self._holdings.owned)
 
-    def _owned(self) -> list[Partition]:
-        return [each for each in self._partitions.values() if each.owned]
+    async def warm_up(self, logs: Logs) -> None:
+        """Load what the index lacks for the cold partitions, which must have flushed their writes.
 
-    async def _catch_up(self, numbers: list[int], generation: int) -> None:
-        await self._outbox.flush()  # Some of the answers may be this worker's own.
-        async with Reader(self._connection) as reader:
-            starts, joiner = await self._starts(reader, numbers), Joiner()
-            ends = await reader.ends(self._topic, numbers)
-            async with aclosing(reader.scan(self._topic, starts, ends, join=False)) as runs:
-                async for run in runs:
-                    if generation != self._index.generation:
-                        return
-                    last = None
-                    for record in run:
-                        if whole := joiner.add(record):
-                            self._load(whole)
-                            last = record
-                    if last:
-                        self._index.advance({last.partition: Landmark.of(last)}, generation)
+        They stay cold if the index is found damaged meanwhile.
+        """
+        cold = [each for each in self._holdings.owned if not each.warm]
+        generation = self._index.generation
+        await self._load(logs, [each.number for each in cold], generation)
+        for partition in cold:
+            if partition.owned and generation == self._index.generation:
+                partition.warm_up(self._clock())
 
-    async def _starts(self, reader: Reader, numbers: list[int]) -> dict[int, int]:
-        starts = await reader.beginnings(self._topic, numbers)
+    async def _load(self, logs: Logs, numbers: list[int], generation: int) -> None:
+        starts, joiner = await self._starts(logs, numbers), Joiner()
+        ends = await logs.ends(self._topic, numbers)
+        async with aclosing(logs.scan(self._topic, starts, ends, join=False)) as runs:
+            async for run in runs:
+                if generation != self._index.generation:
+                    return
+                last = None  # A position must not fall between the pieces of one answer.
+                for record in run:
+                    if whole := joiner.add(record):
+                        load_result(self._context, self._cluster, whole, kept=True)
+                        last = record
+                if last:
+                    self._index.advance({last.partition: Landmark.of(last)}, generation)
+
+    async def _starts(self, logs: Logs, numbers: list[int]) -> dict[int, int]:
+        starts = await logs.beginnings(self._topic, numbers)
         saved = {n: [last] for n, last in self._index.positions().items() if n in numbers}
-        for number, surviving in (await reader.surviving(self._topic, saved)).items():
+        for number, surviving in (await logs.surviving(self._topic, saved)).items():
             if surviving:
                 starts[number] = max(starts[number], surviving[0].offset + 1)
             else:  # The topic has lost its end, or was deleted and made again.
-                await in_steps(self._index.forget(number))
+                await self._run_steps(self._index.forget(number))
         return starts
 
-    async def save_positions(self, confirm_ownership: Callable[[], Awaitable[bool]]) -> None:
+    async def save_positions(
+        self, logs: Logs, confirm_ownership: Callable[[], Awaitable[bool]]
+    ) -> None:
         """Note that the index has this worker's own writes, so a restart need not read them."""
-        index, generation = self._index, self._index.generation
-        warm = [each for each in self._owned() if each.warm and leased_until(each) < time.time()]
-        if not index.changed or not warm:
+        index, generation, now = self._index, self._index.generation, self._clock()
+        complete = [
+            each for each in self._holdings.owned if each.warm and each.flights.leased_until() < now
+        ]
+        if not complete:
             return
         index.changed = False
-        async with Reader(self._connection) as reader:
-            ends = await reader.ends(self._topic, [each.number for each in warm])
-            lasts = await reader.records_at(self._topic, {n: end - 1 for n, end in ends.items()})
+        ends = await logs.ends(self._topic, [each.number for each in complete])
+        lasts = await logs.records_at(self._topic, {n: end - 1 for n, end in ends.items()})
         # If this worker was frozen and replaced, the topic has answers that the index lacks.
         if await confirm_ownership():
-            numbers = [each.number for each in warm if each.owned and each.number in lasts]
+            numbers = [each.number for each in complete if each.owned and each.number in lasts]
             index.advance({number: Landmark.of(lasts[number]) for number in numbers}, generation)

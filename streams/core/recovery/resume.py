@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,20 +10,21 @@ import msgspec
 
 from ....schemas.errors import Fault, Refusal
 from ....schemas.events import wire
-from ....schemas.events.landmarks import Landmark
-from ....schemas.events.records import CHILD_REPLY, Record, header
+from ....schemas.events.records import CHILD_REPLY, header
 from ....schemas.planning.plan import Plan
-from ....schemas.planning.planner import Planner
 from ....schemas.stored.audit import DeadLetter, Outcome
-from ..context import WorkerContext
-from ..flights.flight import KEEPER, Flight, Waiter, body_check
+from ..flights.flight import Flight, Waiter
+from ..flights.responder import CONFLICT
 from ..flights.table import UNKNOWN
-from ..partition import FAILED, LOST, Partition
-from ..state.bookmark import Bookmark, Commit
-from ..state.journal import FlightEntry, Held, HeldEntry, RowData, WaiterEntry, held_record
-from ..state.lanes import COLD
-
-Records = Mapping[int, Record | None]
+from ..partition import FAILED, Partition
+from ..router import LOST, child_reply_in, ticket_of
+from ..state.context import WorkerContext
+from ..state.journal import Held
+from ..state.lanes import Unready, read_lane
+from ..state.position import Commit
+from ..state.rows import KEEPER, FlightEntry, HeldEntry, RowData, WaiterEntry
+from .bodies import Records, body_of, is_still_there
+from .logs import Survey
 
 
 @dataclass(slots=True, kw_only=True)
@@ -31,233 +32,198 @@ class Stored:
     """What Kafka holds for one partition."""
 
     commit: Commit
-    surviving: list[Landmark]  # Those of the commit's landmarks that `requests` still has.
-    restart_at: int  # Where to read from if none of them will do.
+    survey: Survey
     journal_end: int
     kept_end: int
     rows: Mapping[bytes, RowData]
-    records: Records  # Those that `RowData.missing` and then `stand_ins` name.
+    records: Records  # Those that the rows name, and their stand-ins.
 
 
-def stand_ins(planner: Planner, rows: Iterable[RowData], records: Records) -> list[int]:
-    """The offsets of those who wait for a flight whose body is lost. They may have it too."""
-    return [
-        waiter.offset
-        for row in rows
-        for entry in row.flights.values()
-        if _body(planner, entry, row, records) is None
-        for waiter in entry.waiters
-    ]
-
-
-def recover(world: WorkerContext, number: int, stored: Stored, now: float) -> Partition:
+def resume(context: WorkerContext, number: int, stored: Stored, now: float) -> Partition:
     """A cold partition with its work resumed. Recent `results` must have been loaded.
 
     It is not `owned` if a record raised meanwhile. The next try answers that one with an error.
     """
-    partition = _positioned(world, number, stored, now)
-    rows = stored.rows.values()
+    partition, rows = Partition(context, number, stored.commit), stored.rows.values()
+    lost_rows = stored.journal_end < partition.position.journal_end
+    _go_back_past_losses(partition, stored, lost_rows, now)
+
     entries = [(entry, row) for row in rows for entry in row.flights.values()]
     for entry, row in sorted(entries, key=lambda pair: pair[0].first):
-        partition.attempt(entry.first, partial(_resume, partition, entry, row, stored.records), now)
+        partition.attempt(entry.first, _StoredFlight(partition, entry, row, stored).resume, now)
+    for flight in partition.flights.by_key.values() if lost_rows else ():
+        # A later row, which is lost, may have said that its call had begun.
+        flight.may_have_acted |= flight.plan.changes_state and not flight.plan.is_ticket
 
     # A former owner may have journalled the same offset twice.
     parked = {offset: each.lane for row in rows for each in row.parked for offset in each.offsets}
     for offset in sorted(parked):
-        if offset < partition.position:  # The rest will be read again, or are lost.
-            partition.backlog.park(parked[offset], offset)
+        if offset < partition.position.next_offset:  # The rest will be read again, or are lost.
+            partition.backlog.park(read_lane(parked[offset]), offset)
     partition.journal.replace(stored.rows)
 
-    if stored.journal_end < Bookmark.of(stored.commit).journal_end:
-        for flight in partition.flights.by_key.values():  # A later row may have said so.
-            flight.acting |= flight.plan.changes_state and not flight.plan.is_ticket
-    partition.launch_waiting(now)
+    partition.start_flights(now)
     held = {(entry.offset, entry.timestamp): entry for row in rows for entry in row.held}
     for _, entry in sorted(held.items()):
         _resume_held(partition, entry, stored.records, now)
     return partition
 
 
-def _positioned(world: WorkerContext, number: int, stored: Stored, now: float) -> Partition:
-    """At the committed offset, or as far before it as Kafka's losses make necessary."""
-    partition = Partition(world, number, stored.commit)
-    lost_rows = stored.journal_end < partition.journal_end
-    if stored.kept_end < partition.kept_end:
-        world.warn("Kafka lost the end of results.kept", partition=number)
-        partition.marks_since = now
-    partition.journal_end, partition.kept_end = stored.journal_end, stored.kept_end
-    partition.rewind(stored.surviving, stored.restart_at, now)
+def _go_back_past_losses(partition: Partition, stored: Stored, lost_rows: bool, now: float) -> None:
+    position, warn = partition.position, partition.context.warn
+    if stored.kept_end < position.kept_end:
+        warn("Kafka lost the end of results.kept", partition=partition.number)
+        position.marks_since = now
+    position.journal_end, position.kept_end = stored.journal_end, stored.kept_end
+    partition.rewind(stored.survey.surviving, stored.survey.restart_at, now)
     if lost_rows:
-        world.warn("Kafka lost the end of the journal; reading requests again", partition=number)
+        why = "Kafka lost the end of the journal; reading requests again"
+        warn(why, partition=partition.number)
         covered = [
-            each for each in partition.landmarks if (each.journal_end or 0) <= stored.journal_end
+            each for each in position.landmarks if (each.journal_end or 0) <= stored.journal_end
         ]
-        partition.read_again_after(covered, stored.restart_at)
-    return partition
+        partition.read_again_after(covered, stored.survey.restart_at)
 
 
-def _resume(
-    partition: Partition, entry: FlightEntry, row: RowData, records: Records, now: float
-) -> None:
-    offsets = {entry.first, *(each.offset for each in entry.waiters)}
-    if any(map(partition.failures, offsets)):
-        return _fail(partition, entry, row, entry.waiters, FAILED, now)
-    if (body := _body(partition.world.planner, entry, row, records)) is None:
-        return _resume_without_body(partition, entry, row, records, now)
-    try:
-        _resume_flight(partition, entry, row, body, now)
-    except Refusal as refusal:  # The settings have changed since it was accepted.
-        _fail(partition, entry, row, entry.waiters, refusal.fault, now)
+class _StoredFlight:
+    """One row's part of a flight. Other rows may hold more of its waiters."""
 
+    def __init__(
+        self, partition: Partition, entry: FlightEntry, row: RowData, stored: Stored
+    ) -> None:
+        self._partition, self._entry, self._row = partition, entry, row
+        self._records, self._options = stored.records, row.options[entry.options]
+        self._planner = partition.context.planner
 
-def _resume_flight(
-    partition: Partition, entry: FlightEntry, row: RowData, body: bytes, now: float
-) -> None:
-    planner, flights = partition.world.planner, partition.flights
-    plan = planner.plan(row.options[entry.options], body)
-    key = entry.key
-    if entry.shared and plan.key("", "") != key:
-        # Under the new settings its waiters may not be asking the same, so each is read again.
-        return _read_again(partition, entry.waiters)
-    waiters = [
-        Waiter(
-            offset=each.offset,
-            caller=each.caller,
-            id=each.id,
-            deadline=each.deadline,
-            resolved=planner.resolve_options(row.options[each.options]),
-            shape=each.shape,
-            trace=each.trace,
+    def resume(self, now: float) -> None:
+        entry = self._entry
+        offsets = {entry.first, *(each.offset for each in entry.waiters)}
+        if any(map(self._partition.failures, offsets)):
+            self._fail(entry.callers, FAILED, now)
+        elif (body := body_of(self._planner, entry, self._row, self._records)) is None:
+            self._resume_without_body(now)
+        else:
+            try:
+                self._rejoin(self._planner.plan(self._options, body), now)
+            except Refusal as refusal:  # The settings have changed since it was accepted.
+                self._fail(entry.callers, refusal.fault, now)
+
+    def _rejoin(self, plan: Plan, now: float) -> None:
+        entry, flights = self._entry, self._partition.flights
+        if entry.shared and plan.key(caller="", request_id="") != entry.key:
+            # Under the new settings its waiters may not be asking the same, so each is read again.
+            return self._read_again(entry.callers)
+        waiters = [self._waiter(each) for each in entry.callers]
+        flight = flights.by_key.get(entry.key)
+        if flight and not entry.shared and flight.plan.fingerprint != plan.fingerprint:
+            raise Refusal(CONFLICT.code, CONFLICT.message)
+        flight = flight or self._create(plan)
+        flight.may_have_acted |= entry.may_have_acted
+        if flight.may_have_acted and flight.id != entry.id:
+            # Two owners each had a flight for it, and neither can say that the other did not act.
+            flight.id = next(self._partition.context.ids)
+        flight.lease_until = max(flight.lease_until, entry.lease_until)
+        for waiter in waiters:
+            flights.join(flight, plan, waiter, now)
+        for keeper in (each for each in entry.waiters if each.caller == KEEPER):
+            flights.keep(flight, until=keeper.deadline)
+
+    def _waiter(self, entry: WaiterEntry) -> Waiter:
+        return Waiter(
+            offset=entry.offset,
+            caller=entry.caller,
+            id=entry.id,
+            deadline=entry.deadline,
+            resolved=self._planner.resolve_options(self._row.options[entry.options]),
+            shape=entry.shape,
+            trace=entry.trace,
         )
-        for each in entry.waiters
-    ]
-    flight = flights.by_key.get(key)
-    if flight and not entry.shared and flight.plan.fingerprint != plan.fingerprint:
-        raise Refusal("idempotency_conflict", "This key was already used for another request")
-    flight = flight or _create(partition, key, entry, plan)
-    flight.acting |= entry.acting
-    if flight.acting and flight.id != entry.id:
-        # Two owners each had a flight for it, and neither can say that the other did not act.
-        flight.id = next(partition.world.ids)
-    flight.lease_until = max(flight.lease_until, entry.lease_until)
-    flight.trace = flight.trace or waiters[0].trace
-    for waiter in waiters:
-        flights.join(flight, plan, waiter, now)
 
-
-def _create(partition: Partition, key: str, entry: FlightEntry, plan: Plan) -> Flight:
-    flight = partition.flights.create(key, entry.id, plan, entry.first, entry.began)
-    flight.sent_at = entry.sent_at
-    if plan.is_ticket:
-        child_id = entry.child_id or str(entry.first)  # As release 0.1 named them.
-        partition.tickets.expect(flight, child_id, entry.fingerprint).sent = True
-    return flight
-
-
-def _read_again(partition: Partition, waiters: list[WaiterEntry]) -> None:
-    for each in waiters:
-        if each.offset < partition.position:
-            partition.backlog.park(COLD, each.offset)
-
-
-def _body(planner: Planner, entry: FlightEntry, row: RowData, records: Records) -> bytes | None:
-    """The flight's own body. Whatever else has come to be at its offset is not it."""
-    if entry.body is not None:
-        return entry.body
-    if (event := _event(records.get(entry.first))) is None:
-        return None
-    request_id, caller, options, body, _, _ = event
-    if options != row.options[entry.options]:
-        return None
-    if entry.check:
-        return body if body_check(body) == entry.check else None
-    # Release 0.1 wrote no check, but its first waiter or its key names the request.
-    firsts = [
-        each for each in entry.waiters if each.offset == entry.first and each.caller != KEEPER
-    ]
-    if firsts:
-        return (
-            body if any((each.caller, each.id) == (caller, request_id) for each in firsts) else None
+    def _create(self, plan: Plan) -> Flight:
+        entry = self._entry
+        flight = self._partition.flights.create(
+            entry.key,
+            plan,
+            id=entry.id,
+            offset=entry.first,
+            sent_at=entry.sent_at,
+            began=entry.began,
+            trace=entry.waiters[0].trace,
+            child_id=entry.child_id or str(entry.first),  # As release 0.1 named them.
         )
-    try:
-        return body if planner.plan(options, body).key(caller, request_id) == entry.key else None
-    except Refusal:
-        return None
+        if children := flight.children:
+            children.sent, children.fingerprint = True, entry.fingerprint
+        return flight
 
+    def _resume_without_body(self, now: float) -> None:
+        entry, partition = self._entry, self._partition
+        replaced = self._records.get(entry.first) and entry.first < partition.position.next_offset
+        if replaced and not entry.check:
+            # Release 0.1 committed bare offsets, so only this shows that the log has changed.
+            partition.rewind([], entry.first, now)
+        found, lost = list[WaiterEntry](), list[WaiterEntry]()
+        for each in entry.callers:
+            (found if is_still_there(each, self._row, self._records) else lost).append(each)
+        self._read_again(found)
+        self._fail(lost, LOST, now)
 
-def _event(record: Record | None) -> wire.Event | None:
-    try:
-        return wire.read_event(record.value or b"") if record else None
-    except Refusal:
-        return None
+    def _read_again(self, waiters: list[WaiterEntry]) -> None:
+        for each in waiters:
+            if each.offset < self._partition.position.next_offset:
+                self._partition.backlog.park(Unready.COLD, each.offset)
 
+    def _fail(self, waiters: list[WaiterEntry], why: Fault, now: float) -> None:
+        entry, partition = self._entry, self._partition
+        why = UNKNOWN if entry.may_have_acted else why
+        encoded, callers = wire.encode_unaddressed(wire.failure(why)), list[Outcome]()
+        for each in waiters:
+            partition.publisher.reply(entry.tenant, each.caller, each.id, encoded)
+            outcome = Outcome(caller=each.caller, id=each.id, result=why.status, offset=each.offset)
+            partition.audit.unanswered(entry.tenant, outcome, why, now)
+            if not each.caller.startswith(wire.TICKET):
+                callers.append(outcome)
+        if callers:
+            self._report(callers, why, now)
+        if entry.may_have_acted or msgspec.json.decode(self._options).get("job"):
+            # For a job's polls, and so that a retry cannot repeat a call that may have run.
+            fail = partial(partition.jobs.fail_unless_known, entry.key, entry.tenant, why)
+            partition.when_warm(entry.first, fail, now)
 
-def _resume_without_body(
-    partition: Partition, entry: FlightEntry, row: RowData, records: Records, now: float
-) -> None:
-    if not entry.check and records.get(entry.first) and entry.first < partition.position:
-        # Release 0.1 committed bare offsets, so only this shows that the log has changed.
-        partition.rewind([], entry.first, now)
-
-    def is_still_there(waiter: WaiterEntry) -> bool:
-        event = _event(records.get(waiter.offset))
-        own = waiter.id, waiter.caller, row.options[waiter.options]
-        return event is not None and event[:3] == own
-
-    _read_again(partition, [each for each in entry.waiters if is_still_there(each)])
-    lost = [each for each in entry.waiters if not is_still_there(each)]
-    _fail(partition, entry, row, lost, LOST, now)
-
-
-def _fail(
-    partition: Partition,
-    entry: FlightEntry,
-    row: RowData,
-    waiters: list[WaiterEntry],
-    why: Fault,
-    now: float,
-) -> None:
-    why = UNKNOWN if entry.acting else why
-    told: list[Outcome] = []
-    for each in waiters:
-        if each.caller != KEEPER:
-            partition.post.reply(
-                entry.tenant, each.caller, each.id, wire.encode_unaddressed(wire.failure(why))
-            )
-            told.append(
-                Outcome(caller=each.caller, id=each.id, result=why.status, offset=each.offset)
-            )
-            partition.audit.unanswered(entry.tenant, told[-1], why, now)
-    if callers := [each for each in told if not each.caller.startswith(wire.TICKET)]:
-        first, options = callers[0], row.options[entry.options]
-        event = wire.write_event(first.id, first.caller, options, entry.body or b"null")
-        letter = DeadLetter(v=1, kind="failed", at=now, reason=why, tenant=entry.tenant)
-        letter.event, letter.flight, letter.offset = event.decode(), entry.id, entry.first
-        letter.waiters = callers
-        partition.post.dead_letter(letter)
-        partition.world.warn(
+    def _report(self, callers: list[Outcome], why: Fault, now: float) -> None:
+        entry, partition, first = self._entry, self._partition, callers[0]
+        event = wire.write_event(first.id, first.caller, self._options, entry.body or b"null")
+        letter = DeadLetter(
+            v=1,
+            kind="failed",
+            at=now,
+            reason=why,
+            tenant=entry.tenant,
+            event=event.decode(),
+            flight=entry.id,
+            waiters=callers,
+            offset=entry.first,
+        )
+        partition.publisher.dead_letter(letter)
+        partition.context.warn(
             "unfinished requests cannot be resumed",
             partition=partition.number,
             tenant=entry.tenant,
             ids=[each.id for each in callers[:10]],
             reason=why.message,
         )
-    if entry.acting or msgspec.json.decode(row.options[entry.options]).get("job"):
-        # For a job's polls, and so that a retry cannot repeat a call that may have changed state.
-        end = partial(partition.tickets.end_unless_known, entry.key, entry.tenant, why)
-        partition.when_warm(entry.first, end, now)
 
 
 def _resume_held(partition: Partition, entry: HeldEntry, records: Records, now: float) -> None:
-    record = named = held_record(entry, partition.number)
+    """Read a webhook's delivery, or a child's reply, once more."""
+    record = as_journalled = entry.record(partition.number)
     if entry.value is None:
         record = records.get(entry.offset)
         if record is None or entry.timestamp not in (0, record.timestamp):
             # A ticket asks again for a reply that is lost, but nobody has a delivery any more.
-            if entry.key and header(named, CHILD_REPLY) is None:
+            if entry.key and header(as_journalled, CHILD_REPLY) is None:
                 partition.report_lost(entry.offset, now)
             return
-    if header(record, CHILD_REPLY) is not None and partition.has_ticket_for(record):
+    if (reply := child_reply_in(record)) and ticket_of(reply) in partition.flights.by_key:
         return partition.read(record, now)
 
     # A webhook needs its marks. Until they are loaded, this keeps the record in the journal.

@@ -1,4 +1,4 @@
-"""The table's rows: whatever is still unfinished when a checkpoint comes.
+"""Deciding what the table's rows hold: whatever is still unfinished when a checkpoint comes.
 
 Work that ends between two checkpoints is never written. A row gains entries only from the owner
 that made it, and loses them only when they are finished or written elsewhere. So a former owner
@@ -9,87 +9,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
 
-import msgspec
+from .rows import HeldEntry, RowData, write_row
 
-from ....schemas.events.records import Made, Record
-from ....schemas.planning.plan import Lane
-
-# Larger records are named by their offset in `requests`.
-INLINE_BYTES = 4096
 _ROW_BYTES = 200_000
 # A row this small is added to and rewritten freely, which keeps a trickle from making many rows.
 _SMALL_BYTES = 16_000
 # A large row is rewritten when half of it is finished, or else after this long.
 _STALE_S = 5
-
-
-class WaiterEntry(msgspec.Struct, array_like=True, gc=False):
-    offset: int
-    caller: str
-    id: str
-    deadline: float
-    options: int  # Index into the row's `options`.
-    shape: str
-    trace: str
-
-
-class FlightEntry(msgspec.Struct, omit_defaults=True):
-    key: str
-    id: str
-    tenant: str
-    first: int  # The offset of the request that began it.
-    began: float
-    options: int
-    waiters: list[WaiterEntry]
-    body: bytes | None = None
-    shared: bool = False  # Its key is its fingerprint.
-    acting: bool = False  # A state-changing attempt may have begun.
-    lease_until: float = 0  # A former owner is finishing its attempt.
-    # Rows of release 0.1 lack the rest.
-    sent_at: float = 0  # The timestamp of the request that began it.
-    check: str = ""  # In place of a large body: tells it from others that come to be at `first`.
-    child_id: str = ""  # For a ticket.
-    fingerprint: str = ""  # For a ticket: the one that it had when its children were sent.
-
-
-class HeldEntry(msgspec.Struct, array_like=True):
-    offset: int
-    timestamp: int = 0
-    key: bytes | None = None
-    value: bytes | None = None
-    headers: list[tuple[str, Any]] = []  # A value may be null.
-
-
-class ParkedEntry(msgspec.Struct, array_like=True):
-    lane: Lane
-    offsets: list[int]
-
-
-class RowData(msgspec.Struct, omit_defaults=True):
-    v: Literal[1]
-    options: list[bytes] = []
-    flights: dict[str, FlightEntry] = {}
-    held: list[HeldEntry] = []
-    parked: list[ParkedEntry] = []
-
-    def option_index(self, options: bytes) -> int:
-        # Neighbours mostly have the same options, so a short look back is enough.
-        for back, known in enumerate(self.options[:-5:-1], 1):
-            if known == options:
-                return len(self.options) - back
-        self.options.append(options)
-        return len(self.options) - 1
-
-    def missing(self) -> list[int]:
-        """The offsets of the records that must be read from `requests` to resume."""
-        bodies = [each.first for each in self.flights.values() if each.body is None]
-        return bodies + [each.offset for each in self.held if each.value is None]
-
-
-read_row = msgspec.msgpack.Decoder(RowData).decode
-_write_row = msgspec.msgpack.Encoder().encode
 
 
 @dataclass(slots=True, eq=False)
@@ -110,27 +37,9 @@ class Held(Member):
 
     entry: HeldEntry
 
-    @classmethod
-    def of(cls, record: Record) -> Held:
-        small = len(record.value or b"") <= INLINE_BYTES
-        entry = HeldEntry(record.offset, record.timestamp, record.key, headers=list(record.headers))
-        entry.value = record.value if small else None
-        return cls(entry)
-
     def write(self, data: RowData) -> int:
         data.held.append(self.entry)
         return 200 + len(self.entry.value or b"")
-
-
-def held_record(entry: HeldEntry, partition: int) -> Record:
-    return Made(
-        partition=partition,
-        offset=entry.offset,
-        timestamp=entry.timestamp,
-        key=entry.key,
-        value=entry.value,
-        headers=entry.headers,
-    )
 
 
 @dataclass(slots=True, eq=False)
@@ -211,7 +120,7 @@ class Journal:
                 row.members.append(member)
                 row.size += member.write(data)
                 member = next(pending, None) if row.size < _ROW_BYTES else None
-            writes.append((row.key, _write_row(data)))
+            writes.append((row.key, write_row(data)))
         # The reused row may have lost something that is now in one of the others.
         return writes[::-1]
 
@@ -225,4 +134,4 @@ class Journal:
             return row.key, None
         data = RowData(v=1)
         row.size = sum(member.write(data) for member in row.members)
-        return row.key, _write_row(data)
+        return row.key, write_row(data)

@@ -10,7 +10,10 @@ from typing import Any, Protocol, TypeVar
 
 
 class Timed(Protocol):
-    done: bool  # Once set, its timers no longer fire.
+    @property
+    def done(self) -> bool:
+        """Once it is, its timers no longer fire."""
+        ...
 
     @property
     def offset(self) -> int:

@@ -13,10 +13,9 @@ import msgspec
 from ....schemas.bodies.fingerprint import digest
 from ....schemas.events.public import Source
 from ....schemas.settings.models import DAY_S, Webhook
-from ....schemas.stored.answer import Answer
+from ....schemas.stored.results import Mark
 from ..flights.flight import Waiter
-from ..state.answers import Answers, IndexLost
-from ..state.publisher import Post
+from ..state.partition_state import PartitionState
 
 # Their senders are home-made, and may send the same bytes twice and mean it.
 _MAY_REPEAT_BYTES = ("hmac", "token")
@@ -75,68 +74,62 @@ def repeats_bytes(hook: Webhook, source: Source) -> bool:
     return hook.scheme in _MAY_REPEAT_BYTES and bool(source.digest and source.entity)
 
 
-def came_late(mark: Answer, answers: Answers) -> bool:
-    """Whether a former owner wrote this mark after its successor had written a later one."""
-    try:
-        current = answers.find(mark.key, kept=True) if mark.first >= 0 else None
-    except IndexLost:
-        return False
-    return bool(current and mark.at < current.answer.until and mark.first < current.answer.first)
-
-
 class Marks:
-    def __init__(self, answers: Answers, post: Post) -> None:
-        self._answers, self._post = answers, post
+    """Any method that reads may raise IndexLost. None has written anything by then."""
+
+    def __init__(self, state: PartitionState) -> None:
+        self._state, self._store = state, state.context.store
 
     def receive(
         self,
         hook: Webhook,
         request: Waiter,
+        *,
         record: str,
         rivals: list[Place],
-        *,
         in_order: bool,
-        since: float,
         now: float,
     ) -> Receipt:
         """The delivery's receipt, which is made now unless it or its original already has one.
 
         `rivals` are its entity's known events. `in_order`: no later record was read before it.
-        An event from before `since` may have had a successor whose marks are lost.
         """
         source = request.resolved.options.source
         assert source is not None
-        received = "received", hook.tenant, source.webhook
-        key = usual_key = digest(*received, source.identity)
+        key = v1_key = digest("received", hook.tenant, source.webhook, source.identity)
         if repeats := repeats_bytes(hook, source):
-            has_id = request.id != source.digest
-            key = digest(*received, request.id if has_id else record, "again")
-        mark, latest_key = self._find(key, now), digest("latest", request.resolved.ticket)
-        found = self._find(latest_key, now) if source.entity else None
-        latest = _read_latest(found.body) if found else None
+            name = record if request.id == source.digest else request.id  # If it has an id.
+            key = digest("received", hook.tenant, source.webhook, name, "again")
+        latest_key = digest("latest", request.resolved.ticket)
+        mark = self._find(key, now)
+        latest_mark = self._find(latest_key, now) if source.entity else None
+        latest = _read_latest(latest_mark.body) if latest_mark else None
         latest_order = latest.receipt.place.order if latest else -1
         highest = max([latest_order, *(each.order for each in rivals)])
 
         # A mark of release 0.1 has no body, and holds the offset of the original.
-        old = self._find(usual_key, now) if repeats and not mark else mark
+        old = self._find(v1_key, now) if repeats and not mark else mark
         if old and not old.body:
-            same_record = old.first == request.offset and request.sent_at <= old.at + 1
-            if same_record or not repeats or old.first >= highest:
-                place = Place(source.version, old.first)
+            same_record = old.rank == request.offset and request.sent_at <= old.at + 1
+            if same_record or not repeats or old.rank >= highest:
+                place = Place(source.version, old.rank)
                 return Receipt(place, record if same_record else "", from_v1=True)
 
         if mark:
             receipt = _read_receipt(mark.body)
         else:
-            is_sure = found and found.at >= since and latest_order == highest
-            if repeats and latest and is_sure and latest.digest == source.digest:
+            # A mark from before a loss may have had a successor, which is gone.
+            is_sure = latest_mark and latest_mark.at >= self._state.position.marks_since
+            is_latest = latest and latest.digest == source.digest and latest_order == highest
+            if repeats and latest and is_sure and is_latest:
                 receipt = latest.receipt
             elif latest and latest.follows(request, in_order):
                 order = min(request.offset, latest_order - 1)
                 receipt = Receipt(Place(source.version, order), record)
             else:
-                receipt = Receipt(Place(source.version, max(request.offset, highest + 1)), record)
-            self._store(key, receipt, hook, now)
+                order = max(request.offset, highest + 1)
+                receipt = Receipt(Place(source.version, order), record)
+            self._write(key, receipt, hook, now)
         # Also when it is read again, since a crash may have come between the two writes.
         if source.entity and receipt.place.order > latest_order:
             latest = Latest(
@@ -145,27 +138,27 @@ class Marks:
                 offset=request.offset,
                 sent_at=request.sent_at,
             )
-            self._store(latest_key, latest, hook, now, rank=receipt.place.order)
+            self._write(latest_key, latest, hook, now, rank=receipt.place.order)
         return receipt
 
     def asked(self, entity: str) -> Asked | None:
-        if (entry := self._answers.find(entity, kept=True)) is None:
+        if (mark := self._store.find_mark(entity)) is None:
             return None
-        if isinstance(body := _read_asked(entry.answer.body), Asked):
+        if isinstance(body := _read_asked(mark.body), Asked):
             return body
-        return Asked(Place(version=body, order=entry.answer.through))  # From release 0.1.
+        return Asked(Place(version=body, order=mark.v1_order))
 
     def note_asked(self, entity: str, asked: Asked, hook: Webhook, now: float) -> None:
-        self._store(entity, asked, hook, now)
+        self._write(entity, asked, hook, now)
 
-    def _find(self, key: str, now: float) -> Answer | None:
-        entry = self._answers.find(key, kept=True)
-        return entry.answer if entry and now < entry.answer.until else None
+    def _find(self, key: str, now: float) -> Mark | None:
+        mark = self._store.find_mark(key)
+        return mark if mark and now < mark.until else None
 
-    def _store(
+    def _write(
         self, key: str, body: msgspec.Struct, hook: Webhook, now: float, rank: int = -1
     ) -> None:
-        mark = Answer(
+        mark = Mark(
             v=1,
             form="mark",
             body=msgspec.json.encode(body),
@@ -173,7 +166,7 @@ class Marks:
             tenant=hook.tenant,
             at=now,
             until=now + hook.remember_days * DAY_S,
-            first=rank,
+            rank=rank,
             pinned=True,
         )
-        self._post.store(mark, kept=True)
+        self._state.publisher.store_mark(mark)

@@ -62,7 +62,7 @@ class Hooked(Driver):
 def driver():
     driver = Hooked()
     yield driver
-    assert driver.workers[-1].world.memory.total == 0
+    assert driver.workers[-1].context.memory.total == 0
     assert not driver.workers[-1].partitions[0].deliveries.entities
 
 
@@ -231,12 +231,12 @@ def test_a_redelivery_cannot_overtake_parked_events(driver, parked_by):
     driver.workers.clear()
     worker = driver.new_worker()
     worker.take_over(0, warm=parked_by != "warm-up")
-    worker.world.memory.max_bytes = 0
+    worker.context.memory.max_bytes = 0
     driver.write_delivery("a")
     driver.write_delivery("b")
     worker.read(0)
     worker.warm_up()
-    worker.world.memory.max_bytes = driver.memory
+    worker.context.memory.max_bytes = driver.memory
     driver.deliver("a")
     driver.finish()
     assert driver.asked == driver.told == ["b"]
@@ -288,4 +288,4 @@ def test_through_random_crashes_results_keep_their_order_and_end_on_the_latest(s
             sources = [each["source"] for each in results if each["source"]["entity"] == entity]
             ranked = sorted({(each["sequence"], int(each["delivery"])) for each in sources})
             assert [id for _, id in ranked] == sorted(set(own))
-    assert driver.workers[-1].world.memory.total == 0
+    assert driver.workers[-1].context.memory.total == 0

@@ -15,5 +15,5 @@ def test_waiters_part_ways_when_an_alias_moves():
     driver.restart()
     driver.answer()
 
-    answered_by = [driver.calls[each.answer["call"] - 1].flight.plan.lane.model for each in sent]
+    answered_by = [driver.calls[each.answer["call"] - 1].call.plan.lane.model for each in sent]
     assert answered_by == ["new", "old"]

@@ -12,7 +12,7 @@ def test_a_refresh_replaces_a_long_lived_answer_too():
     assert driver.submit("Why?", workload="ci").answer["call"] == 2
 
     driver.advance(700)
-    driver.workers[0].world.answers.cache.expire(driver.now)
+    driver.workers[0].context.store.cache.expire(driver.now)
     later = driver.submit("Why?", workload="ci")
     driver.answer()
     assert later.answer["call"] != 1

@@ -16,7 +16,7 @@ from tests.rigs.scenes import all_committed, answers, event, finals
 from tests.workflows.ingest.rig import Rig, texts, vectors_for
 
 
-@pytest.mark.parametrize(("owner", "step"), [(Planner, "_plan"), (Flights, "launch")])
+@pytest.mark.parametrize(("owner", "step"), [(Planner, "_plan"), (Flights, "start")])
 async def test_a_record_that_raises_is_answered_and_dead_lettered(
     carpool, gate, monkeypatch, owner, step
 ):
@@ -119,7 +119,7 @@ async def test_a_rebalance_does_not_make_a_worker_forget_a_disturbance(carpool, 
     worker.on_assigned({0}, unbroken=True)
     worker.on_recovered()
 
-    await eventually(lambda: worker.partitions[0].marks_since, 10)
+    await eventually(lambda: worker.partitions[0].position.marks_since, 10)
 
 
 async def test_a_report_that_kafka_loses_does_not_end_the_heartbeat(carpool, monkeypatch):

@@ -179,7 +179,7 @@ async def test_live_workers_restore_what_control_has_lost(broker, start):
 
     async with start(processes=False) as cluster:
         worker = cluster.workers[0].parts.worker
-        worker._publish(Purge(at=time.time()))
+        worker._announcer.publish(Purge(at=time.time()))
         await eventually(lambda: worker._control.cluster.purges)
         async with power_cut(broker):
             for segment in segments(broker, cluster.topics.control):

@@ -10,7 +10,7 @@ import pytest
 from carpool.schemas.stored.answer import Answer, write_answer
 from carpool.schemas.stored.audit import read_audit
 from carpool.schemas.stored.control import Purge
-from carpool.streams.core.state.answers import IndexLost
+from carpool.streams.core.state.store import IndexLost
 from carpool.streams.runtime.index import SqliteIndex
 from tests.rigs.cluster import CHAT, chat, eventually
 from tests.workflows.ingest.rig import EMBEDDINGS, Rig, texts, vectors_for

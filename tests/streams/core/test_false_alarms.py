@@ -12,7 +12,7 @@ def test_a_checkpoint_during_the_check_of_a_log_is_not_taken_for_a_loss():
         driver.submit(f"Why {number}?")
     (worker,) = driver.workers
     partition = worker.partitions[0]
-    surviving = list(partition.landmarks)
+    surviving = list(partition.position.landmarks)
     worker.checkpoint()
     partition.rewind(surviving, 0, driver.now)
     driver.settle()
@@ -26,12 +26,12 @@ def test_a_checkpoint_during_the_check_of_a_log_hides_no_loss():
         driver.submit(f"Why {number}?")
     (worker,) = driver.workers
     partition = worker.partitions[0]
-    read = list(partition.landmarks)
+    read = list(partition.position.landmarks)
     worker.checkpoint()
-    surviving = read[: len(partition.landmarks)]
+    surviving = read[: len(partition.position.landmarks)]
     partition.rewind(surviving, 0, driver.now)
 
-    assert partition.position == surviving[-1].offset + 1 < 20
+    assert partition.position.next_offset == surviving[-1].offset + 1 < 20
 
 
 def test_a_job_whose_child_is_parked_during_a_move_is_paid_for_once():
@@ -50,10 +50,10 @@ def test_a_job_whose_child_is_parked_during_a_move_is_paid_for_once():
     for _ in range(30):
         driver.answer()
         driver.advance(MIN_STAY_S + 1)
-        driver.workers[-1].world.answers.cache.expire(driver.now)
+        driver.workers[-1].context.store.cache.expire(driver.now)
 
     assert job.outcome == "called"
-    assert len(driver.calls) == len({each.flight.plan.body for each in driver.calls}) == 61
+    assert len(driver.calls) == len({each.call.plan.body for each in driver.calls}) == 61
 
 
 def test_a_job_whose_child_was_really_lost_is_still_answered():

@@ -1,24 +1,23 @@
-"""All that the core may touch. It does no I/O and reads no clock: `now` is always an argument."""
+"""All that the core may touch. The runtime supplies the real things, and tests their own."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from ...schemas.events.records import Headers
-from ...schemas.events.topics import Topics
-from ...schemas.planning.planner import Planner
-from ...schemas.settings.models import Settings
-from ...schemas.stored.audit import AuditRecord
-from .state.answers import Answers
-from .state.lanes import Memory
-
-if TYPE_CHECKING:
-    from .flights.flight import Flight
+from ....schemas.events.records import Headers
+from ....schemas.events.topics import Topics
+from ....schemas.planning.planner import Planner
+from ....schemas.settings.models import Settings
+from ....schemas.stored.audit import AuditRecord
+from .lanes import Memory
+from .store import Store
 
 
 class Send(Protocol):
+    """Queues a record for Kafka. It never blocks and never fails."""
+
     def __call__(
         self,
         topic: str,
@@ -30,12 +29,8 @@ class Send(Protocol):
     ) -> None: ...
 
 
-class Warn(Protocol):
-    def __call__(self, event: str, /, **fields: object) -> object: ...
-
-
 class SendShared(Protocol):
-    """As `Outbox.send_shared`."""
+    """Queues records that end in the same bytes, without copying those. See `Outbox`."""
 
     def __call__(
         self,
@@ -51,43 +46,51 @@ class SendShared(Protocol):
     ) -> None: ...
 
 
-class Calls(Protocol):
-    """The dispatcher. It reports back through the flight's `home`."""
+class Warn(Protocol):
+    def __call__(self, event: str, /, **fields: object) -> object: ...
 
-    def submit(self, call: Flight, first: bool = False) -> None: ...
 
-    def abort(self, call: Flight) -> None: ...
+class Dispatcher(Protocol):
+    """Makes the provider calls that it is given, and reports on each to that call's listener."""
+
+    def submit(self, call: Any, first: bool = False) -> None: ...
+
+    def abort(self, call: Any) -> None: ...
 
 
 class Callback(NamedTuple):
-    """One try. It must not start before Kafka has acknowledged all that was sent before it."""
+    """One try at posting a webhook's result.
+
+    It must not start before Kafka has acknowledged all that was sent before it.
+    """
 
     webhook: str
     id: str
     payload: bytes
-    wanted: Callable[[], bool]
-    done: Callable[[str, float], None]  # Takes what went wrong, if anything, and the time.
+    is_wanted: Callable[[], bool]  # Asked just before the try.
+    on_put_off: Callable[[float], None]  # It was not tried. Takes the time.
+    on_tried: Callable[[str, float], None]  # Takes what went wrong, if anything, and the time.
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class WorkerContext:
     """What the partitions of one worker have in common."""
 
     settings: Settings
     topics: Topics
     planner: Planner
-    answers: Answers
+    store: Store
     memory: Memory
     ids: Iterator[str]  # Never repeated, by any worker.
     reply_partitions: dict[str, int]  # By tenant.
     send: Send
     send_durably: Send  # For what must outlast a power cut, even on one node.
-    calls: Calls
+    send_shared: SendShared | None = None  # Without it, each reply is a copy for `send`.
+    dispatcher: Dispatcher
     call_back: Callable[[Callback], None]
     observe: Callable[[AuditRecord], None]
     warn: Warn
     # A record raised, so its partition is no longer `owned`, and must be taken over again.
     on_failure: Callable[[], None]
-    send_shared: SendShared | None = None  # Without it, each reply is a copy for `send`.
     # How often each record has raised, by partition and offset.
     failures: dict[tuple[int, int], int] = field(default_factory=dict[tuple[int, int], int])

@@ -1,0 +1,35 @@
+"""A flight's call: what the core hands to the dispatcher, and what it hears back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from ....dispatch.call import Call
+from ....schemas.errors import Fault
+from ....schemas.stored.answer import Answer
+from ....schemas.stored.audit import Attempt
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class FlightCall(Call):
+    listener: CallListener
+
+
+class CallListener(Protocol):
+    """The dispatcher's `Owner`, with the time of each event. See there for their meanings."""
+
+    def on_answer(self, call: FlightCall, answer: Answer, now: float) -> None: ...
+
+    def on_part(self, call: FlightCall, attempt: str, data: bytes) -> None: ...
+
+    def on_attempt(self, call: FlightCall, attempt: Attempt) -> None: ...
+
+    def on_delay(self, call: FlightCall, until: float, why: Fault, now: float) -> None: ...
+
+    def on_outage(self, call: FlightCall, why: Fault, now: float) -> None: ...
+
+    def on_dropped(self, call: FlightCall, now: float) -> None: ...
+
+    def before_acting(self, call: FlightCall) -> None:
+        """Journal that a state-changing attempt begins. It must then wait for a checkpoint."""

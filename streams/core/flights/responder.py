@@ -1,0 +1,221 @@
+"""Telling requests how they ended: their replies, audit records and dead letters."""
+
+from __future__ import annotations
+
+from ....schemas.bodies import fingerprint
+from ....schemas.errors import Fault, fault
+from ....schemas.events import wire
+from ....schemas.planning.plan import Ownership, Plan
+from ....schemas.stored.answer import STREAM, Answer
+from ....schemas.stored.audit import AuditRecord, DeadLetter, Outcome
+from ....schemas.stored.cache import Cached
+from ..state.partition_state import PartitionState
+from .flight import Flight, Waiter
+
+EXPIRED = fault("expired", "The deadline passed before there was an answer")
+CANCELLED = fault("cancelled", "The request was cancelled")
+CONFLICT = fault("idempotency_conflict", "This key was already used for another request")
+# A flight's audit record lists no more of those who left it.
+_MAX_LEFT = 1000
+
+
+class Responder:
+    def __init__(self, state: PartitionState) -> None:
+        self._number, self._store = state.number, state.context.store
+        self._publisher, self._audit = state.publisher, state.audit
+
+    # Requests that have no flight
+
+    def answer_from_store(self, key: str, plan: Plan, waiter: Waiter, now: float) -> bool:
+        """Reply from finished work, if there is any that this request may have."""
+        if (entry := self._store.find_answer(key, kept=plan.kept)) is None:
+            return False
+        answer = entry.answer
+        if not self.was_in_time(waiter, answer) and not _may_reuse(plan, answer, now):
+            return False
+        if plan.resolved.ticket and answer.fingerprint not in ("", plan.fingerprint):
+            self.refuse(plan, waiter, CONFLICT, now)
+        else:
+            self.hit(entry, plan, waiter, now)
+        return True
+
+    def was_in_time(self, asker: Waiter | Flight, answer: Answer) -> bool:
+        """Whether it was asked before this answer was given, so that it would have joined.
+
+        The time must say so too, since a log that has lost its end uses those offsets again.
+        """
+        return (
+            asker.offset < answer.joinable_before
+            and answer.partition == self._number
+            and asker.sent_at <= answer.at
+        )
+
+    def hit(self, entry: Cached, plan: Plan | None, waiter: Waiter, now: float) -> None:
+        """Give a stored answer. A job's poll has no plan."""
+        answer, served = entry.answer, "cached"
+        if plan and self.was_in_time(waiter, answer):
+            served = "called" if waiter.offset == answer.first else "joined"
+        if (encoded := entry.forms.get(form := (served, waiter.shape))) is None:
+            encoded = _encode(answer, plan, served=served, shape=waiter.shape)
+            self._store.cache.remember(entry, form, encoded)
+        self._publisher.reply(waiter.resolved.tenant, waiter.caller, waiter.id, encoded)
+        outcome = waiter.outcome(served if plan else "polled")
+        self._audit.hit(answer, outcome, now, waiter.resolved.options.url)
+
+    def refuse(
+        self, plan: Plan | None, waiter: Waiter, why: Fault, now: float, *, flight: str = ""
+    ) -> Outcome:
+        tenant, outcome = waiter.resolved.tenant, waiter.outcome(why.status)
+        encoded = wire.encode_unaddressed(wire.failure(why, plan.fingerprint if plan else None))
+        self._publisher.reply(tenant, waiter.caller, waiter.id, encoded)
+        self._audit.unanswered(tenant, outcome, why, now, plan, flight)
+        return outcome
+
+    # Waiters
+
+    def turn_away(self, flight: Flight, waiter: Waiter, why: Fault, now: float) -> None:
+        outcome = self.refuse(flight.plan, waiter, why, now, flight=flight.id)
+        if len(flight.left) < _MAX_LEFT:
+            flight.left.append(outcome)
+
+    def send_part(self, flight: Flight, data: bytes, *, at: int) -> None:
+        """Send every waiter the bytes of the stream that begin `at` this many."""
+        if at:
+            encoded = _encode_part(flight, data, at=at)
+            return self._publisher.reply_all(flight.waiters, encoded, stream=flight.key)
+        for served in ("called", "joined"):
+            waiters = [each for each in flight.waiters if _served(flight, each) == served]
+            encoded = _encode_part(flight, data, at=0, served=served)
+            self._publisher.reply_all(waiters, encoded, stream=flight.key)
+
+    def send_missed(self, flight: Flight, waiter: Waiter) -> None:
+        """Send one that joins late the stream so far."""
+        if flight.stream and flight.stream.text:
+            encoded = _encode_part(flight, flight.stream.text.read(), at=0, served="joined")
+            self._publisher.reply_all([waiter], encoded, stream=flight.key)
+
+    def answer_waiters(self, flight: Flight, answer: Answer, first_served: str, now: float) -> None:
+        """Give the answer to everyone whose deadline has not passed."""
+        groups: dict[tuple[str, str], list[Waiter]] = {}
+        outcomes: list[Outcome] = []
+        for waiter in flight.waiters:
+            if waiter.deadline <= now:
+                self.turn_away(flight, waiter, EXPIRED, now)
+            else:
+                served = first_served if waiter.offset == flight.offset else "joined"
+                groups.setdefault((served, waiter.shape), []).append(waiter)
+                outcomes.append(waiter.outcome(served))
+        stream, sent = flight.stream, 0
+        if stream and stream.attempt == answer.attempt and not answer.error:
+            sent = len(stream.text)
+        for (served, shape), waiters in groups.items():
+            encoded = _encode(answer, flight.plan, served=served, shape=shape, sent=sent)
+            self._publisher.reply_all(waiters, encoded, stream=flight.key if stream else "")
+        self.audit_ending(flight, answer, outcomes, now)
+        if answer.error and answer.error.code != "cancelled":
+            self._dead_letter(flight, answer.error, outcomes or flight.left, now)
+
+    def answer_waiters_from(self, flight: Flight, entry: Cached, now: float) -> None:
+        """With the answer that a former owner stored, and audited."""
+        for waiter in flight.waiters:
+            if waiter.deadline <= now:
+                self.turn_away(flight, waiter, EXPIRED, now)
+            else:
+                self.hit(entry, flight.plan, waiter, now)
+
+    def audit_ending(
+        self, flight: Flight, answer: Answer | None, outcomes: list[Outcome], now: float
+    ) -> None:
+        """A flight has ended, with an answer or because nobody wanted one any more."""
+        plan = flight.plan
+        record = AuditRecord(
+            v=1,
+            kind="ticket" if plan.is_ticket else "flight",
+            at=now,
+            tenant=plan.resolved.tenant,
+            requests=outcomes,
+            partition=self._number,
+            fingerprint=plan.fingerprint,
+            fingerprint_version=fingerprint.VERSION,
+            flight=flight.id,
+            url=plan.resolved.options.url,
+            model=plan.lane.model,
+            route=plan.lane.route,
+            unshared=plan.unshared,
+            action="abandoned",
+            took_s=now - flight.began,
+            token_estimate=plan.tokens,
+            joined=flight.joined,
+            fan_out=len(outcomes),
+            left=flight.left,
+            child_id=flight.children.id if flight.children else "",
+        )
+        if call := flight.call:
+            record.usd, record.validation = call.usd, call.validation
+            record.attempts, record.retries = call.attempts, max(0, len(call.attempts) - 1)
+        if answer:
+            record.describe(answer)
+            cached = answer.until and not plan.unshared
+            record.action = "failed" if answer.error else "cached" if cached else "answered"
+        self._audit.records.append(record)
+
+    def _dead_letter(self, flight: Flight, why: Fault, outcomes: list[Outcome], now: float) -> None:
+        # A ticket writes its own, for the request that its caller made.
+        callers = [each for each in outcomes if not each.caller.startswith(wire.TICKET)]
+        if not callers:
+            return
+        plan, first = flight.plan, callers[0]
+        letter = DeadLetter(
+            v=1,
+            kind="failed",
+            at=now,
+            reason=why,
+            tenant=plan.resolved.tenant,
+            event=wire.write_event(first.id, first.caller, plan.resolved.raw, plan.body).decode(),
+            flight=flight.id,
+            waiters=callers,
+            attempts=flight.call.attempts if flight.call else [],
+            offset=flight.offset,
+        )
+        self._publisher.dead_letter(letter)
+
+
+def _may_reuse(plan: Plan, answer: Answer, now: float) -> bool:
+    """Whether a request that came after this answer was given may have it."""
+    options = plan.resolved.options
+    if plan.ownership is Ownership.SHARED:
+        return not options.refresh and answer.fresh(now, plan.ttl_s)
+    # It is the same request again, or has the same idempotency key.
+    try_again = answer.error and (options.redrive or answer.error.code == "lost")
+    return now < answer.until and not try_again
+
+
+def _served(flight: Flight, waiter: Waiter) -> str:
+    return "called" if waiter.offset == flight.offset else "joined"
+
+
+def _encode(
+    answer: Answer, plan: Plan | None, *, served: str, shape: str, sent: int = 0
+) -> list[bytes]:
+    reply = answer.reply(served, shape, plan and plan.target.endpoint, sent)
+    if plan and answer.key != plan.fingerprint:
+        reply.unshared, reply.reusable_until = plan.unshared or None, None
+    return wire.encode_unaddressed(reply)
+
+
+def _encode_part(flight: Flight, data: bytes, *, at: int, served: str | None = None) -> list[bytes]:
+    assert flight.stream is not None
+    reply = wire.WireReply(
+        v=1,
+        id="",
+        caller="",
+        status="part",
+        attempt=flight.stream.attempt,
+        at=at,
+        text=data.decode(),
+    )
+    if not at:  # A gateway makes its response's headers from the first part.
+        reply.content_type, reply.flight, reply.served = STREAM, flight.id, served
+        reply.unshared, reply.fingerprint = flight.plan.unshared or None, flight.plan.fingerprint
+        reply.route = (flight.call.route or None) if flight.call else None
+    return wire.encode_unaddressed(reply)

@@ -1,0 +1,74 @@
+"""What a worker says on `control` besides its quotas: its settings, and what the topic has lost."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import msgspec
+
+from ...schemas.settings.environment import SetupError
+from ...schemas.stored.control import Cluster, Message, Published, Report, policy_digest
+from ...transport.connection import Connection, despite_outages
+from ...transport.control import publish
+from ...transport.outbox import Outbox
+from ...transport.session import read_cluster
+from ..core.recovery.holdings import Holdings
+from ..core.state.lanes import stored_form
+
+
+class Announcer:
+    def __init__(
+        self,
+        *,
+        connection: Connection,
+        outbox: Outbox,
+        cluster: Cluster,
+        holdings: Holdings,
+        policy: bytes,
+    ) -> None:
+        self._connection, self._outbox = connection, outbox
+        self._cluster, self._holdings, self._policy = cluster, holdings, policy
+        self.stopping = False
+        self.disturbed = asyncio.Event()  # Set it when Kafka may have lost records.
+
+    def publish(self, message: Message) -> None:
+        publish(self._outbox, self._connection, message)
+
+    def publish_policy(self) -> None:
+        self.publish(Published(policy=msgspec.Raw(self._policy)))
+
+    def replace_a_dead_policy(self) -> None:
+        """Gateways must not go on with the settings of a worker that has stopped or died."""
+        if not self.stopping and not self._cluster.policy_is_live(time.time()):
+            self.publish_policy()
+
+    def describe(self, report: Report) -> None:
+        report.policy = "" if self.stopping else policy_digest(self._policy)
+        backlog = Counter[str]()
+        for partition in self._holdings.held.values():
+            report.flights += len(partition.flights.by_key)
+            report.waiters += len(partition.flights.waiting)
+            for lane, parked in partition.backlog.counts.items():
+                backlog[stored_form(lane).name] += parked
+        report.partitions, report.backlog = sorted(self._holdings.held), dict(backlog)
+
+    async def keep_control_whole(self, on_restored: Callable[[], None]) -> None:
+        """Publish again what `control` has lost, for those who start later."""
+        while True:
+            await self.disturbed.wait()
+            self.disturbed.clear()
+            try:
+                await despite_outages(self._restore)
+                on_restored()
+            except SetupError:  # A broker that is starting may not list the topic yet.
+                await asyncio.sleep(1)
+                self.disturbed.set()
+
+    async def _restore(self) -> None:
+        await self._outbox.flush()
+        stored = await read_cluster(self._connection)
+        for message in self._cluster.lost_from(stored, time.time()):
+            self.publish(message)
