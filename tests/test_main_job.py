@@ -112,8 +112,9 @@ async def test_malformed_events_are_dead_lettered_and_stall_nothing(carpool):
     bad = [b"{not json", b"\xff\xfe", None, deep.encode(), good | {"tenant": "nobody"}]
     await cluster.produce(*bad, good | {"id": "new", "v": 9}, good)
 
-    replies = {each["id"]: each for each in await cluster.replies(2)}
+    replies = {each["id"]: each for each in await cluster.replies(3)}
     assert replies["good"]["status"] == "ok"
+    assert replies["deep"]["error"]["code"] == "invalid_request"
     assert replies["new"]["error"]["code"] == "invalid_request"
     letters = await cluster.events(cluster.topics.dead_letters, 6)
     assert len(letters) == 6

@@ -16,17 +16,17 @@ from tests.rigs.cluster import eventually
 from tests.rigs.scenes import all_committed
 
 NO_JOURNAL = """
-from carpool.streams.faust_adapter import Group
+from carpool.streams.runtime.faust_adapter import Group
 Group.write_row = lambda *_: None
-from carpool.streams import checkpoint
+from carpool.streams.core.recovery import checkpoint
 checkpoint._journal_is_whole = lambda *_: True
 """
 # As stock Faust does: offsets are committed for what has been read, whether or not it is safe.
 EAGER_COMMITS = """
-from carpool.streams import worker
+from carpool.streams.runtime import checkpoints
 async def checkpoint(partitions, log, *_, **__):
-    return await log.commit({each.number: (each.position, '') for each in partitions})
-worker.checkpoint = checkpoint
+    return await log.commit({each.number: (each.position.next_offset, '') for each in partitions})
+checkpoints.checkpoint = checkpoint
 """
 
 

@@ -42,7 +42,7 @@ async def test_a_real_provider_gets_a_small_burst_and_the_users_settings_are_not
     provider.api_key = "sk-for-the-demo"
     (home / "carpool.toml").write_text("not TOML")
     env = {
-        "OPENAI_API_KEY": provider.api_key,
+        "CARPOOL_UPSTREAM_KEY": provider.api_key,
         "CARPOOL_KAFKA__BOOTSTRAP_SERVERS": f"127.0.0.1:{free_port()}",
     }
     models = "--model", "some-chat", "--embedding-model", "some-embed"
@@ -65,7 +65,7 @@ async def test_a_real_provider_gets_a_small_burst_and_the_users_settings_are_not
 
 async def test_a_wrong_key_ends_the_demo_before_kafka_starts_and_is_not_shown(provider):
     provider.api_key = "right"
-    env = {"OPENAI_API_KEY": "sk-wrong-key"}
+    env = {"CARPOOL_UPSTREAM_KEY": "sk-wrong-key"}
 
     ran = await run("demo", "--upstream", provider.url, "--model", "m", env=env)
 

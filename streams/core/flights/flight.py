@@ -181,6 +181,19 @@ class Flight:
     def members(self) -> list[Waiter | Keeper]:
         return [*self.waiters, self.keeper] if self.keeper else [*self.waiters]
 
+    def add_part(self, attempt: str, data: bytes, text: Transcript | None) -> int:
+        """Keep a part for waiters who come late. Returns how much more memory that takes.
+
+        `text` is the stream up to the end of `data`, if the dispatcher keeps it anyway.
+        """
+        charged = self.stream.charged if self.stream else 0
+        if self.stream is None or self.stream.attempt != attempt:
+            self.stream = Stream(attempt=attempt, text=Transcript() if text is None else text)
+        if text is None:
+            self.stream.text.add(data)
+        self.stream.charged = self.stream.text.size
+        return self.stream.charged - charged
+
     def write_waiter(self, data: RowData, waiter: WaiterEntry, options: bytes) -> int:
         """Add a waiter to a row, after the flight if need be. Returns about how many bytes."""
         known_options = len(data.options)

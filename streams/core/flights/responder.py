@@ -78,9 +78,10 @@ class Responder:
         if len(flight.left) < _MAX_LEFT:
             flight.left.append(outcome)
 
-    def send_part(self, flight: Flight, data: bytes, *, at: int) -> None:
-        """Send every waiter the bytes of the stream that begin `at` this many."""
-        if at:
+    def send_part(self, flight: Flight, data: bytes) -> None:
+        """Send every waiter the bytes that have just been added to the flight's stream."""
+        assert flight.stream is not None
+        if at := len(flight.stream.text) - len(data):
             encoded = _encode_part(flight, data, at=at)
             return self._publisher.reply_all(flight.waiters, encoded, stream=flight.key)
         for served in ("called", "joined"):

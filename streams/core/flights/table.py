@@ -8,21 +8,20 @@ from ....schemas.bodies.transcript import Transcript
 from ....schemas.errors import Fault, fault
 from ....schemas.events.wire import WireReply
 from ....schemas.planning.plan import Plan, Work
-from ....schemas.settings.models import DAY_S
 from ....schemas.stored.answer import Answer, failed, from_reply
 from ....schemas.stored.audit import Attempt
-from ....schemas.stored.cache import MIN_STAY_S, Cached
+from ....schemas.stored.cache import Cached
 from ....schemas.stored.results import Release
 from ..state.partition_state import PartitionState
 from ..state.store import IndexLost
 from .call import FlightCall
 from .children import RESEND_AFTER_S, Children
-from .flight import Flight, Keeper, State, Stream, Waiter, lane_of
+from .flight import Flight, Keeper, State, Waiter, lane_of
 from .responder import CONFLICT, EXPIRED, Responder
+from .reuse import reusable_s
 
 UNKNOWN = fault("outcome_unknown", "A worker stopped during this call, which may have run")
 _SHED = fault("shed", "Too many requests wait for this answer", retry_after_s=1)
-_NEVER_RAN = ("provider_unavailable", "provider_auth", "shed", "unavailable")
 
 # An SDK that has timed out is about to ask again.
 _LINGER_S = 30
@@ -264,7 +263,7 @@ class Flights:
         answer.tenant, answer.at = plan.resolved.tenant, now
         answer.first, answer.joinable_before = flight.offset, self._state.position.next_offset
         answer.pinned = plan.changes_state or bool(plan.resolved.ticket)
-        if reuse_s := _reuse_s(flight, answer):
+        if reuse_s := reusable_s(flight, answer):
             answer.until = now + reuse_s
         # A refresh must also replace a copy on disk, or that would be served again later.
         replaces = flight.refresh and self._context.store.may_be_on_disk(flight.key)
@@ -426,17 +425,8 @@ class Flights:
         return list(flight.waiters) if flight and not flight.done else []
 
     def _stream(self, flight: Flight, attempt: str, data: bytes, text: Transcript | None) -> None:
-        """`text` is the stream up to the end of `data`, if the dispatcher keeps it anyway."""
-        stream = flight.stream
-        if stream is None or stream.attempt != attempt:
-            charged = stream.charged if stream else 0
-            stream = Stream(attempt=attempt, text=text or Transcript(), charged=charged)
-            flight.stream = stream
-        if text is None:
-            stream.text.add(data)
-        self._charge(flight, stream.text.size - stream.charged)
-        stream.charged = stream.text.size
-        self._responder.send_part(flight, data, at=len(stream.text) - len(data))
+        self._charge(flight, flight.add_part(attempt, data, text))
+        self._responder.send_part(flight, data)
 
     # As the parent of children
 
@@ -463,18 +453,3 @@ class Flights:
 
     def on_child_result(self, ticket: str, result: WireReply, at: float, now: float) -> None:
         self.finish(self.by_key[ticket], from_reply(result), now, result.served or "called")
-
-
-def _reuse_s(flight: Flight, answer: Answer) -> float:
-    """For how long a later request under the flight's key is given this answer."""
-    plan, code = flight.plan, answer.error and answer.error.code
-    if plan.resolved.options.job or (code == "outcome_unknown" and not flight.shared):
-        return DAY_S
-    if plan.changes_state:
-        return 0 if code and (answer.http_status < 500 or code in _NEVER_RAN) else DAY_S
-    if plan.resolved.ticket:
-        # A retry is free to try again only if the first was not paid for.
-        return DAY_S if code is None else 0
-    if not flight.shared:
-        return 0 if code else MIN_STAY_S  # Only the very same request can find it.
-    return flight.ttl_s if answer.reusable else 0

@@ -112,12 +112,12 @@ async def test_a_rebalance_does_not_make_a_worker_forget_a_disturbance(carpool, 
 
     cluster = await carpool(gateways=0, kafka_settings={"partitions": 1})
     worker, checking = cluster.workers[0].parts.worker, asyncio.Event()
-    monkeypatch.setattr(intake, "check_requests", during_an_outage)
+    monkeypatch.setattr(intake, "survey_requests", during_an_outage)
     worker.intake._reader._disturbance.seen = True
     await checking.wait()
-    await worker.on_revoked()
-    worker.on_assigned({0}, unbroken=True)
-    worker.on_recovered()
+    await worker._rebalancer.on_revoked()
+    worker._rebalancer.on_assigned({0}, unbroken=True)
+    worker._rebalancer.on_recovered()
 
     await eventually(lambda: worker.partitions[0].position.marks_since, 10)
 
