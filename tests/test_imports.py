@@ -92,7 +92,8 @@ def test_the_core_has_no_io_and_no_clock():
 
 
 def test_libraries_stay_in_their_places():
-    assert users_of({"faust", "mode"}) == {"streams/runtime/faust_adapter.py"}
+    folders = {file.rpartition("/")[0] for file in users_of({"faust", "mode"})}
+    assert folders == {"streams/runtime/faust_adapter"}
     assert users_of(NETWORK, ["schemas"]) == set()
     assert users_of({"aiokafka"}, ["dispatch"]) == set()
     # These names work only in a checkout: installed, they are under `carpool`.

@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeVar
 
 import aiokafka
 import structlog
 from aiokafka import admin as aiokafka_admin
-from aiokafka import conn, helpers
-from aiokafka.errors import KafkaConnectionError, KafkaError, TopicAuthorizationFailedError
+from aiokafka import helpers
+from aiokafka.errors import KafkaError, TopicAuthorizationFailedError
 
 from ..schemas.events.records import PIECE_BYTES
 from ..schemas.events.topics import Topics
 from ..schemas.settings.environment import SetupError, secret
 from ..schemas.settings.models import Kafka
 from . import local_broker
-from .tasks import end
+from .patches import clients, lenient, local_login
 
 log = structlog.get_logger()
 
 T = TypeVar("T")
 DEFAULT_ADDRESS = "127.0.0.1:9092"
 _aiokafka: Any = aiokafka
-_conn: Any = conn
 _helpers: Any = helpers
 admin_api: Any = aiokafka_admin
 topic_partition: Any = _aiokafka.TopicPartition
@@ -39,44 +36,9 @@ class Unreachable(SetupError):
     """No broker answers, or none accepts our credentials."""
 
 
-_local_login = ContextVar("local_login", default=False)
-
-
-def _is_worth_saying(record: logging.LogRecord) -> bool:
-    """aiokafka warns of a password sent in the clear, but the local one stays on this machine."""
-    return not (_local_login.get() and record.msg == "Sending username and password in the clear")
-
-
-logging.getLogger("aiokafka.conn").addFilter(_is_worth_saying)
-
-
-async def _locally(connecting: Awaitable[T]) -> T:
-    _local_login.set(True)
-    try:
-        return await connecting
-    finally:
-        _local_login.set(False)
-
-
-class _LocalClient(_aiokafka.AIOKafkaClient):
-    """Opens no connection unless this user's embedded broker is alive at its address."""
-
-    find_password: Callable[[], str | None]
-
-    @property
-    def _sasl_plain_password(self) -> str:
-        if password := self.find_password():
-            return password
-        raise KafkaConnectionError("The embedded broker is not running")
-
-    async def bootstrap(self) -> None:
-        await _locally(_aiokafka.AIOKafkaClient.bootstrap(self))
-
-    async def _get_conn(self, *args: Any, **options: Any) -> Any:
-        return await _locally(_aiokafka.AIOKafkaClient._get_conn(self, *args, **options))
-
-
 class Connection:
+    """Makes aiokafka clients for one cluster. It holds no socket, so it needs no closing."""
+
     def __init__(
         self, settings: Kafka, *, broker_folder: Path | None = None, password: str | None = None
     ) -> None:
@@ -91,7 +53,7 @@ class Connection:
         plain = settings.security_protocol == "PLAINTEXT"
         self._local_port = local_broker.local_port(self.address) if plain else None
         self._logs_in_locally = False
-        self._usual: dict[str, Any] = {
+        self._configured_options: dict[str, Any] = {
             "bootstrap_servers": [server.strip() for server in self.address.split(",")],
             "client_id": "carpool",
             # A frozen broker holds up its partitions for this long.
@@ -104,14 +66,14 @@ class Connection:
         # Once is enough: while that broker is down, whatever has its port is not to be trusted.
         self._logs_in_locally = self._logs_in_locally or bool(self._local_password())
         if not self._logs_in_locally:
-            return self._usual
-        return self._usual | {
+            return self._configured_options
+        return self._configured_options | {
             # `localhost` could also be ::1, where anyone may listen.
             "bootstrap_servers": [f"{local_broker.HOST}:{self._local_port}"],
             "security_protocol": "SASL_PLAINTEXT",
             "sasl_mechanism": "PLAIN",
             "sasl_plain_username": local_broker.USER,
-            "sasl_plain_password": "",  # See `_guard`.
+            "sasl_plain_password": "",  # See `_with_local_login`.
         }
 
     def _local_password(self) -> str | None:
@@ -119,21 +81,22 @@ class Connection:
             return self._given_password
         return local_broker.password_at(self._local_port, self._broker_folder)
 
-    def _guard(self, client: Any) -> Any:
+    def _with_local_login(self, client: Any) -> Any:
         """aiokafka reconnects by itself, so the password is looked up for each connection."""
         if self._logs_in_locally:
-            inner = _inner_client(client)
-            inner.__class__, inner.find_password = _LocalClient, self._local_password
+            local_login.look_up_password(client, self._local_password)
         return client
 
     def new_consumer(self, **options: Any) -> Any:
+        """A consumer that has not started. Pass it to `start`."""
         usual = {
             "enable_auto_commit": False,
             "auto_offset_reset": "earliest",
             # A request in an aborted transaction was never made.
             "isolation_level": "read_committed",
         }
-        return self._guard(_aiokafka.AIOKafkaConsumer(**self._options | usual | options))
+        consumer = _aiokafka.AIOKafkaConsumer(**self._options | usual | options)
+        return self._with_local_login(consumer)
 
     async def consumer(self, **options: Any) -> Any:
         return await self.start(self.new_consumer(**options))
@@ -141,19 +104,23 @@ class Connection:
     async def producer(self) -> Any:
         # Idempotence keeps a retried batch from overtaking the one after it.
         options = {"enable_idempotence": True, "max_batch_size": PIECE_BYTES}
-        return await self.start(self._guard(_aiokafka.AIOKafkaProducer(**self._options | options)))
+        producer = _aiokafka.AIOKafkaProducer(**self._options | options)
+        return await self.start(self._with_local_login(producer))
 
     @asynccontextmanager
     async def admin(self) -> AsyncGenerator[Any]:
-        admin = await self.start(self._guard(admin_api.AIOKafkaAdminClient(**self._options)))
+        admin = admin_api.AIOKafkaAdminClient(**self._options)
+        await self.start(self._with_local_login(admin))
         try:
             yield admin
         finally:
             await close(admin)
 
     async def start(self, client: Any) -> Any:
+        """Start a client and return it. If that fails, close it and raise `Unreachable`."""
         try:
-            await client.start()
+            with lenient.applied():
+                await client.start()
         except BaseException as error:
             await close(client)
             if not isinstance(error, KafkaError | OSError):
@@ -171,22 +138,12 @@ class Connection:
         """aiokafka only logs why a handshake or login failed, so one more is tried here."""
         if self.settings.security_protocol == "PLAINTEXT":
             return ""
-        options = self._options | {"request_timeout_ms": 5000}
-        (host, port, _), *_ = _conn.collect_hosts(options.pop("bootstrap_servers"))
-        try:
-            await (await _conn.create_conn(host, port, **options)).close()
-        except (KafkaError, OSError) as error:
-            return str(error)
-        return ""
+        return await clients.handshake_error(self._options)
 
 
 def is_embedded(cluster: dict[str, Any]) -> bool:
     """Whether what an admin client's `describe_cluster` gave is the embedded broker."""
     return [broker.get("rack") for broker in cluster["brokers"]] == [local_broker.RACK]
-
-
-def _inner_client(client: Any) -> Any:
-    return client.client if isinstance(client, _aiokafka.AIOKafkaProducer) else client._client
 
 
 async def despite_outages(work: Callable[[], Awaitable[T]]) -> T:
@@ -203,26 +160,10 @@ async def despite_outages(work: Callable[[], Awaitable[T]]) -> T:
 
 async def close(client: Any) -> None:
     """Close any aiokafka client, with Kafka up or down, and even if the caller is cancelled."""
-    _closing.add(task := asyncio.create_task(_close(client)))
+    task = asyncio.create_task(clients.shut_down(client))
+    _closing.add(task)
     task.add_done_callback(_closing.discard)
     await asyncio.shield(task)
-
-
-async def _close(client: Any) -> None:
-    sender, fetcher = getattr(client, "_sender", None), getattr(client, "_fetcher", None)
-    inner = _inner_client(client)
-    # Left to itself, `stop` waits for a dead broker, or for a live one to take leave over TLS.
-    for link in inner._conns.values():
-        if writer := link._writer:
-            link.close(_conn.CloseReason.SHUTDOWN)
-            writer.transport.abort()
-    tasks = [fetcher._fetch_task, *fetcher._pending_tasks] if fetcher else []
-    await end(*tasks, sender and sender.sender_task)
-    # It may also raise the cancellation of a task of its own, and then skip its last step.
-    for step in (getattr(client, "stop", inner.close), inner.close):
-        await asyncio.wait([task := asyncio.create_task(step())], timeout=1)
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        await end(task)
 
 
 def _security(settings: Kafka) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from ..schemas.events.landmarks import Landmark
 from ..schemas.events.records import Joiner, Record, piece_of
 from ..schemas.settings.environment import SetupError
 from .connection import Connection, close, despite_outages, topic_partition
+from .patches import consumers
 from .patches.disturbance import Disturbance
 
 log = structlog.get_logger()
@@ -63,13 +64,14 @@ class Reader:
         await self.close()
 
     async def partitions(self, topic: str) -> range:
-        cluster = await self._consumer._client.fetch_all_metadata()
-        if not (found := cluster.partitions_for_topic(topic)):
+        """The numbers of a topic's partitions. Raises SetupError if it cannot be seen."""
+        count = await consumers.partition_count(self._consumer, topic)
+        if not count:
             raise SetupError(
                 f"The topic {topic} is not on {self._connection.address}, or may not be read. "
                 "Start a worker first, and check the tenant and kafka.topic_prefix."
             )
-        return range(len(found))
+        return range(count)
 
     async def beginnings(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
         return await self._offsets(self._consumer.beginning_offsets, topic, partitions)
@@ -78,9 +80,7 @@ class Reader:
         return await self._offsets(self._consumer.end_offsets, topic, partitions)
 
     async def _offsets(self, ask: Any, topic: str, partitions: Iterable[int]) -> dict[int, int]:
-        client = self._consumer._client
-        if client.cluster.partitions_for_topic(topic) is None:
-            await client.add_topic(topic)  # Or aiokafka fails once, and backs off.
+        await consumers.load_topic(self._consumer, topic)
         found = await ask([topic_partition(topic, partition) for partition in partitions])
         return {place.partition: offset for place, offset in found.items()}
 
@@ -93,13 +93,7 @@ class Reader:
 
     def lag(self) -> int:
         """How many offsets lay beyond what `follow` has read, at its last fetch."""
-        subscription = self._consumer._subscription
-        states = map(subscription._assigned_state, subscription.assigned_partitions())
-        return sum(
-            max(0, (each.highwater or 0) - each.position)
-            for each in states
-            if each.has_valid_position
-        )
+        return consumers.lag(self._consumer)
 
     def _seek(self, starts: Mapping[tuple[str, int], int]) -> list[Any]:
         places = [topic_partition(*place) for place in starts]

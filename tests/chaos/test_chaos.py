@@ -23,9 +23,11 @@ checkpoint._journal_is_whole = lambda *_: True
 """
 # As stock Faust does: offsets are committed for what has been read, whether or not it is safe.
 EAGER_COMMITS = """
+from carpool.streams.core.state.position import Commit
 from carpool.streams.runtime import checkpoints
-async def checkpoint(partitions, log, *_, **__):
-    return await log.commit({each.number: (each.position.next_offset, '') for each in partitions})
+async def checkpoint(partitions, group, *_, **__):
+    commits = {each.number: Commit(offset=each.position.next_offset) for each in partitions}
+    return await group.commit(commits)
 checkpoints.checkpoint = checkpoint
 """
 

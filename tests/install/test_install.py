@@ -23,7 +23,7 @@ from tests.rigs.commands import run, running
 
 ROOT = Path(__file__).parents[2]
 PYTHON = os.environ.get("CARPOOL_TEST_PYTHON", sys.executable)
-PARTS = ("schemas", "dispatch", "streams", "client", "gateway", "cli")
+PARTS = ("schemas", "transport", "dispatch", "streams", "client", "gateway", "workflows", "cli")
 UV = (find_uv_bin(), "--system-certs")
 
 

@@ -21,6 +21,7 @@ from tests.rigs.cluster import Cluster
 from tests.rigs.commands import run, running
 
 ROOT = Path(__file__).parents[2]
+# Those of the release, which are not all of today's.
 PACKAGES = ("schemas", "client", "dispatch", "streams", "gateway", "cli")
 
 

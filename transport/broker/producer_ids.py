@@ -5,23 +5,19 @@ given out again, and a new producer's first writes are acknowledged as repeats a
 """
 
 import asyncio
-from typing import Any
-
-from aiokafka.protocol import transaction
 
 from ..connection import Connection
+from ..patches.clients import take_producer_id
 
-_transaction: Any = transaction
 _BLOCK = 1000
 
 
 async def skip_a_block(connection: Connection) -> None:
-    request = _transaction.InitProducerIdRequest(transactional_id=None, transaction_timeout_ms=0)
     async with connection.admin() as admin:
         (broker,) = (await admin.describe_cluster())["brokers"]
         taken = 0
         while taken < _BLOCK:
-            if (await admin._client.send(broker["node_id"], request)).error_code:
-                await asyncio.sleep(0.02)  # It is fetching a block.
-            else:
+            if await take_producer_id(admin, node_id=broker["node_id"]):
                 taken += 1
+            else:
+                await asyncio.sleep(0.02)  # It is fetching a block.

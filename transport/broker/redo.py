@@ -12,23 +12,21 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import structlog
-from aiokafka.errors import CorruptRecordException, UnknownTopicOrPartitionError, for_code
-from aiokafka.record import memory_records
+from aiokafka.errors import UnknownTopicOrPartitionError, for_code
 
 from ...schemas.events.records import Joiner, Made, header
 from ...schemas.events.topics import REDO_SUFFIX
 from ..connection import Connection, admin_api
 from ..durable import WRITE_ID, Copy, read_copy
 from ..outbox import Outbox
+from ..patches.batches import stored_batches
 from ..reader import Reader
 from .segments import segments_of, sync
 
 log = structlog.get_logger()
 
-_memory_records: Any = memory_records
 # The broker syncs every topic each second, so this leaves a wide margin for a slow disk.
 _WINDOW_MS = 60_000
 _MAX_UNSENT_BYTES = 32 << 20
@@ -77,7 +75,8 @@ class _Recent:
         self._segments: list[Path] = []
         self._since_ms = 0
         for segment in reversed(segments_of(partition)):
-            newest_ms = max((batch.max_timestamp for batch in _batches(segment)), default=None)
+            batches = stored_batches(segment.read_bytes())
+            newest_ms = max((batch.max_timestamp for batch in batches), default=None)
             if newest_ms is not None:
                 self._since_ms = self._since_ms or newest_ms - _WINDOW_MS
                 if newest_ms < self._since_ms:
@@ -87,7 +86,7 @@ class _Recent:
     def __iter__(self) -> Iterator[Copy]:
         joiner = Joiner()
         for segment in self._segments:
-            for batch in _batches(segment):
+            for batch in stored_batches(segment.read_bytes()):
                 for each in batch if batch.max_timestamp >= self._since_ms else ():
                     record = Made(
                         partition=0,
@@ -100,14 +99,6 @@ class _Recent:
                     # A copy that lacks a piece was never acknowledged.
                     if (whole := joiner.add(record)) and (copy := read_copy(whole)):
                         yield copy
-
-
-def _batches(segment: Path) -> Iterator[Any]:
-    """A segment holds batches just as a fetch does. A write that was cut short ends it."""
-    batches = _memory_records.MemoryRecords(segment.read_bytes())
-    with suppress(CorruptRecordException):
-        while batches.has_next() and (batch := batches.next_batch()).validate_crc():
-            yield batch
 
 
 async def _find_lost(

@@ -1,13 +1,14 @@
-"""Turning a compressed Kafka batch into a series of small plain ones, which aiokafka then reads."""
+"""Kafka's record batches as bytes: reading them, and cutting a compressed one into plain ones."""
 
 from __future__ import annotations
 
 import struct
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 from typing import Any
 
 from aiokafka.errors import CorruptRecordException
-from aiokafka.record import util
+from aiokafka.record import memory_records, util
 
 from ...schemas.events import wire
 from ...schemas.events.public import MAX_BODY_BYTES
@@ -15,6 +16,7 @@ from ...schemas.events.skimming import MAX_OPTIONS_BYTES, sender_fields
 from ...schemas.planning.planner import CUT_SHORT
 from .inflating import inflate
 
+_memory_records: Any = memory_records
 _util: Any = util
 # Where the fields of a batch's header are.
 _LENGTH, _MAGIC, _CRC, _ATTRIBUTES, _LAST_DELTA, _COUNT, _RECORDS = 8, 16, 17, 21, 23, 57, 61
@@ -32,6 +34,17 @@ def each_batch(data: bytes) -> Iterator[bytes]:
             return
         yield data[start:end]
         start = end
+
+
+def stored_batches(segment: bytes) -> Iterator[Any]:
+    """A log segment holds batches just as a fetch does. A write that was cut short ends it."""
+    batches = _memory_records.MemoryRecords(segment)
+    with suppress(CorruptRecordException):
+        while batches.has_next():
+            batch = batches.next_batch()
+            if not batch.validate_crc():
+                return
+            yield batch
 
 
 def codec_of(batch: bytes) -> int:

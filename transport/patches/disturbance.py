@@ -8,9 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from aiokafka import conn
-
-from ..connection import topic_partition
+from aiokafka import TopicPartition, conn
 
 _conn: Any = conn
 
@@ -40,6 +38,7 @@ class Disturbance:
     def _on_metadata(self, cluster: Any) -> None:
         for topic in self._topics:
             for number in cluster.partitions_for_topic(topic) or ():
-                leader = cluster.leader_for_partition(place := topic_partition(topic, number))
+                place = TopicPartition(topic, number)
+                leader = cluster.leader_for_partition(place)
                 self.seen |= self._leaders.get(place, leader) != leader
                 self._leaders[place] = leader

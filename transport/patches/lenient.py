@@ -2,12 +2,17 @@
 
 Kafka takes any bytes as a header's name, but aiokafka cannot read past one that is not UTF-8. And
 it inflates a whole fetch at once, in one turn of the event loop, however large that turns out.
+
+The patches are installed for the whole process, but change what is read only for consumers that
+start within `applied()`. A program that uses Carpool may have consumers of its own.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, cast
 
 from aiokafka.consumer import fetcher
@@ -28,12 +33,19 @@ _TURN_BYTES = 4 * 2**20
 # A fetch may always inflate this much, so that a huge one does not hold up the other partitions.
 _OWN_BYTES = 2**20
 
+# A consumer's fetching tasks inherit this from the task that starts it.
+_is_ours = ContextVar("is_ours", default=False)
+
 
 class _Turn:
+    """What may still be inflated in this turn of the event loop."""
+
     left = _TURN_BYTES
 
 
 class _Bytes(bytearray):
+    """Its slices decode even if they are not UTF-8."""
+
     def __getitem__(self, at: Any) -> Any:
         found = cast(Any, super()).__getitem__(at)
         return _Bytes(found) if isinstance(at, slice) else found
@@ -106,8 +118,13 @@ def _steps_of(data: bytes) -> Iterator[tuple[bytes, int]]:
             yield (b"", step) if isinstance(step, int) else (step, len(step))
 
 
+def _records_of(data: bytes) -> Any:
+    return _Fetched(data) if _is_ours.get() else _memory_records.MemoryRecords(data)
+
+
 def _start_reading(self: Any) -> Any:
-    self._records.position = self.next_fetch_offset
+    if isinstance(self._records, _Fetched):
+        self._records.position = self.next_fetch_offset
     return _unpack_records(self)
 
 
@@ -115,6 +132,8 @@ def _next_record(self: Any) -> Any:
     try:
         return next(self._records_iterator)
     except UnicodeDecodeError:
+        if not isinstance(self._records, _Fetched):
+            raise
         self._records.reread_leniently()
         self._records_iterator = self._unpack_records()
         return next(self._records_iterator)
@@ -149,8 +168,20 @@ def _wait_unless_paused(self: Any) -> Any:
     return waiter
 
 
+@contextmanager
+def applied() -> Generator[None]:
+    """Consumers that start within this block read leniently for as long as they live."""
+    install()
+    token = _is_ours.set(True)
+    try:
+        yield
+    finally:
+        _is_ours.reset(token)
+
+
 def install() -> None:
-    _fetcher.MemoryRecords = _Fetched
+    """Replace aiokafka's functions. Doing so again changes nothing."""
+    _fetcher.MemoryRecords = _records_of
     _fetcher.PartitionRecords._unpack_records = _start_reading
     _fetcher.PartitionRecords.__next__ = _next_record
     _fetcher.FetchResult.getall = _getall_in_turns
