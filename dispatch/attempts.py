@@ -16,10 +16,9 @@ from ..schemas.stored.answer import Answer, failed
 from ..schemas.stored.audit import Attempt
 from . import acting
 from .batching import batches
-from .call import Call, Owner, Result, Suspects, Usage
+from .call import C, Call, Half, Owner, Result, Suspects, Usage
 from .contracts.checkers import Checkers
 from .contracts.violations import violation
-from .limits.queue import C
 from .limits.quotas import QuotaQueue
 from .money.spending import ASSUMED_OUTPUT_TOKENS, Bill
 from .provider.client import Provider
@@ -36,34 +35,49 @@ _MAX_TOKENS = 1_000_000
 # An outage of hours is a few lines in the audit, not thousands.
 _MAX_RECORDED = 20
 
+# A call, its own copy of the attempt's record, and its answer unless the attempt was cancelled.
+CallOutcome = tuple[C, Attempt, Answer | None]
 
-class Run(Generic[C]):
-    """From its creation until `settle`, it counts against its quota and holds its bill."""
+
+class RunningAttempt(Generic[C]):
+    """Its steps are `make`, `settle`, `end`, `outcomes` and `release`, each taken once.
+
+    From its creation until `settle`, it counts against its quota and holds its bill.
+    """
 
     def __init__(
-        self, id: str, gate: QuotaQueue[C], calls: list[C], bill: Bill | None, now: float
+        self, *, id: str, quota_queue: QuotaQueue[C], calls: list[C], bill: Bill | None, now: float
     ) -> None:
-        self.gate, self.calls, self._bill = gate, calls, bill
-        self.plans = [call.plan for call in calls]
-        self._suspects = suspects = calls[0].suspects
+        self.quota_queue = quota_queue
+        self.calls = calls
+        self.settled = False
+        self._bill = bill
+        self._plans = [call.plan for call in calls]
+        half = calls[0].scheduling.half
+        self._suspects = suspects = half.suspects if half else None
         self._probing = False
         if suspects and len(suspects.refusals) >= _SUSPICIOUS_REFUSALS and not suspects.tested:
             # These inputs give up their turn to one that any model takes.
-            self.plans = [batches.harmless(self.plans[0])]
+            self._plans = [batches.harmless(self._plans[0])]
             self._probing = suspects.tested = True
-        self.attempt = Attempt(id, *gate.quota.step, now, 0, inputs=len(self.plans))
-        self._estimate = min(sum([plan.tokens for plan in self.plans]), _MAX_TOKENS)
-        self._charged = gate.quota.expected_tokens(self._estimate)
-        self._events = 0  # Of a stream.
+        self._is_batch = bool(self._plans[0].batch_key)
+        self._stream_events = 0
         self._usd = 0.0
         self._reception: Reception | None = None
-        self.settled = False
-        gate.quota.start(id, self._charged, now)
-        gate.batches += bool(self.plans[0].batch_key)
+
+        quota = quota_queue.quota
+        route, model = quota.step
+        self._record = Attempt(
+            id=id, route=route, model=model, at=now, waited_s=0, inputs=len(self._plans)
+        )
+        self._estimated_tokens = min(sum([plan.tokens for plan in self._plans]), _MAX_TOKENS)
+        self._charged_tokens = quota.expected_tokens(self._estimated_tokens)
+        quota.start(id, self._charged_tokens, now)
+        quota_queue.running_batches += self._is_batch
         if bill:
-            prompt = self._prompt_tokens()
-            answer = max(self._estimate - prompt, ASSUMED_OUTPUT_TOKENS)
-            bill.hold((prompt, 0 if self.plans[0].batch_key else answer))
+            tokens_in = self._prompt_tokens()
+            tokens_out = max(self._estimated_tokens - tokens_in, ASSUMED_OUTPUT_TOKENS)
+            bill.hold((tokens_in, 0 if self._is_batch else tokens_out))
 
     async def make(
         self,
@@ -71,34 +85,35 @@ class Run(Generic[C]):
         owner: Owner[C],
         memory: AnswerMemory,
         checkers: Checkers,
-        on_received: Callable[[Run[C], Result], None],
+        on_received: Callable[[RunningAttempt[C], Result], None],
     ) -> Result:
         """`on_received` is called once the provider is done, since the rest may have to wait."""
-        call, attempt = self.calls[0], self.attempt
+        call, attempt = self.calls[0], self._record
 
         def emit(data: bytes, transcript: Transcript) -> None:
             call.streamed, call.transcript = True, transcript
-            self._events += data.count(b"data:")
+            self._stream_events += data.count(b"data:")
             owner.on_part(call, attempt.id, data)
 
         reception = self._reception = Reception(memory, emit)
         try:
             if call.plan.batch_key:
-                result = await provider.embed(self.plans, call.trace, reception)
+                result = await provider.embed(self._plans, call.trace, reception)
             elif not call.plan.changes_state or await owner.before_acting(call):
                 result = await provider.generate(call.plan, attempt.model, call.trace, reception)
             else:
                 why = "The worker lost its partition before the call"
-                return Result("unsent", failed(fault("unavailable", why)))
+                return Result(kind="unsent", answer=failed(fault("unavailable", why)))
             on_received(self, result)
             if reception.unchecked:
-                await self._check(result, reception.unchecked, checkers)
+                await self._check_contract(result, reception.unchecked, checkers)
                 reception.unchecked = None
             await _make_ready(result, reception)
         except Exception:
             # One strange request must not hang its waiters, nor stop the worker over and over.
             log.exception("an attempt failed inside Carpool", flight=call.id)
-            result = Result("rejected", failed(fault("internal", "The call failed in Carpool")))
+            why = "The call failed in Carpool"
+            result = Result(kind="rejected", answer=failed(fault("internal", why)))
         if call.plan.changes_state or reception.tool_ran:
             acting.make_final(
                 result,
@@ -108,8 +123,9 @@ class Run(Generic[C]):
             )
         return result
 
-    async def _check(self, result: Result, reading: Reading, checkers: Checkers) -> None:
-        plan, answer = self.plans[0], result.answer
+    async def _check_contract(self, result: Result, reading: Reading, checkers: Checkers) -> None:
+        """Make the result a violation if the answer breaks its request's contract."""
+        plan, answer = self._plans[0], result.answer
         assert isinstance(plan.target.endpoint, Generation)
         try:
             contract = plan.target.endpoint.contract(fingerprint.parse(plan.body))
@@ -117,7 +133,7 @@ class Run(Generic[C]):
         except RecursionError:
             problem = None
         result.checked = problem is not None
-        if problem is None:
+        if problem is None:  # It could not be checked.
             answer.reusable = False
         elif problem:
             result.kind, result.answer = "violated", failed(fault("contract_violation", problem))
@@ -125,28 +141,30 @@ class Run(Generic[C]):
 
     def settle(self, result: Result | None, now: float) -> None:
         """Give back its place in the quota, and pay. `result` is None if it was cancelled."""
-        quota, attempt = self.gate.quota, self.attempt
+        quota, attempt = self.quota_queue.quota, self._record
         self.settled = True
-        self.gate.batches -= bool(self.plans[0].batch_key)
+        self.quota_queue.running_batches -= self._is_batch
         usage = self._usage(result)
         used = sum(usage) if usage else 0
         if result and result.kind == "answered":
-            quota.scale.learn(self._estimate, used)
-        quota.end(attempt, result, used - self._charged, now)
+            quota.scale.learn(self._estimated_tokens, used)
+        quota.end(attempt, result, used - self._charged_tokens, now)
         if self._bill:
             self._usd = self._bill.settle(usage)
         attempt.took_s = now - attempt.at
 
     def end(self, result: Result | None) -> None:
         """Record how the attempt ended, once it is settled."""
-        attempt = self.attempt
+        record = self._record
         if result is None:
-            attempt.result = "cancelled"
-        elif result.may_have_acted and result.kind != "violated":
+            record.result = "cancelled"
+            return
+        record.status = result.status
+        if result.may_have_acted and result.kind != "violated":
             # The journal and `dlq redrive` take a refusal as proof that nothing ran.
-            attempt.status, attempt.result = result.status, "failed"
+            record.result = "failed"
         else:
-            attempt.status, attempt.result = result.status, self._search(result) or result.kind
+            record.result = self._seek_bad_input(result) or result.kind
 
     def release(self) -> None:
         """Give back its memory, once its answers have been handed on."""
@@ -156,20 +174,20 @@ class Run(Generic[C]):
 
     def _prompt_tokens(self) -> int:
         """The estimate, without the cap on the answer."""
-        plan = self.plans[0]
+        plan = self._plans[0]
         size = len(plan.body) // _BYTES_PER_TOKEN
-        return self._estimate if plan.batch_key else min(self._estimate, size)
+        return self._estimated_tokens if plan.batch_key else min(self._estimated_tokens, size)
 
     def _usage(self, result: Result | None) -> Usage | None:
         """What the provider will bill. A call that is cut short or reports no usage is not free."""
         if result and (result.answer.tokens_in or result.answer.tokens_out):
             return result.answer.tokens_in, result.answer.tokens_out
-        if result is None or self._events or result.kind in ("answered", "violated"):
+        if result is None or self._stream_events or result.kind in ("answered", "violated"):
             written = result.written // _BYTES_PER_TOKEN if result else 0
-            return self._prompt_tokens(), written or self._events
+            return self._prompt_tokens(), written or self._stream_events
         return None
 
-    def _search(self, result: Result) -> str:
+    def _seek_bad_input(self, result: Result) -> str:
         """Halve a refused batch, so that a bad input ends up failing alone.
 
         Returns `split` or `probe` if its calls are to go out again at no cost to their attempts.
@@ -184,22 +202,27 @@ class Run(Generic[C]):
             suspects.refusals.append(result.answer)
         if len(calls) == 1 or (suspects and suspects.verdict):
             return ""
+        quota = self.quota_queue.quota
         # Some servers crash on one input. One 500 may be chance, and many are an outage.
-        again = result.status == 500 and any(each.status == 500 for each in calls[0].attempts)
-        if not (batches.may_blame_an_input(result) or (again and not self.gate.quota.down)):
+        crashed_again = result.status == 500 and any(
+            earlier.status == 500 for earlier in calls[0].attempts
+        )
+        if not (batches.may_blame_an_input(result) or (crashed_again and not quota.down)):
             return ""
-        if not self.gate.quota.batch_limits.shrink(self.plans, result):
-            groups, suspects = (object(), object()), suspects or Suspects()
+        if not quota.batch_limits.shrink(self._plans, result):
+            suspects = suspects or Suspects()
+            first_half, second_half = Half(suspects), Half(suspects)
             for index, call in enumerate(calls):
-                call.group, call.suspects = groups[2 * index >= len(calls)], suspects
+                call.scheduling.half = first_half if 2 * index < len(calls) else second_half
         return "split"
 
-    def outcomes(self, result: Result | None) -> Iterator[tuple[C, Attempt, Answer | None]]:
-        """Each call with its own record and answer."""
-        attempt, alone = self.attempt, len(self.calls) == 1
+    def outcomes(self, result: Result | None) -> Iterator[CallOutcome[C]]:
+        """Each call with its own record and answer. A batch's cost is divided among its calls."""
+        attempt, alone = self._record, len(self.calls) == 1
         for index, call in enumerate(self.calls):
             own = attempt if alone else msgspec.structs.replace(attempt)
-            own.waited_s, own.first = attempt.at - call.ready_at, not index
+            own.waited_s = attempt.at - call.scheduling.ready_at
+            own.first = index == 0
             own.usd = self._usd / len(self.calls)
             answer = None
             if result and result.vectors and not self._probing:
@@ -208,31 +231,36 @@ class Run(Generic[C]):
                 own.usd = self._usd * answer.tokens_in / max(1, result.answer.tokens_in)
             elif result:
                 answer = result.answer if alone else msgspec.structs.replace(result.answer)
-                if not index:
+                if own.first:
                     own.tokens_in, own.tokens_out = answer.tokens_in, answer.tokens_out
-            _record(call, own)
+            _add_to_history(call, own)
             yield call, own, answer
 
 
 async def _make_ready(result: Result, reception: Reception) -> None:
     """Wait until there is room to send the answer on, and only then unpack a stream's text."""
-    answer, transcript = result.answer, None if result.answer.error else reception.transcript
+    answer = result.answer
+    transcript = None if answer.error else reception.transcript
     if transcript is not None:
         size = len(transcript) + len(reception.ending)
     else:
         size = sum(len(each.body) for each in result.vectors or (answer,))
-    if room := reception.memory.room_to_send(reception, size):
-        await room
+    wait_for_memory = reception.memory.room_to_send(reception, size)
+    if wait_for_memory:
+        await wait_for_memory
     if transcript is not None:
         answer.body = transcript.read(reception.ending)
 
 
-def _record(call: Call, attempt: Attempt) -> None:
+def _add_to_history(call: Call, attempt: Attempt) -> None:
+    """Once a call has many attempts, each that was never sent replaces the oldest like it."""
     attempts = call.attempts
     if len(attempts) > _MAX_RECORDED and attempt.result == "unsent":
-        unsent = (each for each in attempts if each.result == "unsent")
-        if oldest := next((each for each in unsent if each.route == attempt.route), None):
-            attempts.remove(oldest)
+        for earlier in attempts:
+            if earlier.result == "unsent" and earlier.route == attempt.route:
+                attempts.remove(earlier)
+                break
     attempts.append(attempt)
-    call.running, call.ready_at = None, attempt.at + attempt.took_s
+    call.running = None
     call.usd += attempt.usd
+    call.scheduling.ready_at = attempt.at + attempt.took_s

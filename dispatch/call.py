@@ -6,13 +6,15 @@ from asyncio import Task
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import inf
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from ..schemas.bodies.transcript import Transcript
 from ..schemas.errors import Fault
 from ..schemas.planning.plan import Plan
 from ..schemas.stored.answer import Answer
 from ..schemas.stored.audit import Attempt
+
+C = TypeVar("C", bound="Call")
 
 Kind = Literal[
     "answered",
@@ -57,39 +59,76 @@ class Suspects:
     verdict: Answer | None = None  # Set if the options are at fault: it holds for every input.
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Half:
+    """One half of a refused batch. Its calls go out only with each other."""
+
+    suspects: Suspects
+
+
+class Queue(Protocol):
+    def leave(self, place: Place[Any]) -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Place(Generic[C]):
+    """An entry in a queue. A call leaves by emptying it, which needs no search."""
+
+    queue: Queue
+    priority: int  # As it was when the call was queued.
+    call: C | None
+
+
+@dataclass(slots=True)
+class Scheduling:
+    """The dispatcher's own notes on a call. The owner neither reads nor writes them."""
+
+    place: Place[Any] | None = None  # Set while it is queued.
+    ready_at: float = 0  # Since when it has waited for its next attempt.
+    half: Half | None = None
+
+
 @dataclass(slots=True, eq=False)
 class Call:
+    """One request to a provider, through all of its attempts."""
+
+    # Written by the owner, who submits the call again after changing `priority` or `soonest`.
     id: str
     plan: Plan
     priority: int
     trace: str = ""
-    # Set by the owner.
     wanted: bool = True  # Otherwise no new attempt is made.
     soonest: float = inf  # No waiter's deadline is earlier.
-    # Set by the dispatcher.
+
+    # Written by the dispatcher, for the owner to read.
     active: bool = False  # Queued, backing off or running.
     running: Task[Result] | None = None
-    place: Any = None  # Its queue, its entry there, and the priority that it had.
     route: str = ""  # Of its latest attempt.
-    ready_at: float = 0
-    streamed: bool = False  # Callers have seen part of it, so it cannot be tried again.
-    transcript: Transcript | None = None  # Of the running attempt, up to its latest part.
-    group: object = None  # Set while it may go out only with part of a refused batch.
-    suspects: Suspects | None = None
-    validation: str = ""
-    usd: float = 0  # Of all its attempts.
     attempts: list[Attempt] = field(default_factory=list[Attempt])
+    usd: float = 0  # Of all its attempts.
+    validation: str = ""  # `passed` or `failed`, if it had a contract to check.
+    transcript: Transcript | None = None  # Of the running attempt, up to its latest part.
+    # Callers have seen part of it, so it cannot be tried again. An owner that shows the parts to
+    # nobody may clear this.
+    streamed: bool = False
+
+    scheduling: Scheduling = field(default_factory=Scheduling)
 
 
 C_contra = TypeVar("C_contra", bound=Call, contravariant=True)
 
 
 class Owner(Protocol[C_contra]):
-    def on_answer(self, call: C_contra, answer: Answer) -> None: ...
+    """Whoever submits calls. Only `before_acting` may wait."""
 
-    def on_part(self, call: C_contra, attempt: str, data: bytes) -> None: ...
+    def on_answer(self, call: C_contra, answer: Answer) -> None:
+        """The call has its final answer, which may be an error, and is no longer active."""
 
-    def on_attempt(self, call: C_contra, attempt: Attempt) -> None: ...
+    def on_part(self, call: C_contra, attempt: str, data: bytes) -> None:
+        """Some events of a streamed answer have come."""
+
+    def on_attempt(self, call: C_contra, attempt: Attempt) -> None:
+        """An attempt has ended. What follows it has not yet been decided."""
 
     def on_delay(self, call: C_contra, until: float, why: Fault) -> None:
         """No attempt will start before `until`."""

@@ -1,12 +1,16 @@
-"""Takes calls, starts them as their quotas allow, and decides once for all their waiters."""
+"""Takes calls from their owner, and starts attempts as the quotas allow.
+
+`placement.py` chooses the queue that a call waits in, `attempts.py` makes one attempt, and
+`retries.py` decides what follows it.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import math
-import random
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count, islice
 from typing import Any, Generic
 
@@ -15,19 +19,20 @@ import msgspec
 from ..schemas.errors import fault
 from ..schemas.settings.models import Settings
 from ..schemas.stored.answer import Answer, failed
-from ..schemas.stored.audit import Attempt
 from ..schemas.stored.control import Catalogue, Cluster, Report
 from . import routing
-from .attempts import Run
-from .call import Owner, Result
+from .attempts import CallOutcome, RunningAttempt
+from .call import C, Call, Owner, Result
 from .contracts.checkers import Checkers
-from .limits.queue import C, withdraw
+from .limits.queue import withdraw
 from .limits.quotas import QuotaQueue, Quotas
 from .money.spending import Bill
+from .placement import Placement, drop, finish
 from .provider.client import Provider
 from .provider.http import Http
 from .provider.memory import POLL_S, AnswerMemory
 from .provider.watch import Watch
+from .retries import Retries
 
 # Past this many embedding calls at once, another starts only with enough inputs to be worth it.
 _MAX_PART_BATCHES = 8
@@ -39,8 +44,11 @@ _CROWDED = 0.9
 
 
 class Dispatcher(Generic[C]):
+    """Makes one worker's provider calls. Create it, and call it, on one event loop."""
+
     def __init__(
         self,
+        *,
         settings: Settings,
         owner: Owner[C],
         cluster: Cluster,
@@ -51,41 +59,57 @@ class Dispatcher(Generic[C]):
         clock: Callable[[], float] = time.time,
         memory: AnswerMemory | None = None,
     ) -> None:
-        self._settings, self._owner, self._on_news = settings, owner, on_news
-        self._tenants, self._max_calls = settings.all_tenants, settings.worker.max_calls
+        """`on_news` is called when other workers should hear from us before the next heartbeat."""
+        self.http = http or Http()
+        self.clock = clock
+        self.quotas = Quotas[C](
+            settings=settings, cluster=cluster, worker=worker, on_unwanted=partial(drop, owner)
+        )
+        self._settings = settings
+        self._owner = owner
+        self._on_news = on_news
+        self._tenants = settings.all_tenants
+        self._max_calls = settings.worker.max_calls
         self._loop = asyncio.get_running_loop()
-        self.http, self.clock = http or Http(), clock
         self._memory = memory or AnswerMemory((settings.worker.memory_mb << 20) // 4)
         self._checkers = Checkers()
         # So that a gateway can tell when its own worker is calling it.
         via = f"1.1 carpool-{worker}"
         self._providers = {
-            n: Provider(name=n, route=route, http=self.http, via=via)
-            for n, route in settings.routes.items()
+            name: Provider(name=name, route=route, http=self.http, via=via)
+            for name, route in settings.routes.items()
         }
         self._watches = {name: Watch(each, publish) for name, each in self._providers.items()}
-        self.quotas = Quotas(
-            settings=settings, cluster=cluster, worker=worker, on_unwanted=self._drop
+        self._placement = Placement(
+            settings=settings,
+            owner=owner,
+            quotas=self.quotas,
+            watches=self._watches,
+            clock=clock,
+            on_queued=self._wake,
         )
-        self._ids = (f"{worker}-a{number}" for number in count(1))
-        self._runs: dict[asyncio.Task[Result], Run[C]] = {}
-        self._calling = 0  # Runs that the provider is not done with.
-        self._backing_off: dict[tuple[str, int], list[C]] = {}
+        self._retries = Retries(settings=settings, owner=owner, placement=self._placement)
+        self._attempt_ids = (f"{worker}-a{number}" for number in count(1))
+        self._attempts: dict[asyncio.Task[Result], RunningAttempt[C]] = {}
+        self._calling = 0  # Attempts that the provider is not done with.
         self._held = False
         self._stuck: set[QuotaQueue[C]] = set()  # They wait for the end of a call on any quota.
 
     @property
     def running(self) -> int:
-        return len(self._runs)
+        """How many attempts have begun whose answers have not all been handed on."""
+        return len(self._attempts)
 
     async def start(self) -> None:
         """Give the providers a moment to list their models and state their balances."""
-        if firsts := [task for watch in self._watches.values() for task in watch.start()]:
-            await asyncio.wait(firsts, timeout=2)
+        first_looks = [task for watch in self._watches.values() for task in watch.start()]
+        if first_looks:
+            await asyncio.wait(first_looks, timeout=2)
 
     async def close(self) -> None:
+        """Cancel the running attempts. Calls that are queued stay unanswered."""
         self._held = True
-        tasks: list[asyncio.Task[Any]] = list(self._runs)
+        tasks: list[asyncio.Task[Any]] = list(self._attempts)
         tasks += (task for watch in self._watches.values() for task in watch.tasks)
         for task in tasks:
             task.cancel()
@@ -99,27 +123,33 @@ class Dispatcher(Generic[C]):
         self._wake_all()
 
     def describe(self, report: Report) -> None:
+        """Add our use of quotas and money to a report, which must then be published."""
         accounts = self.quotas.accounts
-        report.quotas = self.quotas.reports(not self._held, report.at)
-        report.held, accounts.urgent = dict(accounts.held), False
+        report.quotas = self.quotas.reports(starting=not self._held, now=report.at)
+        report.held = dict(accounts.held)
+        accounts.urgent = False
 
-    def hear(self, report: Report, echo: bool) -> None:
-        """`echo`: this is our own latest report."""
-        self.quotas.hear(report, echo, self.clock())
+    def hear(self, report: Report, *, echo: bool) -> None:
+        """Take in a worker's report from `control`. `echo`: it is our own latest."""
+        self.quotas.hear(report, echo=echo, now=self.clock())
         self._wake_all()
 
-    # Queueing
+    # Taking calls
 
     def submit(self, call: C, first: bool = False) -> None:
-        """Queue a call, or look at it again because its priority or deadline has changed."""
-        if call.active and not call.place:
+        """Queue a call, or look at it again because its priority or deadline has changed.
+
+        The owner may hear of it before this returns.
+        """
+        scheduling = call.scheduling
+        if call.active and not scheduling.place:
             return
         call.active = True
-        call.ready_at = call.ready_at or self.clock()
+        scheduling.ready_at = scheduling.ready_at or self.clock()
         lane = call.plan.lane
         watch = self._watches[lane.route]
-        if call.place or not call.wanted or not watch.lacks(lane.model):
-            self._enqueue(call, first)
+        if scheduling.place or not call.wanted or not watch.lacks(lane.model):
+            self._placement.enqueue(call, first=first)
         elif watch.stale:
             watch.refresh().add_done_callback(lambda _: self._resubmit(call))
         else:
@@ -127,7 +157,7 @@ class Dispatcher(Generic[C]):
                 f"The route {lane.route} does not list the model {lane.model!r}. If it serves it "
                 "anyway, name it in the route's models, or set check_models = false"
             )
-            self._finish(call, failed(fault("model_not_found", why)))
+            finish(self._owner, call, failed(fault("model_not_found", why)))
 
     def abort(self, call: C) -> None:
         """Stop a call that is no longer wanted. Others in its batch go on."""
@@ -141,254 +171,176 @@ class Dispatcher(Generic[C]):
         call.active = False
         self.submit(call)
 
-    def _enqueue(self, call: C, first: bool = False, last: Answer | None = None) -> None:
-        """Queue a call on its best route. `last` is the answer if no route is left."""
-        if not call.wanted:
-            withdraw(call)
-            return self._drop(call)
-        now = self.clock()
-        if (gate := self._best_gate(call, now)) is None:
-            withdraw(call)
-            why = f"The quota or balance of the route {call.plan.lane.route} is spent"
-            return self._finish(call, last or failed(fault("quota_exhausted", why)))
-        gate.queue.add(call, first)
-        self._wake(gate)
-        if (until := gate.quota.blocked_until(now)) > max(now, call.soonest):
-            why = f"The route {gate.quota.step.route} is at its limit until after the deadline"
-            self._owner.on_delay(call, until, fault("rate_limited", why, until - now))
+    # Starting attempts
 
-    def _open_gates(self, call: C, now: float) -> list[QuotaQueue[C]]:
-        steps = routing.open_steps(self._settings, call)
-        return [gate for step in steps if not self._spent(gate := self.quotas.gate(step, now), now)]
-
-    def _best_gate(self, call: C, now: float) -> QuotaQueue[C] | None:
-        gates = self._open_gates(call, now)
-        if len(gates) < 2:
-            return gates[0] if gates else None
-        usable = next((each for each in gates if each.quota.usable(call.soonest, now)), None)
-        return usable or min(gates, key=lambda each: max(now, each.quota.blocked_until(now)))
-
-    def _spent(self, gate: QuotaQueue[C], now: float) -> bool:
-        quota = gate.quota
-        if quota.exhausted and now < quota.paused_until:
-            return True
-        if self._watches[quota.step.route].spent:
-            price = self.quotas.accounts.price(quota.step.model)
-            return price is None or price.of(1, 1) > 0
-        return False
-
-    def _reconsider(self, gate: QuotaQueue[C], now: float) -> None:
-        """The quota has closed for a while: move, fail or warn the calls that wait for it."""
-        routes, quota = self._settings.routes, gate.quota
-        spent, closed = self._spent(gate, now), not quota.usable(math.inf, now)
-        until = quota.blocked_until(now)
-        for call in gate.queue:
-            if spent or call.soonest < until or (closed and routes[call.plan.lane.route].fallback):
-                self._enqueue(call)
-
-    # Starting
-
-    def _wake(self, gate: QuotaQueue[C]) -> None:
+    def _wake(self, quota_queue: QuotaQueue[C]) -> None:
         # Not at once: calls from the same fetch should go out in the same batch.
-        if not gate.due:
-            gate.due = True
-            self._loop.call_soon(self._pump, gate)
+        if not quota_queue.woken:
+            quota_queue.woken = True
+            self._loop.call_soon(self._serve, quota_queue)
 
     def _wake_all(self) -> None:
-        for gate in self.quotas:
-            self._wake(gate)
+        for quota_queue in self.quotas:
+            self._wake(quota_queue)
 
-    def _pump(self, gate: QuotaQueue[C]) -> None:
-        gate.due = False
-        if gate.timer:
-            gate.timer.cancel()
-            gate.timer = None
-        quota, queue, now = gate.quota, gate.queue, self.clock()
+    def _serve(self, quota_queue: QuotaQueue[C]) -> None:
+        """Do all that can be done now for the calls that wait for one quota."""
+        quota_queue.woken = False
+        if quota_queue.timer:
+            quota_queue.timer.cancel()
+            quota_queue.timer = None
+        quota, queue, now = quota_queue.quota, quota_queue.queue, self.clock()
         if queue.size:
             until = quota.blocked_until(now)
-            if until > max(now, gate.told_until) or self._spent(gate, now):
-                gate.told_until = until
-                self._reconsider(gate, now)
-        for _ in range(_STARTS_PER_TURN):
-            if self._held or not queue.size:
-                break
-            # While Kafka is behind, more answers would only pile up in memory.
-            congested = self._memory.unwritten.congested
-            if (ready_at := now + POLL_S if congested else quota.ready_at(now)) > now:
-                if ready_at != math.inf:
-                    gate.timer = self._loop.call_later(ready_at - now + 0.001, self._pump, gate)
-                break
-            if not self._start(gate, now):
-                break
-            if quota.down:  # That was a probe. The rest need not wait for its result.
-                self._reconsider(gate, now)
-        else:
-            self._wake(gate)
+            newly_blocked = until > max(now, quota_queue.delay_reported_until)
+            if newly_blocked or self._placement.is_spent(quota_queue, now):
+                quota_queue.delay_reported_until = until
+                self._placement.reconsider(quota_queue, now)
+        self._start_all_allowed(quota_queue, now)
         if self.quotas.accounts.urgent or (not self._held and quota.has_news(queue.size, now)):
             self._on_news()
 
-    def _start(self, gate: QuotaQueue[C], now: float) -> bool:
-        """Start the next call or batch. False if it must wait for a running one to end."""
-        quota, queue, running = gate.quota, gate.queue, self._calling
-        if gate.batches >= _MAX_PART_BATCHES and queue.size < min(
-            quota.batch_limits.inputs, _WORTH_A_CALL
-        ):
-            return False
-        if running >= self._max_calls * _CROWDED and quota.running >= self._max_calls - running:
-            self._stuck.add(gate)
-            return False
+    def _start_all_allowed(self, quota_queue: QuotaQueue[C], now: float) -> None:
+        """If only time must pass before more may start, this sets a timer."""
+        quota = quota_queue.quota
+        for _ in range(_STARTS_PER_TURN):
+            if self._held or not quota_queue.queue.size:
+                return
+            # While Kafka is behind, more answers would only pile up in memory.
+            ready_at = now + POLL_S if self._memory.unwritten.congested else quota.ready_at(now)
+            if ready_at > now:
+                if ready_at != math.inf:
+                    wait_s = ready_at - now + 0.001
+                    quota_queue.timer = self._loop.call_later(wait_s, self._serve, quota_queue)
+                return
+            calls = self._take_calls(quota_queue, now)
+            if not calls:
+                return
+            self._start(quota_queue, calls, now)
+            if quota.down:  # That was a probe. The rest need not wait for its result.
+                self._placement.reconsider(quota_queue, now)
+        self._wake(quota_queue)
+
+    def _take_calls(self, quota_queue: QuotaQueue[C], now: float) -> list[C]:
+        """The next call or batch. Empty if it must wait for a running one to end."""
+        quota, queue = quota_queue.quota, quota_queue.queue
+        many_batches = quota_queue.running_batches >= _MAX_PART_BATCHES
+        if many_batches and queue.size < min(quota.batch_limits.inputs, _WORTH_A_CALL):
+            return []
+        crowded = self._calling >= self._max_calls * _CROWDED
+        if crowded and quota.running >= self._max_calls - self._calling:
+            self._stuck.add(quota_queue)
+            return []
         if self._settings.prices:
             calls = queue.take(
-                quota.batch_limits, lambda name: self._bill(gate, name, now).must_wait()
+                quota.batch_limits,
+                must_wait=lambda tenant: self._bill(quota_queue, tenant, now).must_wait(),
             )
         else:
             calls = queue.take(quota.batch_limits)
-        if not calls:
-            if queue.size:
-                self._stuck.add(gate)
-            return False
-        bill = self._bill(gate, calls[0].plan.lane.tenant, now) if self._settings.prices else None
-        refusal, suspects = bill and bill.refusal(), calls[0].suspects
-        if verdict := failed(refusal) if refusal else suspects and suspects.verdict:
+        if not calls and queue.size:
+            self._stuck.add(quota_queue)
+        return calls
+
+    def _start(self, quota_queue: QuotaQueue[C], calls: list[C], now: float) -> None:
+        """Begin one attempt for these calls, unless it is known that they must be refused."""
+        tenant = calls[0].plan.lane.tenant
+        bill = self._bill(quota_queue, tenant, now) if self._settings.prices else None
+        refusal = _known_refusal(calls[0], bill)
+        if refusal:
             for call in calls:
-                self._finish(call, msgspec.structs.replace(verdict))
-            return True
-        run, route = (
-            Run(id=next(self._ids), gate=gate, calls=calls, bill=bill, now=now),
-            quota.step.route,
+                finish(self._owner, call, msgspec.structs.replace(refusal))
+            return
+        attempt = RunningAttempt(
+            id=next(self._attempt_ids), quota_queue=quota_queue, calls=calls, bill=bill, now=now
         )
-        attempt = run.make(
-            self._providers[route],
-            owner=self._owner,
-            memory=self._memory,
-            checkers=self._checkers,
-            on_received=self._settle,
+        route = quota_queue.quota.step.route
+        task = self._loop.create_task(
+            attempt.make(
+                self._providers[route],
+                owner=self._owner,
+                memory=self._memory,
+                checkers=self._checkers,
+                on_received=self._settle,
+            )
         )
-        task = self._loop.create_task(attempt)
         self._calling += 1
-        self._runs[task] = run
+        self._attempts[task] = attempt
         # A callback, unlike `finally`, also runs if the task is cancelled before its first step.
         task.add_done_callback(self._end)
         for call in calls:
             call.running, call.route = task, route
-        return True
 
-    def _bill(self, gate: QuotaQueue[C], tenant: str, now: float) -> Bill:
+    def _bill(self, quota_queue: QuotaQueue[C], tenant: str, now: float) -> Bill:
         return Bill(
             accounts=self.quotas.accounts,
-            quota=gate.quota,
+            quota=quota_queue.quota,
             tenant=tenant,
             rules=self._tenants[tenant],
             now=now,
         )
 
-    # Ending
+    # Ending attempts
 
-    def _settle(self, run: Run[C], result: Result | None) -> None:
+    def _settle(self, attempt: RunningAttempt[C], result: Result | None) -> None:
         """An answer that waits for its check or for memory must not keep another call waiting."""
-        if not run.settled:
+        if not attempt.settled:
             self._calling -= 1
-            run.settle(result, self.clock())
+            attempt.settle(result, self.clock())
             # If it does not wait, its end comes first, and may put its calls back at the front.
-            self._loop.call_soon(self._wake_if_waiting, run)
+            self._loop.call_soon(self._wake_if_waiting, attempt)
 
-    def _wake_if_waiting(self, run: Run[C]) -> None:
-        if (task := run.calls[0].running) and not task.done():
-            self._wake_after(run.gate)
+    def _wake_if_waiting(self, attempt: RunningAttempt[C]) -> None:
+        task = attempt.calls[0].running
+        if task and not task.done():
+            self._wake_with_stuck(attempt.quota_queue)
 
-    def _wake_after(self, gate: QuotaQueue[C]) -> None:
-        self._wake(gate)
+    def _wake_with_stuck(self, quota_queue: QuotaQueue[C]) -> None:
+        self._wake(quota_queue)
         while self._stuck:
             self._wake(self._stuck.pop())
 
     def _end(self, task: asyncio.Task[Result]) -> None:
-        run, result = self._runs[task], None if task.cancelled() else task.result()
-        self._settle(run, result)
-        run.end(result)
-        self._hand_on(task, result, run.outcomes(result), left=len(run.calls))
+        attempt = self._attempts[task]
+        result = None if task.cancelled() else task.result()
+        self._settle(attempt, result)
+        attempt.end(result)
+        self._hand_on(task, result, attempt.outcomes(result), left=len(attempt.calls))
 
     def _hand_on(
         self,
         task: asyncio.Task[Result],
         result: Result | None,
-        outcomes: Iterator[tuple[C, Attempt, Answer | None]],
+        outcomes: Iterator[CallOutcome[C]],
         left: int,
     ) -> None:
         """A large batch's vectors take several turns of the loop, so that other work goes on."""
-        run, now = self._runs[task], self.clock()
-        gate = run.gate
-        turn = _VECTORS_PER_TURN if result and result.vectors else left
-        for call, attempt, answer in islice(outcomes, turn):
-            self._owner.on_attempt(call, attempt)
+        attempt, now = self._attempts[task], self.clock()
+        quota_queue = attempt.quota_queue
+        this_turn = _VECTORS_PER_TURN if result and result.vectors else left
+        for call, record, answer in islice(outcomes, this_turn):
+            self._owner.on_attempt(call, record)
             if result is None or answer is None:
-                self._drop(call)
-            elif attempt.result in routing.SEARCHING:
-                self._enqueue(call, first=True)
+                drop(self._owner, call)
+            elif record.result in routing.SEARCHING:
+                self._placement.enqueue(call, first=True)
             else:
-                answer.route, answer.model = attempt.route, attempt.model
-                answer.attempt = attempt.id
-                self._decide(call, gate, result, answer, now)
-        if left > turn:
-            self._loop.call_soon(self._hand_on, task, result, outcomes, left - turn)
+                answer.route, answer.model, answer.attempt = record.route, record.model, record.id
+                self._retries.decide(call, used=quota_queue, result=result, answer=answer, now=now)
+        if left > this_turn:
+            self._loop.call_soon(self._hand_on, task, result, outcomes, left - this_turn)
             return
-        del self._runs[task]
-        run.release()
-        if gate.quota.down:
-            self._report_outage(gate, now)
-        self._wake_after(gate)
+        del self._attempts[task]
+        attempt.release()
+        if quota_queue.quota.down:
+            self._placement.report_outage(quota_queue, now)
+        self._wake_with_stuck(quota_queue)
 
-    def _decide(
-        self, call: C, gate: QuotaQueue[C], result: Result, answer: Answer, now: float
-    ) -> None:
-        step = gate.quota.step
-        if result.checked:
-            call.validation = "failed" if result.kind == "violated" else "passed"
-        answer.reusable &= step.model == call.plan.lane.model
-        if not routing.may_try_again(self._settings, call, step, result):
-            return self._finish(call, answer)
-        then = self._best_gate(call, now)
-        tried = len(routing.results_on(call, then.quota.step)) if then else 0
-        if then and tried and result.kind in ("failed", "unsent") and not then.quota.down:
-            wait_s = 0.25 * 2 ** min(tried - 1, 5) * random.uniform(0.75, 1)
-            wait_s = max(wait_s, (then is gate and result.wait_s) or 0)
-            self._back_off(call, tried, wait_s)
-            if call.soonest < now + wait_s:
-                why = f"The route {step.route} failed, and is not tried again before the deadline"
-                self._owner.on_delay(call, now + wait_s, fault("provider_unavailable", why, wait_s))
-        else:
-            # Probing is passed round, so that one flight does not use up its attempts on it.
-            self._enqueue(call, not then or (tried < 2 and not then.quota.down), answer)
 
-    def _back_off(self, call: C, tried: int, wait_s: float) -> None:
-        """A batch waits on one timer, so that it goes out again as a batch."""
-        if (name := (call.attempts[-1].id, tried)) not in self._backing_off:
-            self._loop.call_later(wait_s, self._come_back, name)
-        self._backing_off.setdefault(name, []).append(call)
-
-    def _come_back(self, name: tuple[str, int]) -> None:
-        for call in reversed(self._backing_off.pop(name)):
-            self._enqueue(call, True)
-
-    def _report_outage(self, gate: QuotaQueue[C], now: float) -> None:
-        # Once per probe: a failing burst would otherwise walk the queue once per call.
-        if gate.quota.running and now - gate.swept_at < 1:
-            return
-        gate.swept_at, quota = now, gate.quota
-        if quota.breaker.open_for_s(now) >= quota.route.outage_wait_s:
-            # Calls move between routes that are down, to whichever is probed next.
-            for call in [call for each in self.quotas if each.quota.down for call in each.queue]:
-                gates = self._open_gates(call, now)
-                if gate in gates and all(each.quota.down for each in gates):
-                    why = f"The route {call.plan.lane.route} is down or cannot be reached"
-                    self._owner.on_outage(call, fault("provider_unavailable", why, 5))
-        self._reconsider(gate, now)
-
-    def _finish(self, call: C, answer: Answer) -> None:
-        call.active = False
-        answer.usd = call.usd
-        answer.model = answer.model or call.plan.lane.model
-        self._owner.on_answer(call, answer)
-
-    def _drop(self, call: C) -> None:
-        call.active = False
-        self._owner.on_dropped(call)
+def _known_refusal(call: Call, bill: Bill | None) -> Answer | None:
+    """The answer for a call that cannot be paid for, or whose options are known to be at fault."""
+    unpaid = bill.refusal() if bill else None
+    if unpaid:
+        return failed(unpaid)
+    half = call.scheduling.half
+    return half.suspects.verdict if half else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..schemas.planning.plan import Plan
 from ..schemas.planning.planner import matches
-from ..schemas.settings.models import Settings
+from ..schemas.settings.models import Route, Settings
 from .call import Call, Result, Step
 
 # A model that breaks a contract twice will likely go on doing so, and each try is paid for.
@@ -16,7 +16,7 @@ SEARCHING = ("split", "probe")
 def chain(settings: Settings, plan: Plan) -> list[Step]:
     """The request's own route, then the fallbacks that may stand in for it."""
     lane = plan.lane
-    steps = [Step(lane.route, lane.model)]
+    steps = [Step(route=lane.route, model=lane.model)]
     fallbacks = settings.routes[lane.route].fallback
     # State, such as a file or a conversation, exists on one route only.
     if not fallbacks or plan.changes_state or plan.stateful:
@@ -24,14 +24,15 @@ def chain(settings: Settings, plan: Plan) -> list[Step]:
     tenant = settings.all_tenants[lane.tenant]
     for fallback in fallbacks:
         model = settings.aliases.get(fallback.model or "", fallback.model) or lane.model
-        # Another model's vectors are in another space.
-        allowed = model == lane.model or (not plan.batch_key and matches(model, tenant.models))
-        if not fallback.model:
+        if fallback.model:
+            # Another model's vectors are in another space.
+            allowed = model == lane.model or (not plan.batch_key and matches(model, tenant.models))
+        else:
             # A server with one model loaded answers to any name, so `*` vouches for no vector.
             served = settings.routes[fallback.route].models
             allowed = matches(model, [each for each in served if each != "*" or not plan.batch_key])
         if allowed and tenant.may_use(fallback.route):
-            steps.append(Step(fallback.route, model))
+            steps.append(Step(route=fallback.route, model=model))
     return steps
 
 
@@ -42,22 +43,29 @@ def open_steps(settings: Settings, call: Call) -> list[Step]:
         return steps
     ranked: list[tuple[int, int, Step]] = []
     for position, step in enumerate(steps):
-        route = settings.routes[step.route]
         results = results_on(call, step)
-        counted = len(results) - results.count("unsent")  # Calls that never left are free.
-        violations = _MAX_VIOLATIONS if route.on_violation == "retry" else 1
-        spent = counted >= route.max_attempts or results.count("violated") >= violations
-        if not spent and "exhausted" not in results and "rejected" not in results:
-            ranked.append((results.count("failed") + results.count("unsent"), position, step))
-    return [step for *_, step in sorted(ranked)]
+        if _has_attempts_left(settings.routes[step.route], results):
+            failures = results.count("failed") + results.count("unsent")
+            ranked.append((failures, position, step))
+    return [step for _, _, step in sorted(ranked)]
+
+
+def _has_attempts_left(route: Route, results: list[str]) -> bool:
+    if "exhausted" in results or "rejected" in results:
+        return False
+    sent = len(results) - results.count("unsent")  # Calls that never left are free.
+    max_violations = _MAX_VIOLATIONS if route.on_violation == "retry" else 1
+    return sent < route.max_attempts and results.count("violated") < max_violations
 
 
 def results_on(call: Call, step: Step) -> list[str]:
+    """How each of the call's attempts on this step ended, apart from those of a search."""
     made = (each for each in call.attempts if (each.route, each.model) == step)
     return [each.result for each in made if each.result not in SEARCHING]
 
 
 def may_try_again(settings: Settings, call: Call, step: Step, result: Result) -> bool:
+    """Whether another attempt, on any step, is both safe and of some use."""
     if result.kind == "answered" or call.streamed or result.may_have_acted:
         return False
     # Another route has another key, but would refuse a bad request just the same.

@@ -23,7 +23,8 @@ class Bucket:
         self.ready_at = now - (self.level(now) - amount) / self.rate
 
     def resize(self, rate: float, burst: float, now: float) -> None:
-        if (level := self.level(now)) < self.burst:
+        level = self.level(now)
+        if level < self.burst:
             self.ready_at = now - level / rate
         self.rate, self.burst = rate, burst
 
@@ -36,23 +37,24 @@ class SharedRate:
     """
 
     # The margin pays for bursts and for reports on their way, so that no minute is over.
-    _USE = 0.97
+    _USABLE_PART = 0.97
 
     def __init__(self, per_minute: float, burst: float, now: float) -> None:
-        self._all, self._own = Bucket(rate=1, burst=0), Bucket(rate=1, burst=0)
+        self._cluster_bucket = Bucket(rate=1, burst=0)
+        self._own_bucket = Bucket(rate=1, burst=0)
         self._workers = self._waiting = 1
         self._ahead = 0
         self._cost = 1.0  # Of our last call.
-        self.unreported = 0.0
+        self.unreported = 0.0  # Our use since our last report.
         self.resize(per_minute, burst, now)
 
     def resize(self, per_minute: float, burst: float, now: float) -> None:
         self.per_minute, self._burst = per_minute, burst
-        rate, spare = per_minute * self._USE / 60, max(0, burst - 1)
-        self._all.resize(rate, spare, now)
+        rate, spare = per_minute * self._USABLE_PART / 60, max(0, burst - 1)
+        self._cluster_bucket.resize(rate, spare, now)
         # With nothing to spare, a timer that fires late would cost part of a slot.
         own_spare = max(min(spare, 0.5), burst / self._workers - 1)
-        self._own.resize(rate / self._waiting, own_spare, now)
+        self._own_bucket.resize(rate / self._waiting, own_spare, now)
 
     def divide(self, workers: int, waiting: int, ahead: int, now: float) -> None:
         """`waiting` counts this worker. `ahead` of the others have waited longer than it has."""
@@ -62,33 +64,36 @@ class SharedRate:
             self.resize(self.per_minute, self._burst, now)
 
     def ready_at(self) -> float:
-        ready_at, slot_s = self._all.ready_at, self._cost / self._all.rate
+        """When this worker's next call may start."""
+        ready_at, slot_s = self._cluster_bucket.ready_at, self._cost / self._cluster_bucket.rate
         if self._cost * self._waiting > self._burst:
             # There is no room for a call from each at once, so they go in turn.
             ready_at += self._ahead * min(_TURN_S, slot_s)
         elif self._waiting > 1 and not self._ahead:
             # It is our turn, and a busy worker would take each slot before we saw it free.
             ready_at -= slot_s
-        return max(ready_at, self._own.ready_at)
+        return max(ready_at, self._own_bucket.ready_at)
 
     def take(self, amount: float, now: float, own: bool = True) -> None:
-        self._all.take(amount, now)
+        """Charge our `own` use or another worker's. A negative amount corrects an estimate."""
+        self._cluster_bucket.take(amount, now)
         if own:
-            self._own.take(amount, now)
+            self._own_bucket.take(amount, now)
             self.unreported += abs(amount)
             self._cost = amount if amount > 0 else self._cost
 
     def is_urgent(self, now: float) -> bool:
         """Whether the others might go over the limit unless they hear of our use now."""
         much = 2 * self.unreported * self._workers >= self._burst
-        tight = self.unreported > 0 and 2 * self._all.level(now) < self._burst
+        tight = self.unreported > 0 and 2 * self._cluster_bucket.level(now) < self._burst
         return self._workers > 1 and (much or tight)
 
     def at_most(self, remaining: float, now: float) -> None:
         """The provider has said how much is left."""
         next_call = max(1, min(self._cost, self.per_minute / 10))
-        if (excess := self._all.level(now) - (remaining - next_call)) > 0:
-            self._all.take(excess, now)
+        excess = self._cluster_bucket.level(now) - (remaining - next_call)
+        if excess > 0:
+            self._cluster_bucket.take(excess, now)
 
 
 class Window:
@@ -103,7 +108,7 @@ class Window:
         self.size = FIRST_WINDOW
         # A refusal comes back quickly, so a call that has run this long was admitted.
         self.patience_s = self._PATIENCE_S
-        self._unproven: dict[str, float] = {}
+        self._unproven: dict[str, float] = {}  # When each attempt started, oldest first.
 
     def ready_at(self, now: float) -> float:
         while len(self._unproven) >= self.size:
@@ -123,9 +128,11 @@ class Window:
             self.size += 1
 
     def refused_after(self, took_s: float) -> None:
+        """Learn how long a refusal takes to come back."""
         self.patience_s = min(2, max(self._PATIENCE_S, 1.5 * took_s))
 
     def shut(self) -> None:
+        """Begin again with one call at a time."""
         self.size = 1
         self._unproven.clear()
 
@@ -141,22 +148,26 @@ class Breaker:
         self.open = False
         self.probe_at = 0.0
         self._failures = 0
-        self._since = self._last = 0.0
+        self._first_failed_at = self._last_failed_at = 0.0
 
     def open_for_s(self, now: float) -> float:
-        return now - self._since if self.open else -1
+        """How long the route has been failing, or -1 if the breaker is closed."""
+        return now - self._first_failed_at if self.open else -1
 
     def start(self, now: float) -> None:
         if self.open:
             self.probe_at = now + self._LONGEST_GAP_S
 
     def failed(self, started: float, wait_s: float, now: float) -> None:
-        if not self._failures or started - self._last > self._FORGET_S:
-            self._since = now
-        self._failures, self._last = self._failures + 1, now
+        """Count a failed attempt. `wait_s` is how long the provider asked us to stay away."""
+        if not self._failures or started - self._last_failed_at > self._FORGET_S:
+            self._first_failed_at = now
+        self._failures, self._last_failed_at = self._failures + 1, now
         if self._failures >= self._FAILURES:
-            gap_s = min(self._LONGEST_GAP_S, max(0.25, (now - self._since) / 2))
+            gap_s = min(self._LONGEST_GAP_S, max(0.25, (now - self._first_failed_at) / 2))
             self.open, self.probe_at = True, now + max(gap_s, wait_s)
 
     def answered(self) -> None:
-        self.open, self.probe_at, self._failures = False, 0, 0
+        self.open = False
+        self.probe_at = 0
+        self._failures = 0

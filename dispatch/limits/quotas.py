@@ -9,9 +9,9 @@ from typing import Generic
 
 from ...schemas.settings.models import Settings
 from ...schemas.stored.control import Cluster, QuotaReport, Report
-from ..call import Step
+from ..call import C, Step
 from ..money.accounts import Accounts
-from .queue import C, FairQueue
+from .queue import FairQueue
 from .quota import Quota
 
 # Callers choose model names, so quotas that nobody uses must not pile up.
@@ -24,11 +24,11 @@ class QuotaQueue(Generic[C]):
 
     quota: Quota
     queue: FairQueue[C]
-    due: bool = False  # It will be looked at on this turn of the loop.
-    timer: TimerHandle | None = None
-    told_until: float = 0  # The waiting calls know of a delay up to this time.
-    swept_at: float = 0
-    batches: int = 0  # Embedding calls that are running.
+    woken: bool = False  # It will be looked at on this turn of the loop.
+    timer: TimerHandle | None = None  # For when its next call may start.
+    delay_reported_until: float = 0  # The waiting calls know of a delay up to this time.
+    outage_reported_at: float = 0
+    running_batches: int = 0  # Of embeddings.
 
 
 class Quotas(Generic[C]):
@@ -43,14 +43,17 @@ class Quotas(Generic[C]):
             if "max_priority" in tenant.model_fields_set
         }
         self._cluster, self._worker, self._on_unwanted = cluster, worker, on_unwanted
-        self._gates: dict[Step, QuotaQueue[C]] = {}
-        self._charged: dict[str, dict[Step, QuotaReport]] = {}  # By worker.
+        self._queues: dict[Step, QuotaQueue[C]] = {}
+        # By worker: the counts that have been charged to our copies of the quotas.
+        self._charged: dict[str, dict[Step, QuotaReport]] = {}
 
     def __iter__(self) -> Iterator[QuotaQueue[C]]:
-        return iter(list(self._gates.values()))
+        return iter(list(self._queues.values()))
 
-    def gate(self, step: Step, now: float) -> QuotaQueue[C]:
-        if (gate := self._gates.get(step)) is None:
+    def queue_for(self, step: Step, now: float) -> QuotaQueue[C]:
+        """It is made on first use."""
+        quota_queue = self._queues.get(step)
+        if quota_queue is None:
             quota = Quota(
                 step=step,
                 route=self._routes[step.route],
@@ -58,20 +61,21 @@ class Quotas(Generic[C]):
                 worker=self._worker,
                 now=now,
             )
-            queue = FairQueue(self._on_unwanted, self._max_priorities)
-            gate = self._gates[step] = QuotaQueue(quota, queue)
-            self._update([gate], False, now)
-        return gate
+            queue = FairQueue(on_unwanted=self._on_unwanted, max_priorities=self._max_priorities)
+            quota_queue = self._queues[step] = QuotaQueue(quota=quota, queue=queue)
+            self._update([quota_queue], echo=False, now=now)
+        return quota_queue
 
-    def reports(self, starting: bool, now: float) -> list[QuotaReport]:
-        for step, gate in list(self._gates.items()):
-            quota = gate.quota
+    def reports(self, *, starting: bool, now: float) -> list[QuotaReport]:
+        """Our use of each quota. A worker that is not `starting` calls claims no share."""
+        for step, quota_queue in list(self._queues.items()):
+            quota = quota_queue.quota
             idle_s = now - max(quota.used_at, quota.paused_until)
-            if idle_s > _FORGET_S and not gate.queue.size and not quota.running:
-                del self._gates[step]
-        return [gate.quota.report(gate.queue.size, starting, now) for gate in self._gates.values()]
+            if idle_s > _FORGET_S and not quota_queue.queue.size and not quota.running:
+                del self._queues[step]
+        return [each.quota.report(each.queue.size, starting, now) for each in self._queues.values()]
 
-    def hear(self, report: Report, echo: bool, now: float) -> None:
+    def hear(self, report: Report, *, echo: bool, now: float) -> None:
         """Take in a report that has just been folded into the cluster's state."""
         if report.worker != self._worker:
             # What a worker used before we first heard of it is long past.
@@ -80,24 +84,25 @@ class Quotas(Generic[C]):
             self._charged[report.worker] = after
             for step, used in after.items():
                 if step.route in self._routes and _counts(used) != _counts(before.get(step)):
-                    self.gate(step, now).quota.charge(before.get(step), used, now)
-        self._update(list(self._gates.values()), echo, now)
+                    self.queue_for(step, now).quota.charge(before.get(step), used, now)
+        self._update(list(self._queues.values()), echo=echo, now=now)
 
-    def _update(self, gates: list[QuotaQueue[C]], echo: bool, now: float) -> None:
+    def _update(self, quota_queues: list[QuotaQueue[C]], *, echo: bool, now: float) -> None:
+        """Tell these quotas what the other live workers last reported."""
         live = {
             each.worker: _by_step(each)
             for each in self._cluster.workers(now)
             if each.worker != self._worker
         }
         self._charged = {name: self._charged.get(name, used) for name, used in live.items()}
-        for gate in gates:
-            step = gate.quota.step
+        for quota_queue in quota_queues:
+            step = quota_queue.quota.step
             others = {name: used[step] for name, used in live.items() if step in used}
-            gate.quota.hear(others, len(live) + 1, echo, now)
+            quota_queue.quota.hear(others, len(live) + 1, echo, now)
 
 
 def _by_step(report: Report) -> dict[Step, QuotaReport]:
-    return {Step(each.route, each.model): each for each in report.quotas}
+    return {Step(route=each.route, model=each.model): each for each in report.quotas}
 
 
 def _counts(used: QuotaReport | None) -> tuple[int, int, int]:

@@ -11,13 +11,19 @@ from ...schemas.stored.control import Cluster, Ledger, is_closed
 
 
 class Accounts:
+    """This worker's view of each account: what `control` says, and what it has added since.
+
+    An account is a name, such as a tenant's budget for one month. Each worker publishes its own
+    totals in a `Ledger`, and everyone adds those up.
+    """
+
     def __init__(self, settings: Settings, cluster: Cluster, worker: str) -> None:
         self._prices = settings.prices
         self._cluster = cluster
         self._worker = worker
         self._own: defaultdict[str, float] = defaultdict(float)
         self.held: dict[str, float] = {}  # On accounts with a cap, for calls that are running.
-        self.changed = False
+        self.changed = False  # Since the last ledger.
         self.urgent = False  # An account is so near its cap that others should hear from us now.
         self.price = lru_cache(maxsize=1024)(self._price)
 
@@ -32,13 +38,16 @@ class Accounts:
 
     def hold(self, account: str, amount: float) -> None:
         """A negative amount lets go."""
-        if (held := round(self.held.pop(account, 0) + amount, 12)) > 1e-10:
+        held = round(self.held.pop(account, 0) + amount, 12)
+        if held > 1e-10:
             self.held[account] = held
 
     def total(self, account: str) -> float:
+        """The whole cluster's, as far as this worker knows. Holds are not counted."""
         return self._cluster.totals.get(account, 0) + self._unechoed(account)
 
     def _unechoed(self, account: str) -> float:
+        """What we have added but not yet read back from `control`."""
         echoed = self._cluster.ledgers.get(self._worker, {}).get(account, 0)
         return self._own.get(account, 0) - echoed
 
@@ -54,10 +63,14 @@ class Accounts:
         unheard = self._unechoed(account) + self.held.get(account, 0) - held.get(self._worker, 0)
         if unheard >= left:
             return 1
+        if unheard <= 0:
+            return 0
         workers = len(reports.keys() | {self._worker})
-        return unheard * (2 * workers if workers > 1 else 1) / left if unheard > 0 else 0
+        parts = 2 * workers if workers > 1 else 1
+        return unheard * parts / left
 
     def ledger(self, now: float) -> Ledger:
+        """Our own totals, which must then be published. Closed periods are forgotten."""
         self.changed = False
         for account in [name for name in self._own if is_closed(name, now)]:
             del self._own[account]

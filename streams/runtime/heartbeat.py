@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import count
 from typing import Any
 
 from ...dispatch.dispatcher import Dispatcher
@@ -16,16 +15,21 @@ _GAP_S = 0.01
 
 
 class Heartbeat:
+    """Publishes a report every `HEARTBEAT_S`, and sooner after `hurry()`."""
+
     def __init__(
         self,
         worker: str,
         publish: Callable[[Message], None],
         describe: Callable[[Report], None],
     ) -> None:
-        self._worker, self._publish, self._describe = worker, publish, describe
-        self._sequences = count(1)
+        """`describe` adds to each report what the dispatcher does not know."""
+        self._worker = worker
+        self._publish = publish
+        self._describe = describe
         self._sequence = 0
-        self._news, self._echo = asyncio.Event(), asyncio.Event()
+        self._news = asyncio.Event()
+        self._echo = asyncio.Event()  # Our latest report has been read back.
         self.hurry = self._news.set
 
     async def run(self, dispatcher: Dispatcher[Any]) -> None:
@@ -41,8 +45,9 @@ class Heartbeat:
                     await self._news.wait()
 
     def beat(self, dispatcher: Dispatcher[Any]) -> None:
+        """Publish a report now."""
         self.save_accounts(dispatcher)
-        self._sequence = next(self._sequences)
+        self._sequence += 1
         report = Report(worker=self._worker, sequence=self._sequence, at=dispatcher.clock())
         dispatcher.describe(report)
         self._describe(report)
@@ -53,7 +58,8 @@ class Heartbeat:
             self._publish(dispatcher.quotas.accounts.ledger(dispatcher.clock()))
 
     def hear(self, report: Report, dispatcher: Dispatcher[Any]) -> None:
+        """Pass on any worker's report from `control`. `run` waits for its own to come back."""
         echo = (report.worker, report.sequence) == (self._worker, self._sequence)
-        dispatcher.hear(report, echo)
+        dispatcher.hear(report, echo=echo)
         if echo:
             self._echo.set()

@@ -31,6 +31,8 @@ NOON = datetime(2030, 3, 15, 12, tzinfo=UTC).timestamp()
 
 
 class _Skipping(selectors.DefaultSelector):
+    """Moves the clock on by as long as the loop would have slept."""
+
     now = 0.0
 
     def select(self, timeout=None):
@@ -85,7 +87,7 @@ class Reply:
 
 def error(status, message="No.", retry_after=None, **fields):
     headers = {} if retry_after is None else {"retry-after": str(retry_after)}
-    return Reply(status, {"error": {"message": message, **fields}}, headers)
+    return Reply(status=status, body={"error": {"message": message, **fields}}, headers=headers)
 
 
 def completion(text, tokens=(10, 10), finish_reason="stop"):
@@ -115,7 +117,9 @@ class Provider:
 
     def __init__(self, decide=None, latency_s=0.2, tokens=(10, 10)):
         self.decide, self.latency_s, self.tokens = decide, latency_s, tokens
-        self.calls, self.pages, self.running = [], {}, 0
+        self.calls = []
+        self.pages = {}  # The reply to a GET, by path.
+        self.running = 0
 
     def times(self, status=200):
         return [call.at for call in self.calls if call.status == status]
@@ -135,7 +139,13 @@ class Provider:
         self.running += 1
         try:
             await asyncio.sleep(random.uniform(0.001, 0.005))
-            call = Seen(now(), urlsplit(url).hostname, json.loads(body), headers, self.running)
+            call = Seen(
+                at=now(),
+                route=urlsplit(url).hostname,
+                body=json.loads(body),
+                headers=headers,
+                running=self.running,
+            )
             self.calls.append(call)
             reply = (self.decide and self.decide(call)) or Reply()
             call.status, reply.body = reply.status, reply.body or self._answer(call)
@@ -168,6 +178,8 @@ class Request(Call):
 
 
 class Owner:
+    """Ends each request as a flight would end its one waiter."""
+
     def on_answer(self, call, answer):
         call.end(answer)
 
@@ -189,14 +201,26 @@ class Owner:
 
 
 class Worker:
+    """A dispatcher and its heartbeat, with its own view of the control topic."""
+
     def __init__(self, rig, name):
-        self.cluster, self.log, self.alive = Cluster(), deque(), True
+        self.cluster = Cluster()
+        self.log = deque()  # Messages on their way to this worker.
+        self.alive = True
         self._rig = rig
         for at, data in rig.log:
             self.cluster.apply(read_message(data), at)
-        self.heartbeat = Heartbeat(name, self._publish, lambda report: None)
-        parts = self._publish, self.heartbeat.hurry, rig.provider, rig.clock
-        self.dispatcher = Dispatcher(rig.settings, Owner(), self.cluster, name, *parts)
+        self.heartbeat = Heartbeat(worker=name, publish=self._publish, describe=lambda report: None)
+        self.dispatcher = Dispatcher(
+            settings=rig.settings,
+            owner=Owner(),
+            cluster=self.cluster,
+            worker=name,
+            publish=self._publish,
+            on_news=self.heartbeat.hurry,
+            http=rig.provider,
+            clock=rig.clock,
+        )
         self._beating = asyncio.create_task(self.heartbeat.run(self.dispatcher))
 
     def _publish(self, message):
@@ -204,7 +228,8 @@ class Worker:
             self._rig.publish(msgspec.json.encode(message))
 
     def read_one(self):
-        self.cluster.apply(message := read_message(self.log.popleft()), self._rig.clock())
+        message = read_message(self.log.popleft())
+        self.cluster.apply(message, self._rig.clock())
         if self.alive and isinstance(message, Report):
             self.heartbeat.hear(message, self.dispatcher)
 
@@ -238,7 +263,8 @@ class Rig:
             await worker.stop()
 
     async def add_worker(self):
-        self.workers.append(worker := Worker(self, f"{random.getrandbits(48):012x}"))
+        worker = Worker(self, name=f"{random.getrandbits(48):012x}")
+        self.workers.append(worker)
         await worker.dispatcher.start()
 
     def clock(self):
@@ -257,15 +283,16 @@ class Rig:
         patient = options.pop("wait_for_route", True)
         body = json.dumps({"model": "m"} | asked | dict(body)).encode()
         plan = self.planner.plan(wire.write_options({"url": url} | options), body)
-        request = Request(name, plan, plan.resolved.priority, patient=patient)
+        request = Request(id=name, plan=plan, priority=plan.resolved.priority, patient=patient)
         request.soonest = self.clock() + timeout_s
         self.workers[worker % len(self.workers)].dispatcher.submit(request)
         return request
 
     def embed(self, text, worker=0):
-        return self.send({"input": text}, worker, "/v1/embeddings")
+        return self.send({"input": text}, worker=worker, url="/v1/embeddings")
 
     async def burst(self, size, spread=True, **options):
+        """Send so many at once, `spread` over the workers, and return their outcomes."""
         requests = [self.send(worker=n * spread, **options) for n in range(size)]
         return [await request for request in requests]
 

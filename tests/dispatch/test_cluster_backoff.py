@@ -59,7 +59,7 @@ def first(provider, reply, calls=1):
 
 async def paused_everywhere(cluster, model):
     def paused(worker):
-        quotas = (gate.quota for gate in worker.parts.worker.dispatcher.quotas)
+        quotas = (each.quota for each in worker.parts.worker.dispatcher.quotas)
         return any(quota.step.model == model and quota.paused_until for quota in quotas)
 
     await eventually(lambda: all(map(paused, cluster.workers)))
