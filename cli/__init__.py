@@ -1,1 +1,1 @@
-"""The `carpool` command, the demo and its simulated provider."""
+"""The `carpool` command. It parses flags, calls `workflows`, and prints what comes back."""

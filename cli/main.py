@@ -6,7 +6,20 @@ from typing import Annotated
 
 import typer
 
-from . import ask, demo, dlq, doctor, explain, files, history, init, purge, serve
+from .commands import (
+    ask,
+    audit,
+    batch,
+    demo,
+    dlq,
+    doctor,
+    embed,
+    explain,
+    init,
+    purge,
+    replay,
+    serve,
+)
 
 app = typer.Typer(
     help="Equivalent AI requests share one provider call, across replicas and through crashes."
@@ -17,7 +30,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for module in (demo, init, doctor, serve, ask, files, explain, history, dlq, purge):
+# In the order of `--help`.
+for module in (demo, init, doctor, serve, ask, embed, batch, explain, audit, replay, dlq, purge):
     app.add_typer(module.commands)
 
 

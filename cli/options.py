@@ -7,6 +7,13 @@ from typing import Annotated
 
 from typer import Option
 
+from ..workflows.running import addresses
+
+LOOPBACK = addresses.LOOPBACK
+GATEWAY_PORT = addresses.GATEWAY_PORT
+WORKER_PORT = addresses.WORKER_PORT
+KAFKA_PORT = addresses.KAFKA_PORT
+
 Config = Annotated[
     Path | None,
     Option("--config", envvar="CARPOOL_CONFIG", help="Settings file. Default: carpool.toml"),
@@ -35,7 +42,8 @@ Tenant = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
 
-LOOPBACK = "127.0.0.1"
-GATEWAY_PORT = 8400
-WORKER_PORT = 8401
-KAFKA_PORT = 9092
+# Of `embed` and `batch`.
+Encoding = Annotated[str, Option(help="Of FILE, such as cp1252 or utf-16.")]
+InFlight = Annotated[int, Option(ge=1, help="The most inputs that wait for an answer at once.")]
+Priority = Annotated[int, Option(ge=0, le=9, help="Other requests have 5, and go first.")]
+FILE_PRIORITY = 4

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import gc
 import logging
 import os
-import resource
 import signal
 import sys
 from collections.abc import Coroutine, Generator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import orjson
@@ -21,6 +19,7 @@ import uvloop
 from ..schemas.errors import Refusal
 from ..schemas.settings.environment import SetupError
 from ..transport.broker import BrokerError
+from ..workflows.running import safeguards
 from ..workflows.text import printable
 
 T = TypeVar("T")
@@ -67,11 +66,6 @@ def plain_errors() -> Generator[None]:
 def run(work: Coroutine[Any, Any, T], log_level: str = "warning") -> T:
     """Run a command. Ctrl-C or SIGTERM cancels it so that it can drain; a second one kills it."""
     set_up_log(log_level)
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):  # Every call and every caller is a socket.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most if most > 0 else 65_536, most))
-    # Requests make many short-lived objects and few cycles, so the collector mostly wastes time.
-    gc.set_threshold(50_000, 20, 20)
     try:
         with plain_errors():
             return uvloop.run(_supervised(work))
@@ -80,6 +74,7 @@ def run(work: Coroutine[Any, Any, T], log_level: str = "warning") -> T:
 
 
 async def _supervised(work: Coroutine[Any, Any, T]) -> T:
+    safeguards.install()
     loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
 
     def interrupt(number: int) -> None:
@@ -87,22 +82,6 @@ async def _supervised(work: Coroutine[Any, Any, T]) -> T:
             os._exit(128 + number)
         task.cancel()
 
-    def on_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        error = context.get("exception")
-        frames = error and error.__traceback__
-        # A timer of ours that fails has left a flight without an ending, which a restart mends.
-        if frames and "handle" in context and _is_ours(frames):
-            structlog.get_logger().critical("stopping on an internal error", exc_info=error)
-            os._exit(70)
-        loop.default_exception_handler(context)
-
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, interrupt, number)
-    loop.set_exception_handler(on_error)
     return await task
-
-
-def _is_ours(frames: Any) -> bool:
-    while frames and not frames.tb_frame.f_globals.get("__name__", "").startswith("carpool."):
-        frames = frames.tb_next
-    return frames is not None

@@ -114,8 +114,8 @@ class AsyncClient:
         if not isinstance(replies, list):
             replies = [replies]
             self._checked(replies[0])
-        vectors = [embeddings.vector_of(reply) for reply in replies]
-        if not embeddings.alike(plan, vectors):
+        vectors = embeddings.checked_vectors(plan, replies)
+        if vectors is None:
             raise error_for(embeddings.MIXED)
         return [unpack(vector.packed) for vector in vectors]
 

@@ -28,13 +28,20 @@ MIXED = Fault(
     retryable=False,
 )
 
-UNSETTLED = fault("unavailable", "The model changed while the inputs were embedded", 1)
+UNSETTLED = fault(
+    "unavailable", "The model changed while the inputs were embedded", retry_after_s=1
+)
+
+
+def _endpoint(plan: Plan) -> Embedding:
+    endpoint = plan.target.endpoint
+    assert isinstance(endpoint, Embedding)
+    return endpoint
 
 
 def split(plan: Plan) -> list[bytes]:
     """A body for each input. Send them with the option `packed` set to the plan's shape."""
-    endpoint = plan.target.endpoint
-    assert isinstance(endpoint, Embedding)
+    endpoint = _endpoint(plan)
     if plan.inputs == 1:
         return [plan.body]
     body = fingerprint.parse(plan.body)
@@ -63,15 +70,18 @@ def _packed(options: bytes, shape: str) -> bytes:
 
 
 def input_id(request_id: str, index: int, count: int) -> str:
+    """The id of one input's request. `read_input_id` undoes it."""
     return f"{request_id}#{index}/{count}" if count > 1 else request_id
 
 
 def read_input_id(child_id: str) -> tuple[str, int, int]:
+    """The whole request's id, this input's index, and the number of inputs."""
     found = _INPUT_ID.fullmatch(child_id)
     return (found[1], int(found[2]), int(found[3])) if found else (child_id, 0, 1)
 
 
 def render_vectors(endpoint: Embedding, shape: str, vectors: list[Vector]) -> bytes:
+    """The body of the answer, in the provider's format and the shape that the caller asked for."""
     if shape.startswith("packed:"):
         return encode(vectors[0])
     rows = [_render_row(endpoint, shape, n, vector.packed) for n, vector in enumerate(vectors)]
@@ -107,18 +117,27 @@ def mixes_settings(plans: list[Plan], replies: list[WireReply]) -> bool:
     return len({plan.fingerprint == reply.fingerprint for plan, reply in pairs}) > 1
 
 
-def alike(plan: Plan, vectors: list[Vector]) -> bool:
-    """Whether inputs that asked alike have one width. They may come from different calls."""
-    return _widths_agree(plan, [len(vector.packed) for vector in vectors])
+def checked_vectors(plan: Plan, replies: Sequence[WireReply]) -> list[Vector] | None:
+    """Each input's vector, or None if their widths disagree, in which case answer `MIXED`."""
+    vectors = [vector_of(reply) for reply in replies]
+    widths = [len(vector.packed) for vector in vectors]
+    return vectors if widths_agree(widths, lambda: asked_widths(plan)) else None
 
 
-def _widths_agree(plan: Plan, widths: list[int]) -> bool:
+def widths_agree(widths: list[int], asked: Callable[[], list[str | None]]) -> bool:
+    """Whether inputs that asked for one width have one. They may come from different calls.
+
+    `asked` gives the request's `asked_widths`. It is called only if the widths differ.
+    """
     if len(set(widths)) == 1:
         return True
-    endpoint = plan.target.endpoint
-    assert isinstance(endpoint, Embedding)
-    asked = [asked_width(each.value) for each in endpoint.inputs(fingerprint.parse(plan.body))]
-    return len(set(zip(asked, widths, strict=True))) == len(set(asked))
+    wanted = asked()
+    return len(set(zip(wanted, widths, strict=True))) == len(set(wanted))
+
+
+def asked_widths(plan: Plan) -> list[str | None]:
+    inputs = _endpoint(plan).inputs(fingerprint.parse(plan.body))
+    return [asked_width(each.value) for each in inputs]
 
 
 def asked_width(value: object) -> str | None:
@@ -128,11 +147,16 @@ def asked_width(value: object) -> str | None:
 
 
 def gather(plan: Plan, replies: list[WireReply]) -> WireReply:
-    """The reply to the whole request. For many inputs, `gather_in_steps` lets others go on."""
-    endpoint = plan.target.endpoint
-    assert isinstance(endpoint, Embedding)
-    vectors = [vector_of(reply) for reply in replies]
-    if not alike(plan, vectors):
+    """The reply to the whole request, which is a failure if any input's is.
+
+    For many inputs, `gather_in_steps` lets other work go on meanwhile.
+    """
+    for reply in replies:
+        if reply.error:
+            return reply
+    endpoint = _endpoint(plan)
+    vectors = checked_vectors(plan, replies)
+    if vectors is None:
         return failure(MIXED, plan.fingerprint)
     whole = summarise(plan, replies)
     whole.body = msgspec.Raw(render_vectors(endpoint, plan.shape, vectors))
@@ -147,8 +171,7 @@ def gather_in_steps(
     The body goes to `write`, piece by piece, so the reply that is returned has none. If that reply
     is a failure, nothing was written.
     """
-    endpoint = plan.target.endpoint
-    assert isinstance(endpoint, Embedding)
+    endpoint = _endpoint(plan)
     if plan.shape.startswith("packed:"):
         write(encode(vector_of(replies[0])))
         return summarise(plan, replies)
@@ -160,7 +183,7 @@ def gather_in_steps(
             yield
         widths += [len(vector.packed) for _, vector in step]
         tokens += sum(vector.tokens for _, vector in step)
-    if not _widths_agree(plan, widths):
+    if not widths_agree(widths, lambda: asked_widths(plan)):
         return failure(MIXED, plan.fingerprint)
 
     answer = endpoint.answer(plan.shape, [msgspec.Raw(_ROWS)], tokens, vector_of(replies[0]).model)
@@ -179,7 +202,8 @@ def _steps(replies: Sequence[WireReply]) -> Iterator[list[tuple[int, Vector]]]:
     step: list[tuple[int, Vector]] = []
     size = 0
     for index, reply in enumerate(replies):
-        step.append((index, vector := vector_of(reply)))
+        vector = vector_of(reply)
+        step.append((index, vector))
         size += max(len(vector.packed), _STEP_BYTES // 1000)
         if size >= _STEP_BYTES or index == len(replies) - 1:
             yield step

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("home")
 
 async def findings(home, port=0, **values):
     (home / "carpool.toml").write_text(tomli_w.dumps(values))
-    found = await examine(None, None, None, "127.0.0.1", port, home / "data")
+    found = await examine(host="127.0.0.1", port=port, data_dir=home / "data")
     return {each.check: f"{each.status}: {each.message}" for each in found}
 
 

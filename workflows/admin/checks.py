@@ -26,7 +26,7 @@ from ...schemas.settings.models import Kafka, Route, Settings
 from ...transport import topic_setup
 from ...transport.broker import jars, running_address
 from ...transport.connection import Connection
-from ...transport.control import Control
+from ...transport.session import read_cluster
 from ..running.config import (
     DEFAULT_FILE,
     NO_PROVIDER,
@@ -49,17 +49,19 @@ class Doubt(Exception):
 
 
 async def examine(
-    config: Path | None,
-    upstream: str | None,
-    workload: str | None,
+    *,
+    config: Path | None = None,
+    upstream: str | None = None,
+    workload: str | None = None,
     host: str,
     port: int,
     data_dir: Path,
 ) -> list[Finding]:
+    """Check what `carpool up` would need. It changes nothing, and makes no paid call."""
     try:
         settings = load_settings(config, upstream, workload)
     except SetupError as error:
-        return [Finding("settings", "fail", str(error))]
+        return [Finding(check="settings", status="fail", message=str(error))]
     http = Http()
     checks = {
         "settings": _settings(settings, config, host, port),
@@ -80,14 +82,14 @@ async def examine(
 async def _finding(name: str, check: Awaitable[str]) -> Finding:
     try:
         async with asyncio.timeout(2 * _TIMEOUT_S):
-            return Finding(name, "ok", await check)
+            return Finding(check=name, status="ok", message=await check)
     except Doubt as doubt:
-        return Finding(name, "warn", str(doubt))
+        return Finding(check=name, status="warn", message=str(doubt))
     except SetupError as error:
-        return Finding(name, "fail", str(error))
+        return Finding(check=name, status="fail", message=str(error))
     except TimeoutError:
         why = f"No answer came in {2 * _TIMEOUT_S} s. Check its address, and any firewall."
-        return Finding(name, "fail", why)
+        return Finding(check=name, status="fail", message=why)
 
 
 async def _settings(settings: Settings, config: Path | None, host: str, port: int) -> str:
@@ -177,7 +179,13 @@ async def _cluster(settings: Settings, data_dir: Path) -> list[Finding]:
     if not address:
         fetched = all(jar.cached() for jar in jars.pinned())
         first = "" if fetched else ", after fetching Kafka from Maven Central"
-        return [Finding("kafka", "ok", f"`carpool up` will start the embedded broker{first}")]
+        return [
+            Finding(
+                check="kafka",
+                status="ok",
+                message=f"`carpool up` will start the embedded broker{first}",
+            )
+        ]
     own = settings.kafka.model_copy(update={"bootstrap_servers": address})
 
     async def run(check: Callable[[Settings, Connection], Awaitable[str]]) -> str:
@@ -206,12 +214,7 @@ async def _topics(settings: Settings, connection: Connection) -> str:
 
 
 async def _workers(settings: Settings, connection: Connection) -> str:
-    control = Control(connection)
-    try:
-        await control.start()
-    finally:
-        await control.close()
-    cluster, now = control.cluster, time.time()
+    cluster, now = await read_cluster(connection), time.time()
     if not cluster.serving(now, settings.kafka.partitions):
         raise Doubt(
             "Some or all partitions have no worker. Start `carpool up` or `carpool worker`."

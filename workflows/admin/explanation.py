@@ -16,11 +16,9 @@ from ...schemas.events import wire
 from ...schemas.planning import embeddings
 from ...schemas.planning.plan import Plan
 from ...schemas.planning.planner import Planner
-from ...schemas.planning.sharing import REASONS
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Route, Settings
 from ..running.config import choose_tenant
-from ..text import printable
 from .differences import Change, changes
 from .samples import Sample
 
@@ -69,34 +67,37 @@ class Report(msgspec.Struct):
     stand_in_route: bool
 
 
-class _Read(NamedTuple):
+class _Planned(NamedTuple):
     name: str
     event: Json
     plan: Plan
 
 
 class Explainer:
+    """Plans requests as the workers would. `tenant` and `url` fill in what a request omits."""
+
     def __init__(self, settings: Settings, tenant: str | None, url: str | None) -> None:
         self._settings, self._tenant, self._url = settings, tenant, url
         routed = settings.model_copy(update={"routes": settings.routes or _STAND_INS})
         self._planner = Planner(routed.policy())
 
     def report(self, samples: list[Sample]) -> Report:
+        """Explain each sample, and compare the others with the first. Raises SetupError."""
         first, *others = requests = [self._read(sample) for sample in samples]
         return Report(
-            [self._explain(each) for each in requests],
-            [self._compare(first, other) for other in others],
+            requests=[self._explain(each) for each in requests],
+            comparisons=[self._compare(first, other) for other in others],
             stand_in_route=not self._settings.routes,
         )
 
-    def _read(self, sample: Sample) -> _Read:
+    def _read(self, sample: Sample) -> _Planned:
         try:
             given = fingerprint.parse(sample.raw)
             event = given if "body" in given else {"body": given}
             event = {name: value for name, value in event.items() if name not in _OWN_FIELDS}
             event["url"] = event.get("url") or self._url or _url_of(obj(event["body"]))
             event["tenant"] = event.get("tenant") or choose_tenant(self._settings, self._tenant)
-            return _Read(sample.name, event, self._plan(event))
+            return _Planned(sample.name, event, self._plan(event))
         except Refusal as refusal:
             raise SetupError(f"{sample.name}: {refusal}") from None
 
@@ -104,7 +105,7 @@ class Explainer:
         options = {name: value for name, value in event.items() if name != "body"}
         return self._planner.plan(wire.encode(options), wire.encode(event["body"]))
 
-    def _explain(self, request: _Read) -> Explanation:
+    def _explain(self, request: _Planned) -> Explanation:
         plan = request.plan
         workloads = [
             name
@@ -125,14 +126,15 @@ class Explainer:
             workloads=workloads,
         )
 
-    def _compare(self, first: _Read, other: _Read) -> Comparison:
+    def _compare(self, first: _Planned, other: _Planned) -> Comparison:
         same = first.plan.fingerprint == other.plan.fingerprint
         shareable = not first.plan.unshared and not other.plan.unshared
         found = list(islice(changes(first.event, other.event), _MAX_CHANGES + 1))
-        differences = [
-            Difference(change.path, *change.sides(), not same and self._counts(first, change))
-            for change in found[:_MAX_CHANGES]
-        ]
+        differences: list[Difference] = []
+        for change in found[:_MAX_CHANGES]:
+            old, new = change.sides()
+            counts = not same and self._counts(first, change)
+            differences.append(Difference(path=change.path, first=old, other=new, counts=counts))
         common = self._inputs(first.plan) & self._inputs(other.plan) if shareable else set[str]()
         return Comparison(
             first=first.name,
@@ -144,7 +146,8 @@ class Explainer:
             complete=len(found) <= _MAX_CHANGES,
         )
 
-    def _counts(self, request: _Read, change: Change) -> bool:
+    def _counts(self, request: _Planned, change: Change) -> bool:
+        """Whether this change alone gives the request another fingerprint."""
         with suppress(Refusal):
             changed = self._plan(change.applied_to(request.event))
             return changed.fingerprint != request.plan.fingerprint
@@ -166,45 +169,3 @@ def _url_of(body: Json) -> str:
         "The body does not show which API it is for. Add --url, such as /v1/embeddings, "
         "/v1/responses or /v1beta/models/MODEL:generateContent.",
     )
-
-
-def render(report: Report) -> str:
-    blocks = [*map(_render_request, report.requests), *map(_render_comparison, report.comparisons)]
-    if report.stand_in_route:
-        blocks.append(["No route is set, so these fingerprints are for a stand-in route."])
-    return "\n\n".join("\n".join(map(printable, block)) for block in blocks)
-
-
-def _render_request(request: Explanation) -> list[str]:
-    if request.unshared:
-        verdict = f"no. {REASONS[request.unshared]}"
-    else:
-        verdict = "yes, input by input" if request.inputs > 1 else "yes"
-        ttl_s = request.cache_ttl_s
-        verdict += f", and cached for {ttl_s:,.0f} s" if ttl_s else ", but only while in flight"
-    lines = [
-        request.name,
-        f"  Fingerprint  {request.fingerprint}",
-        f"  Request      {request.url} for {request.model}",
-        f"  Goes to      route {request.route}, as tenant {request.tenant}",
-        f"  Shared       {verdict}",
-    ]
-    if request.workloads:
-        lines.append(f"  Shared with  --workload {' or '.join(request.workloads)}")
-    return lines
-
-
-def _render_comparison(pair: Comparison) -> list[str]:
-    if pair.share_a_call:
-        verdict = "share one call"
-    elif pair.same_fingerprint:
-        verdict = "are equivalent, but each gets its own call unless both may be shared"
-    elif pair.shared_inputs:
-        verdict = f"differ, but share {pair.shared_inputs:,} of their inputs"
-    else:
-        verdict = "are different requests"
-    lines = [f"{pair.first} and {pair.other} {verdict}."]
-    for each in sorted(pair.differences, key=lambda each: not each.counts):
-        weight = "Counts " if each.counts else "Ignored"
-        lines.append(f"  {weight}  {each.path}: {each.first} -> {each.other}")
-    return lines if pair.complete else [*lines, "  There are more differences."]

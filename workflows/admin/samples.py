@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 
@@ -26,12 +25,13 @@ class Sample(NamedTuple):
     raw: bytes
 
 
-def read_samples(paths: list[Path]) -> list[Sample]:
+def read_samples(paths: list[Path], *, piped: BinaryIO | None = None) -> list[Sample]:
+    """The requests in these files. The path `-` stands for `piped`. Raises SetupError."""
     samples: list[Sample] = []
     for path in paths:
         name = "stdin" if path == Path("-") else str(path)
         try:
-            values = list(islice(_values(_text(path)), MAX_SAMPLES + 1))
+            values = list(islice(_values(_text(path, piped)), MAX_SAMPLES + 1))
         except OSError as error:
             raise SetupError(f"Cannot read {name}: {error.strerror}") from None
         except UnicodeError:
@@ -51,11 +51,14 @@ def read_samples(paths: list[Path]) -> list[Sample]:
     return samples
 
 
-def _text(path: Path) -> str:
-    piped = path == Path("-")
-    if piped and sys.stdin.isatty():
+def _text(path: Path, piped: BinaryIO | None) -> str:
+    if path != Path("-"):
+        source = path.open("rb")
+    elif piped:
+        source = nullcontext(piped)
+    else:
         raise SetupError("Name a file that holds a request, or pipe one in.")
-    with nullcontext(sys.stdin.buffer) if piped else path.open("rb") as file:
+    with source as file:
         data = file.read(_MAX_FILE_BYTES + 1)
     if len(data) > _MAX_FILE_BYTES:
         raise SetupError(f"explain takes files of at most {_MAX_FILE_BYTES >> 20} MiB")

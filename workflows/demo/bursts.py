@@ -25,10 +25,10 @@ _LONGEST_RETRY_S = 5
 class Burst:
     """Requests that are all sent at once, one for each text."""
 
-    name: str
-    title: str
     model: str
     texts: list[str]
+    name: str = ""
+    title: str = ""
     embeds: bool = False
     temperature: float = 0
 
@@ -86,7 +86,8 @@ def read_answer(url: str, body: bytes) -> tuple[str | bytes, int]:
         vectors, tokens, _ = endpoint.vectors(data)
         return vectors[0], tokens
     assert isinstance(endpoint, Generation)
-    endpoint.read(reading := Reading(), data, streamed=False)
+    reading = Reading()
+    endpoint.read(reading, data, streamed=False)
     return reading.texts[0], reading.tokens_in + reading.tokens_out
 
 
@@ -139,25 +140,12 @@ class Callers:
                 hot = [_question(tick // 4 + random.randrange(6)) for _ in range(12)]
                 surge = [_question(10**6 + tick)] * random.choice((1, 1, 1, 5, 20, 80))
                 chunks = [_chunk(random.randrange(1000 + 20 * tick)) for _ in range(15)]
-                group.create_task(
-                    self.send(Burst(name="", title="", model="sim-chat", texts=hot + surge))
-                )
-                group.create_task(
-                    self.send(
-                        Burst(name="", title="", model="sim-embed", texts=chunks, embeds=True)
-                    )
-                )
+                bursts = [
+                    Burst(model="sim-chat", texts=hot + surge),
+                    Burst(model="sim-embed", texts=chunks, embeds=True),
+                ]
                 if tick % 10 == 0:
-                    group.create_task(
-                        self.send(
-                            Burst(
-                                name="",
-                                title="",
-                                model="sim-chat",
-                                texts=hot[:1] * 3,
-                                embeds=False,
-                                temperature=1,
-                            )
-                        )
-                    )
+                    bursts.append(Burst(model="sim-chat", texts=hot[:1] * 3, temperature=1))
+                for burst in bursts:
+                    group.create_task(self.send(burst))
                 await asyncio.sleep(0.5)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import aiohttp
-import orjson
-import typer
 from aiohttp import web
 
 from ...schemas.errors import Refusal
@@ -29,23 +27,39 @@ _CALLS_PER_S = 50
 _LATENCY_S = 0.3
 _PRICES = {"sim-chat": {"input": 2.5, "output": 10}, "sim-embed": {"input": 0.13}}
 _RELAYED = ("authorization", "x-goog-api-key", "content-type", "retry-after")
-_ROWS = {
-    "calls": "Calls the provider got",
-    "throttled": "  refused with 429",
-    "answered": "Callers answered",
-    "wrong": "  with a wrong answer",
-    "failed": "Callers that gave up",
-    "tokens_per_answer": "Tokens billed per answer",
-    "seconds": "Seconds",
-}
 
 
-async def compare(
-    bursts: list[Burst], upstream: str | None, port: int, *, live: bool, as_json: bool
-) -> None:
-    def say(text: str) -> None:
-        typer.echo(text, err=as_json)
+class Result(NamedTuple):
+    """One burst's figures, without and with Carpool."""
 
+    burst: Burst
+    direct: Figures
+    shared: Figures
+
+
+class Comparison(NamedTuple):
+    results: list[Result]
+    url: str  # The gateway's.
+    callers: Callers  # They call that gateway.
+
+    def check(self) -> None:
+        """Raises SetupError if any caller got another's answer."""
+        if any(result.shared.get("wrong") for result in self.results):
+            raise SetupError("Some callers got a wrong answer. This is a bug in Carpool.")
+
+
+@asynccontextmanager
+async def comparing(
+    bursts: list[Burst],
+    *,
+    upstream: str | None = None,
+    port: int = 0,
+    on_progress: Callable[[str], None] = lambda _: None,
+) -> AsyncGenerator[Comparison]:
+    """Enter once every burst has gone both ways. The temporary Carpool runs until the exit.
+
+    Without `upstream`, the provider is simulated. `on_progress` gets a sentence for each stage.
+    """
     async with AsyncExitStack() as stack:
         http = await stack.enter_async_context(
             aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
@@ -53,20 +67,20 @@ async def compare(
         provider = await stack.enter_async_context(Simulator(record=False))
         if upstream:
             route = _in_front_of(upstream, provider, http)
-            say(f"The provider is real: {upstream}. Calls are counted on their way to it.")
+            on_progress(f"The provider is real: {upstream}. Calls are counted on their way to it.")
         else:
             provider.calls_per_s, provider.latency_s = _CALLS_PER_S, _LATENCY_S
             route = Route(base_url=f"{provider.url}/v1")
-            say(
+            on_progress(
                 f"The provider is simulated: it admits {_CALLS_PER_S} calls a second, and each "
                 f"takes {_LATENCY_S} s.\nCarpool is not told of that limit."
             )
-        say(f"Callers retry up to {RETRIES} times on 429, as SDKs do.")
-        say("\nCalling the provider directly...")
+        on_progress(f"Callers retry up to {RETRIES} times on 429, as SDKs do.")
+        on_progress("\nCalling the provider directly...")
         key = secret(route.api_key_env, "--upstream") if route.api_key_env else ""
         direct = [await _measure(each, Callers(http, route, key), provider) for each in bursts]
 
-        say("Starting Apache Kafka and Carpool in a temporary folder...")
+        on_progress("Starting Apache Kafka and Carpool in a temporary folder...")
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="carpool-demo-")))
         values = {"routes": {"demo": route}, "kafka": {"partitions": 4}, "grace_s": 1}
         settings = validated(values if upstream else values | {"prices": _PRICES})
@@ -76,25 +90,8 @@ async def compare(
         callers = Callers(http, Route(kind=route.kind, base_url=base_url))
         shared = [await _measure(each, callers, provider) for each in bursts]
 
-        results = list(zip(bursts, direct, shared, strict=True))
-        if as_json:
-            sides = {
-                b.name: {"requests": len(b.texts), "direct": d, "carpool": c} for b, d, c in results
-            }
-            typer.echo(orjson.dumps({"simulated": not upstream, "bursts": sides}))
-        else:
-            typer.echo("\n".join(_table(*each) for each in results))
-        if any(figures.get("wrong") for figures in shared):
-            raise SetupError("Some callers got a wrong answer. This is a bug in Carpool.")
-        if live:
-            say(f"\nThe dashboard is at {parts.url}/ on simulated traffic. Ctrl-C stops it.")
-            with suppress(asyncio.CancelledError):
-                await callers.keep_sending()
-        elif not upstream:
-            say(
-                "\nWatch it on the dashboard:    carpool demo --live"
-                "\nUse it with a real provider:  carpool up --upstream URL"
-            )
+        results = list(map(Result, bursts, direct, shared))
+        yield Comparison(results=results, url=parts.url, callers=callers)
 
 
 async def _measure(burst: Burst, callers: Callers, provider: Simulator) -> Figures:
@@ -116,14 +113,6 @@ async def _measure(burst: Burst, callers: Callers, provider: Simulator) -> Figur
     }
     # Only the simulator's answers are known in advance.
     return figures if provider.hook else figures | {"wrong": outcome.wrong(provider.dimensions)}
-
-
-def _table(burst: Burst, direct: Figures, shared: Figures) -> str:
-    lines = ["", typer.style(burst.title, bold=True), f"{'Direct':>36}{'With Carpool':>16}"]
-    for name, label in _ROWS.items():
-        if name in direct:
-            lines.append(f"  {label:<24}{direct[name]:>10,}{shared[name]:>16,}")
-    return "\n".join(lines)
 
 
 def _in_front_of(upstream: str, meter: Simulator, http: aiohttp.ClientSession) -> Route:

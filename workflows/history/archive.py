@@ -73,7 +73,7 @@ class Prompt(NamedTuple):
     body: bytes
 
 
-def bare(planner: Planner, plan: Plan) -> Plan:
+def without_ticket(planner: Planner, plan: Plan) -> Plan:
     """The same question, with no idempotency key, job or webhook to tie it to one occasion."""
     if not plan.resolved.ticket:
         return plan
@@ -82,6 +82,7 @@ def bare(planner: Planner, plan: Plan) -> Plan:
 
 
 def entries_of(records: Iterable[AuditRecord]) -> Iterator[Entry]:
+    """An entry for each request of each record, except for tickets' child requests."""
     for record in records:
         for outcome in record.requests:
             if not outcome.caller.startswith(TICKET):
@@ -90,17 +91,51 @@ def entries_of(records: Iterable[AuditRecord]) -> Iterator[Entry]:
                 )
 
 
-def place_of(entry: Entry) -> tuple[str, int, int]:
-    """The name of the whole request, this input's index, and the number of inputs."""
+class Place(NamedTuple):
+    """Where an entry stands in what its caller saw as one request."""
+
+    whole: str  # A name for that request.
+    input: int
+    inputs: int
+
+
+def place_of(entry: Entry) -> Place:
     record, outcome = entry.record, entry.outcome
     if outcome.shape.startswith(PACKED):
         parent, index, count = read_input_id(outcome.id)
         if count > 1:
-            return repr((record.tenant, outcome.caller, parent, count)), index, count
-    return repr((record.tenant, outcome.caller, outcome.id, outcome.offset, record.at)), 0, 1
+            whole = repr((record.tenant, outcome.caller, parent, count))
+            return Place(whole=whole, input=index, inputs=count)
+    whole = repr((record.tenant, outcome.caller, outcome.id, outcome.offset, record.at))
+    return Place(whole=whole, input=0, inputs=1)
+
+
+def _row_of(entry: Entry) -> tuple[object, ...]:
+    """In the order of the columns of `entries`."""
+    record, outcome, place = entry.record, entry.outcome, place_of(entry)
+    return (
+        place.whole,
+        place.input,
+        place.inputs,
+        record.at,
+        encode(record),
+        entry.partial,
+        record.tenant,
+        outcome.caller,
+        outcome.id,
+        record.fingerprint,
+        record.partition,
+        outcome.offset,
+        record.flight,
+        entry.has_body,
+        entry.was_asked,
+        bool(record.error),
+    )
 
 
 class Archive:
+    """A temporary database that `source` fills, and the other modules here read. Close it."""
+
     def __init__(self) -> None:
         # A nameless database has no file that another user could open, or a crash leave behind.
         self.db = sqlite3.connect("")
@@ -112,16 +147,7 @@ class Archive:
         self.db.close()
 
     def add_entries(self, entries: Iterable[Entry]) -> None:
-        rows = (
-            (
-                *(*place_of(each), record.at, encode(record), each.partial, record.tenant),
-                *(outcome.caller, outcome.id, record.fingerprint, record.partition),
-                *(outcome.offset, record.flight, each.has_body, each.was_asked),
-                bool(record.error),
-            )
-            for each in entries
-            for record, outcome in [(each.record, each.outcome)]
-        )
+        rows = map(_row_of, entries)
         self.db.executemany(f"INSERT OR IGNORE INTO entries VALUES ({','.join('?' * 16)})", rows)
 
     def add_answer(self, answer: Answer) -> None:
@@ -130,7 +156,10 @@ class Archive:
         self.db.execute("INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?, ?)", row)
 
     def add_prompt(self, fingerprint: str, prompt: Prompt) -> None:
-        self.db.execute("INSERT OR IGNORE INTO prompts VALUES (?, ?, ?)", (fingerprint, *prompt))
+        self.db.execute(
+            "INSERT OR IGNORE INTO prompts VALUES (?, ?, ?)",
+            (fingerprint, prompt.options, prompt.body),
+        )
 
     def incomplete(self) -> set[str]:
         """The requests of which a filter has let through only some inputs."""
@@ -142,13 +171,15 @@ class Archive:
         return bool(self.db.execute(query, (flight,)).fetchone())
 
     def first_time(self, kind: str, name: str) -> bool:
+        """Whether this archive has not been asked about this kind and name before."""
         query = "INSERT OR IGNORE INTO marks VALUES (?, ?)"
         return bool(self.db.execute(query, (kind, name)).rowcount)
 
-    def twin_of(self, entry: Entry) -> AuditRecord | None:
+    def record_of(self, entry: Entry) -> AuditRecord | None:
         """This archive's record of another archive's entry."""
         query = "SELECT record FROM entries WHERE whole = ? AND input = ?"
-        row = self.db.execute(query, place_of(entry)[:2]).fetchone()
+        place = place_of(entry)
+        row = self.db.execute(query, (place.whole, place.input)).fetchone()
         return row and read_audit(row[0])
 
     def flights(self) -> Iterator[tuple[Entry, int]]:
@@ -188,7 +219,13 @@ class Archive:
             answer.flight, answer.route = record.flight, record.route
         return answer
 
+    def why_no_answer(self, entry: Entry) -> str:
+        """For an entry for which `answer` gives None."""
+        if self.answers(entry.record.flight):
+            return "the stored answer does not match the audit's hash"
+        return "the answer is no longer kept"
+
     def prompt(self, entry: Entry) -> Prompt | None:
         query = "SELECT options, body FROM prompts WHERE fingerprint = ?"
         row = self.db.execute(query, (entry.record.fingerprint,)).fetchone()
-        return row and Prompt(*row)
+        return row and Prompt(options=row[0], body=row[1])

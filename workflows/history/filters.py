@@ -11,7 +11,6 @@ from ...client.history import Filter
 from ...schemas.settings.environment import SetupError
 from ...schemas.stored.audit import SERVED
 
-_FLAGS = ("since", "until", "tenant", "caller", "id", "fingerprint", "outcome", "offsets")
 _RESULTS = (
     *SERVED,
     *("error", "expired", "shed", "cancelled"),
@@ -23,30 +22,55 @@ _UNIX = re.compile(r"\d{9,10}(?:\.\d+)?")
 _OFFSETS = re.compile(r"(\d{1,6}):(\d{1,18})?(-)?(\d{1,18})?")
 
 
-def read_filter(*given: str | None) -> Filter:
-    """Takes the values of `_FLAGS`, in their order."""
-    if "" in given:  # An unset shell variable must not widen an export or a resend to everything.
-        raise SetupError(f"--{_FLAGS[given.index('')]} is empty")
-    since, until, tenant, caller, request_id, fingerprint, outcome, offsets = (
-        value or "" for value in given
-    )
+def read_filter(
+    *,
+    since: str | None = None,
+    until: str | None = None,
+    tenant: str | None = None,
+    caller: str | None = None,
+    id: str | None = None,
+    fingerprint: str | None = None,
+    outcome: str | None = None,
+    offsets: str | None = None,
+) -> Filter:
+    """Takes each flag's text as a person writes it. Raises SetupError, which names the flag."""
+    since, until = _text("--since", since), _text("--until", until)
+    tenant, caller, id = _text("--tenant", tenant), _text("--caller", caller), _text("--id", id)
+    fingerprint = _text("--fingerprint", fingerprint)
+    outcome, offsets = _text("--outcome", outcome), _text("--offsets", offsets)
     results = frozenset(outcome.lower().replace(",", " ").split())
     if unknown := results.difference(_RESULTS):
         raise SetupError(f"--outcome: {min(unknown)!r} is not one of {', '.join(_RESULTS)}")
     if not re.fullmatch("[0-9a-f]{0,64}", fingerprint.lower()):
         raise SetupError("--fingerprint takes up to 64 hexadecimal digits")
-    if re.search("[\ud800-\udfff]", tenant + caller + request_id):
+    if re.search("[\ud800-\udfff]", tenant + caller + id):
         raise SetupError("--tenant, --caller or --id is not valid UTF-8")
     start, end = _moment("--since", since, 0), _moment("--until", until, inf)
     if start >= end:
         raise SetupError("--since must be before --until")
+    partition, span = _place(offsets)
     return Filter(
-        *(start, end, tenant, caller, request_id, fingerprint.lower(), results), *_place(offsets)
+        since=start,
+        until=end,
+        tenant=tenant,
+        caller=caller,
+        id=id,
+        fingerprint=fingerprint.lower(),
+        results=results,
+        partition=partition,
+        offsets=span,
     )
 
 
+def _text(flag: str, value: str | None) -> str:
+    if value == "":  # An unset shell variable must not widen an export or a resend to everything.
+        raise SetupError(f"{flag} is empty")
+    return value or ""
+
+
 def _moment(flag: str, text: str, default: float) -> float:
-    if not (text := text.strip()):
+    text = text.strip()
+    if not text:
         return default
     if age := _AGE.fullmatch(text.lower()):
         return time.time() - float(age[1]) * _UNITS_S[age[2]]

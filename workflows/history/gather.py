@@ -18,10 +18,10 @@ from ...schemas.events.topics import partition_of
 from ...schemas.planning.planner import planner_for
 from ...schemas.stored.answer import read_answer
 from ...transport.connection import Connection
-from ...transport.control import Control
 from ...transport.reader import Reader
+from ...transport.session import read_cluster
+from ..text import counted
 from .archive import Archive, Prompt, entries_of, place_of
-from .terminal import counted
 
 # Nearly every answer is stored within this time before it is given.
 _RECENT_S = 3600
@@ -46,7 +46,10 @@ SELECT partition, offset, fingerprint, tenant, at FROM (
 """
 
 
-async def gather(archive: Archive, connection: Connection, wanted: Filter, prompts: bool) -> None:
+async def gather(
+    archive: Archive, connection: Connection, wanted: Filter, *, prompts: bool
+) -> None:
+    """Add the requests that match, with what Kafka still has of their answers and prompts."""
     await gather_entries(archive, connection, wanted)
     async with Reader(connection) as reader:
         await _gather_answers(archive, connection, reader)
@@ -56,6 +59,7 @@ async def gather(archive: Archive, connection: Connection, wanted: Filter, promp
 
 
 async def gather_entries(archive: Archive, connection: Connection, wanted: Filter) -> None:
+    """Add the requests that match. If one input of a request matches, all its inputs are added."""
     history = History(connection, wanted)
     async with aclosing(history.scan()) as runs:
         async for records in runs:
@@ -68,7 +72,9 @@ async def gather_entries(archive: Archive, connection: Connection, wanted: Filte
         rest = History(connection, Filter(tenant=wanted.tenant, caller=wanted.caller))
         async with aclosing(rest.scan()) as runs:
             async for records in runs:
-                archive.add_entries(e for e in entries_of(records) if place_of(e)[0] in incomplete)
+                archive.add_entries(
+                    e for e in entries_of(records) if place_of(e).whole in incomplete
+                )
 
 
 async def _gather_answers(archive: Archive, connection: Connection, reader: Reader) -> None:
@@ -116,16 +122,16 @@ async def _gather_partials(archive: Archive, connection: Connection, reader: Rea
 
 
 async def _gather_prompts(archive: Archive, connection: Connection, reader: Reader) -> None:
-    control = Control(connection)
-    try:
-        await control.start()
-        archive.policy = control.cluster.policy
-    finally:
-        await control.close()
+    archive.policy = (await read_cluster(connection)).policy
+    topic = connection.topics.requests
     for partition, rows in groupby(archive.db.execute(_PLACES), itemgetter(0)):
-        while places := [_Place(*row[1:]) for row in islice(rows, _PROMPTS_AT_ONCE)]:
-            while places:
-                topic, offsets = connection.topics.requests, [each.offset for each in places]
+        remaining = (
+            _Place(offset=offset, fingerprint=fingerprint, tenant=tenant, audited_at=at)
+            for _, offset, fingerprint, tenant, at in rows
+        )
+        while places := list(islice(remaining, _PROMPTS_AT_ONCE)):
+            while places:  # One fetch holds only so many bytes.
+                offsets = [each.offset for each in places]
                 found = await reader.fetch(topic, partition, offsets, _PROMPT_BYTES)
                 for place in places:
                     if prompt := _prompt(place, found.get(place.offset), archive.policy):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 from pydantic import ValidationError
@@ -22,10 +22,9 @@ from ...schemas.settings.environment import SetupError
 from ...schemas.stored.answer import Answer
 from ...schemas.stored.audit import AuditRecord
 from ...transport.connection import Connection
+from ...transport.draft import Draft
 from .archive import Archive, Entry, Prompt, place_of
 from .gather import gather_entries
-from .terminal import counted, note
-from .told import gap_in, report_gaps
 
 VERSION = 1
 # Audit is read from the first request to the last, and a time range leaves its end out.
@@ -75,53 +74,54 @@ class _End(_Line, tag="end"):
 _read_line = msgspec.json.Decoder(_Prompt | _Answer | _Request | _End).decode
 
 
-def export(archive: Archive, path: Path) -> bool:
-    """The file appears whole or not at all, and only its owner may read it."""
-    gaps, end = Counter[str](), _End(0)
+@dataclass
+class Exported:
+    requests: int = 0
+    gaps: Counter[str] = field(default_factory=Counter[str])  # Requests, by what they lack.
+
+
+def export(archive: Archive, path: Path) -> Exported:
+    """The file appears whole or not at all, and only its owner may read it. Raises SetupError."""
+    exported, policy = Exported(), msgspec.Raw(archive.policy or b"null")
+    header = _Header(format="carpool-recording", v=VERSION, exported_at=time.time(), policy=policy)
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, "recording")
-            draft.touch(0o600)
-            with draft.open("wb") as file:
-                policy = msgspec.Raw(archive.policy or b"null")
-                file.write(
-                    encode(
-                        _Header(
-                            format="carpool-recording",
-                            v=VERSION,
-                            exported_at=time.time(),
-                            policy=policy,
-                        )
-                    )
-                    + b"\n"
-                )
-                file.writelines(encode(line) + b"\n" for line in _lines(archive, gaps, end))
-            draft.replace(path)
+        with Draft(path, private=True) as draft:
+            draft.file.write(encode(header) + b"\n")
+            draft.file.writelines(encode(line) + b"\n" for line in _lines(archive, exported))
+            draft.publish()
     except OSError as error:
         raise SetupError(f"Cannot write {path}: {error.strerror}") from None
-    note(f"Wrote {counted(end.requests, 'request')} to {path}.")
-    return report_gaps(archive, gaps)
+    return exported
 
 
-def _lines(archive: Archive, gaps: Counter[str], end: _End) -> Iterator[_Line]:
+def _lines(archive: Archive, exported: Exported) -> Iterator[_Line]:
     for entry in archive.entries():
         record, answer, prompt = entry.record, archive.answer(entry), archive.prompt(entry)
         if prompt and archive.first_time("prompt", record.fingerprint):
-            yield _Prompt(record.fingerprint, prompt.options.decode(), prompt.body.decode())
+            yield _Prompt(
+                fingerprint=record.fingerprint,
+                options=prompt.options.decode(),
+                body=prompt.body.decode(),
+            )
         if answer is None:
-            gaps[gap_in(archive, entry)] += 1
+            exported.gaps[archive.why_no_answer(entry)] += 1
         elif answer.body and archive.first_time("answer", answer.flight + answer.digest):
             yield _line_of(answer)
         if answer and entry.was_asked and not prompt:
-            gaps["the prompt is no longer kept, so it cannot be served"] += 1
-        end.requests += 1
-        yield _Request(record, entry.partial.decode())
-    yield end
+            exported.gaps["the prompt is no longer kept, so it cannot be served"] += 1
+        exported.requests += 1
+        yield _Request(audit=record, partial=entry.partial.decode())
+    yield _End(requests=exported.requests)
 
 
 def _line_of(answer: Answer) -> _Answer:
     assert answer.form in ("json", "text", "vector")
-    line = _Answer(answer.flight, answer.form, answer.digest, content_type=answer.content_type)
+    line = _Answer(
+        flight=answer.flight,
+        form=answer.form,
+        sha256=answer.digest,
+        content_type=answer.content_type,
+    )
     if answer.form == "vector":
         line.vector, line.reported_model = answer.body, answer.reported_model
     else:
@@ -134,7 +134,7 @@ def load(archive: Archive, path: Path, wanted: Filter) -> None:
     """Raises SetupError unless the file is a whole recording whose answers match their hashes."""
     _read(archive, path, lambda entry: wanted.narrow(entry.record))
     if incomplete := archive.incomplete():
-        _read(archive, path, lambda entry: place_of(entry)[0] in incomplete)
+        _read(archive, path, lambda entry: place_of(entry).whole in incomplete)
 
 
 def _read(archive: Archive, path: Path, wanted: Callable[[Entry], bool]) -> None:
@@ -200,33 +200,40 @@ def _add(archive: Archive, line: _Line, wanted: Callable[[Entry], bool]) -> None
         archive.add_entries(filter(wanted, [Entry(line.audit, line.partial.encode())]))
 
 
-async def check(recorded: Archive, connection: Connection) -> bool:
-    """Whether each request, answer and prompt of a recording is the one that was audited."""
+class Checked(NamedTuple):
+    requests: int
+    mismatches: int
+
+
+async def check(
+    recorded: Archive, connection: Connection, *, on_mismatch: Callable[[Entry, str], None]
+) -> Checked:
+    """Compare each request, answer and prompt of a recording with the one that was audited."""
     first, last = recorded.db.execute("SELECT min(at), max(at) FROM entries").fetchone()
-    planner, problems, count = planner_for(recorded.policy), Counter[str](), 0
-    with closing(Archive()) as audited:
+    planner, requests, mismatches = planner_for(recorded.policy), 0, 0
+    with closing(Archive()) as audit:
         if first is not None:
-            await gather_entries(audited, connection, Filter(first, last + _MARGIN_S))
+            await gather_entries(audit, connection, Filter(since=first, until=last + _MARGIN_S))
         for entry in recorded.entries():
-            count += 1
-            if problem := _problem(recorded, planner, entry, audited.twin_of(entry)):
-                problems[problem] += 1
-                note(f"{entry.outcome.id} from {entry.outcome.caller}: {problem}")
-    note(f"{count - problems.total():,} of {counted(count, 'request')} match the audit.")
-    return not problems
+            requests += 1
+            problem = _problem(recorded, planner, entry, audit.record_of(entry))
+            if problem:
+                mismatches += 1
+                on_mismatch(entry, problem)
+    return Checked(requests=requests, mismatches=mismatches)
 
 
-def _problem(recorded: Archive, planner: Planner, entry: Entry, twin: AuditRecord | None) -> str:
-    if twin is None:
+def _problem(recorded: Archive, planner: Planner, entry: Entry, audited: AuditRecord | None) -> str:
+    if audited is None:
         return "it is not in the audit"
-    if twin != entry.record:
-        same = twin.answer_hash == entry.record.answer_hash
+    if audited != entry.record:
+        same = audited.answer_hash == entry.record.answer_hash
         return f"its {'record' if same else 'answer'} differs from the audit's"
     if recorded.answer(entry) is None:
         return "the recording lacks its answer"
     if prompt := recorded.prompt(entry):
         try:
-            if planner.plan(*prompt).fingerprint == twin.fingerprint:
+            if planner.plan(prompt.options, prompt.body).fingerprint == audited.fingerprint:
                 return ""
         except Refusal:
             pass

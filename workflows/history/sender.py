@@ -9,7 +9,7 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncGenerator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -28,6 +28,7 @@ from ...streams.runtime.heartbeat import Heartbeat
 from ...transport.connection import Connection
 from ...transport.control import Control, publish
 from ...transport.outbox import Outbox
+from ...transport.session import Session
 from ...transport.tasks import end, start_essential
 
 _LATE = fault("expired", "There was no answer within timeout_s")
@@ -58,14 +59,13 @@ class Sender:
 
     @asynccontextmanager
     async def running(self) -> AsyncGenerator[None]:
-        async with AsyncExitStack() as stack:
-            for part in (self._outbox, self._control):
-                stack.push_async_callback(part.close)
-                await part.start()
+        async with Session() as session:
+            await session.open(self._outbox)
+            await session.open(self._control)
             self._control.listeners.append(self._hear)
-            stack.callback(self._heartbeat.beat, self._dispatcher)
-            stack.push_async_callback(self._dispatcher.close)
-            stack.push_async_callback(end, start_essential(self._heartbeat.run(self._dispatcher)))
+            session.callback(self._heartbeat.beat, self._dispatcher)
+            session.push_async_callback(self._dispatcher.close)
+            session.push_async_callback(end, start_essential(self._heartbeat.run(self._dispatcher)))
             await self._dispatcher.start()
             yield
 
@@ -102,7 +102,7 @@ class Sender:
         if isinstance(message, Report):
             self._heartbeat.hear(message, self._dispatcher)
 
-    # Word from the dispatcher
+    # The dispatcher's events
 
     def on_answer(self, call: _Call, answer: Answer) -> None:
         if not call.answer.done():

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from math import inf
-from typing import Self
+from typing import NamedTuple, Self
 
 from aiohttp import web
 
@@ -26,11 +25,10 @@ from ...schemas.settings.models import Settings, Tenant
 from ...schemas.stored.answer import Answer
 from ...schemas.stored.audit import AuditRecord
 from ...transport.connection import Connection
-from .archive import PACKED, Archive, Entry, bare
-from .terminal import counted, note
+from .archive import PACKED, Archive, Entry, without_ticket
 
 
-class Tape:
+class Playback:
     """Equivalent requests get their recorded answers in the order in which they got them."""
 
     def __init__(self, archive: Archive) -> None:
@@ -44,7 +42,9 @@ class Tape:
             if not (entry.was_asked and prompt and answer):
                 continue
             with suppress(Refusal):
-                plan = bare(self._planner, self._planner.plan(*prompt))
+                plan = without_ticket(
+                    self._planner, self._planner.plan(prompt.options, prompt.body)
+                )
                 # A retry under an idempotency key was not a draw of its own.
                 if not plan.unshared or archive.first_time("draw", answer.flight):
                     self._add(plan, entry, answer)
@@ -57,14 +57,14 @@ class Tape:
         self.tenants.add(entry.record.tenant)
         self.size += 1
 
-    def play(self, asked: Plan) -> WireReply:
+    def reply_to(self, asked: Plan) -> WireReply:
         """Raises Refusal on a miss."""
-        plan = bare(self._planner, asked)
+        plan = without_ticket(self._planner, asked)
         if answer := self._take(plan, plan.shape) or self._take(plan, ""):
             return answer.reply("cached", plan.shape, plan.target.endpoint)
         if plan.inputs > 1:
-            replies = list(map(self.play, embeddings.input_plans(self._planner, plan)))
-            return next((r for r in replies if r.error), None) or embeddings.gather(plan, replies)
+            replies = list(map(self.reply_to, embeddings.input_plans(self._planner, plan)))
+            return embeddings.gather(plan, replies)
         if (plan.fingerprint, "") in self._turns:
             why = "Every recorded answer to this request has been given, and it may not be shared"
         else:
@@ -72,25 +72,28 @@ class Tape:
         raise Refusal("not_found", f"{why} ({plan.lane.model}, {plan.fingerprint[:12]})")
 
     def _take(self, plan: Plan, shape: str) -> Answer | None:
-        if not (turns := self._turns.get((plan.fingerprint, shape))):
+        turns = self._turns.get((plan.fingerprint, shape))
+        if not turns:
             return None
         # The last answer stands, unless each request is owed a draw of its own.
         entry = turns.popleft() if plan.unshared or len(turns) > 1 else turns[0]
         return self._archive.answer(entry)
 
 
-class Player(Caller):
+class PlaybackCaller(Caller):
+    """Stands in for the gateway's Kafka caller, and answers from a recording."""
+
     def __init__(
         self,
         archive: Archive,
-        tape: Tape,
+        playback: Playback,
         connection: Connection,
         tenants: Iterable[str],
         name: str,
         repeats: Repeats,
     ) -> None:
         super().__init__(connection, tenants, name, repeats)
-        self._tape = tape
+        self._playback = playback
         self._promised: dict[str, tuple[str, WireReply]] = {}  # By ticket, with the fingerprint.
         self.control.cluster.policy, self.control.cluster.heard_at = archive.policy, inf
 
@@ -98,10 +101,11 @@ class Player(Caller):
         return self
 
     async def call(self, plan: Plan, request_id: str, trace: str = "") -> WireReply:
-        if not (ticket := plan.resolved.ticket):
-            return self._tape.play(plan)
+        ticket = plan.resolved.ticket
+        if not ticket:
+            return self._playback.reply_to(plan)
         if ticket not in self._promised:
-            self._promised[ticket] = plan.fingerprint, self._tape.play(plan)
+            self._promised[ticket] = plan.fingerprint, self._playback.reply_to(plan)
         fingerprint, reply = self._promised[ticket]
         if fingerprint != plan.fingerprint:
             raise Refusal("idempotency_conflict", "This key was already used for another request")
@@ -123,21 +127,28 @@ class Player(Caller):
         raise Refusal("not_found", "There is no such job")
 
 
-async def serve(archive: Archive, settings: Settings, host: str, port: int) -> bool:
-    """Until it is interrupted. False if any request was refused."""
-    tape, misses = Tape(archive), list[str]()
+class Served(NamedTuple):
+    url: str
+    answers: int
+
+
+@asynccontextmanager
+async def serving_recording(
+    archive: Archive, *, settings: Settings, host: str, port: int, on_miss: Callable[[str], None]
+) -> AsyncGenerator[Served]:
+    """Answer over HTTP until the exit. `on_miss` gets the reason for each request refused."""
+    playback = Playback(archive)
 
     def observe(record: AuditRecord) -> None:
         for _ in record.requests:
-            misses.append(record.error.message if record.error else "")
-            note(f"Miss: {misses[-1]}")
+            on_miss(record.error.message if record.error else "")
 
-    settings = settings.model_copy(update={"tenants": _tenants(settings, tape), "webhooks": {}})
+    settings = settings.model_copy(update={"tenants": _tenants(settings, playback), "webhooks": {}})
     gateway = Gateway(
         settings=settings,
         connection=Connection(settings.kafka),
         observe=observe,
-        new_caller=partial(Player, archive, tape),
+        new_caller=partial(PlaybackCaller, archive, playback),
     )
     gateway.access.check_host(host)
 
@@ -151,22 +162,17 @@ async def serve(archive: Archive, settings: Settings, host: str, port: int) -> b
             gateway.caller.repeats.take_audit()
 
     server = Server(handler=handle, started=True)
-    with suppress(asyncio.CancelledError):
-        async with server.listening(host, port, tls_context(settings.gateway), settings.grace_s):
-            answers = counted(tape.size, "recorded answer")
-            print(f"Carpool is ready at {server.url} with {answers}", flush=True)
-            await asyncio.Future()
-    note(f"Misses: {len(misses):,}.")
-    return not misses
+    async with server.listening(host, port, tls_context(settings.gateway), settings.grace_s):
+        yield Served(url=server.url, answers=playback.size)
 
 
-def _tenants(settings: Settings, tape: Tape) -> dict[str, Tenant]:
+def _tenants(settings: Settings, playback: Playback) -> dict[str, Tenant]:
     """With no keys to tell tenants apart, only one tenant's answers may be served."""
-    if not tape.size:
+    if not playback.size:
         raise SetupError("The recording has no answer to serve, or none that the filters allow")
     if any(tenant.key_variables for tenant in settings.tenants.values()):
         return settings.tenants
-    if len(tape.tenants) > 1:
-        names = ", ".join(sorted(tape.tenants))
+    if len(playback.tenants) > 1:
+        names = ", ".join(sorted(playback.tenants))
         raise SetupError(f"Choose one of the recording's tenants with --tenant: {names}")
-    return {name: Tenant() for name in tape.tenants}
+    return {name: Tenant() for name in playback.tenants}

@@ -10,12 +10,13 @@ import msgspec
 
 from ...schemas.dialects import resolve
 from ...schemas.dialects.base import Embedding, Vector, invalid
-from ...schemas.errors import Refusal
+from ...schemas.errors import Fault, Refusal
 from ...schemas.events import wire
 from ...schemas.planning import embeddings
 from ...schemas.planning.planner import Planner
-from .job import Asked, Finished
-from .lines import Bad, begun, read_objects
+from .formats.lines import BadRow, read_objects, with_first_row_read
+from .job import FinishedRow, PlannedRow, check_paths
+from .work import Row, StoredReply
 
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -27,22 +28,34 @@ class _Request(msgspec.Struct):
     method: Literal["POST", "post"] = "POST"
 
 
+class _Gathering(msgspec.Struct, array_like=True):
+    """The note of an embeddings row: how to put its inputs' vectors together again."""
+
+    url: str
+    shape: str
+    asked_widths: list[str | None]
+
+
+_read_gathering = msgspec.json.Decoder(_Gathering).decode
+
+
 class BatchJob:
-    stoppers: tuple[str, ...] = ()
+    """Answers a file of requests into `out`, in the same order. Raises SetupError."""
+
+    fatal_codes: tuple[str, ...] = ()
+    in_flight = 512
     keeps_failures = True
 
-    def __init__(self, file: Path, out: Path, encoding: str) -> None:
+    def __init__(self, file: Path, out: Path, *, encoding: str = "utf-8") -> None:
         self.file, self.out = file, out
-        self._rows = read_objects(file, encoding, _fields)
+        check_paths(file, out)
+        self._rows = with_first_row_read(read_objects(file, encoding, _fields), file)
 
-    def open(self) -> None:
-        self._rows = begun(self._rows, self.file)
-
-    def ask(
+    def plan_rows(
         self, planner: Planner, options: dict[str, Any], is_new: Callable[[str], bool]
-    ) -> Iterator[Asked | Bad]:
+    ) -> Iterator[PlannedRow | BadRow]:
         for row in self._rows:
-            if isinstance(row, Bad):
+            if isinstance(row, BadRow):
                 yield row
                 continue
             line, fields = row
@@ -52,11 +65,18 @@ class BatchJob:
                 if not is_new(f"custom_id {custom_id!r}"):
                     raise invalid("An earlier line has the same custom_id")
                 request = msgspec.json.decode(wire.encode(fields), type=_Request)
-                yield _asked(planner, options, line, custom_id, request)
+                yield _plan_row(planner, options, line, custom_id, request)
             except (Refusal, msgspec.ValidationError, RecursionError) as error:
-                yield Bad(line, str(error), custom_id)
+                yield BadRow(line, str(error), custom_id)
 
-    def write(self, file: BinaryIO, rows: Iterator[Finished]) -> None:
+    def check(self, row: Row, answers: list[StoredReply]) -> Fault | None:
+        if len(answers) < 2:
+            return None
+        widths = [len(each.body) for each in answers]
+        agree = embeddings.widths_agree(widths, lambda: _read_gathering(row.note).asked_widths)
+        return None if agree else embeddings.MIXED
+
+    def write(self, file: BinaryIO, rows: Iterator[FinishedRow]) -> None:
         for each in rows:
             row, _, failure = each
             result = {
@@ -76,29 +96,33 @@ def _custom_id(fields: dict[str, msgspec.Raw]) -> str | int:
         raise invalid("The line needs a custom_id, as a string") from None
 
 
-def _asked(
+def _plan_row(
     planner: Planner, options: dict[str, Any], line: int, custom_id: object, request: _Request
-) -> Asked:
+) -> PlannedRow:
     plan = planner.plan(wire.write_options(options | {"url": request.url}), bytes(request.body))
     if plan.stream:
         raise invalid("A batch cannot stream")
     if not plan.inputs:
-        return Asked(line, custom_id, [plan])
+        return PlannedRow(line=line, id=custom_id, plans=[plan])
     plans = embeddings.input_plans(planner, plan)
-    return Asked(line=line, id=custom_id, plans=plans, note=f"{plan.shape} {request.url}")
+    widths = embeddings.asked_widths(plan) if plan.inputs > 1 else []
+    gathering = _Gathering(url=request.url, shape=plan.shape, asked_widths=widths)
+    return PlannedRow(line=line, id=custom_id, plans=plans, note=wire.encode(gathering).decode())
 
 
-def _response(finished: Finished) -> dict[str, object] | None:
+def _response(finished: FinishedRow) -> dict[str, object] | None:
     row, answers, failure = finished
     answer = next((each for each in answers if each.error or not failure), None)
     if answer is None or not answer.body:
         return None
     body = answer.body
     if row.note and not failure:
-        shape, url = row.note.split(" ", 1)
-        endpoint = resolve(url).endpoint
+        gathering = _read_gathering(row.note)
+        endpoint = resolve(gathering.url).endpoint
         assert isinstance(endpoint, Embedding)
-        vectors = [Vector(each.body, each.tokens, each.model) for each in answers]
-        body = embeddings.render_vectors(endpoint, shape, vectors)
+        vectors = [
+            Vector(packed=each.body, tokens=each.tokens, model=each.model) for each in answers
+        ]
+        body = embeddings.render_vectors(endpoint, gathering.shape, vectors)
     request_id = row.keys.partition(" ")[0]
     return {"status_code": answer.status, "request_id": request_id, "body": msgspec.Raw(body)}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import msgspec
@@ -28,9 +28,9 @@ from ...schemas.planning.plan import Lane, Plan
 from ...schemas.settings.environment import SetupError
 from ...transport.reader import Reader
 from ...transport.tasks import end
-from .job import Asked, Summary
-from .lines import Bad
-from .work import Row, Stored, Work
+from .formats.lines import BadRow
+from .job import PlannedRow, Progress
+from .work import Row, StoredReply, WorkFolder
 
 _KEY_CHARS = 32
 _IN_FLIGHT_BYTES = 64 * 2**20
@@ -40,29 +40,40 @@ _SAVE_S = 5
 _SKEW_S = 60
 # Longer than it takes to replace a dead worker.
 _PATIENCE_S = 45
-_STOPPERS = (
-    *("provider_auth", "quota_exhausted", "budget_exhausted", "rate_limited"),
-    *("unavailable", "expired"),
+_FATAL_CODES = (
+    "provider_auth",
+    "quota_exhausted",
+    "budget_exhausted",
+    "rate_limited",
+    "unavailable",
+    "expired",
 )
 
 
 class Fetcher:
     def __init__(
-        self, caller: Caller, tenant: str, work: Work, summary: Summary, stoppers: tuple[str, ...]
+        self,
+        *,
+        caller: Caller,
+        tenant: str,
+        work: WorkFolder,
+        fatal_codes: tuple[str, ...],
+        progress: Progress,
+        on_progress: Callable[[Progress], None],
     ) -> None:
-        self._caller, self._work, self._summary = caller, work, summary
-        self._stoppers = _STOPPERS + stoppers
+        self._caller, self._work, self._summary = caller, work, progress.summary
+        self._progress, self._on_progress = progress, on_progress
+        self._fatal_codes = _FATAL_CODES + fatal_codes
         self._topic = caller.connection.topics.replies(tenant)
         self._name = work.caller.encode()
         self._pending: dict[str, int] = {}  # The size of each request, by key.
         self._pending_bytes = 0
         self._parts: dict[str, Parts] = {}
-        self._heard = asyncio.Event()
+        self._reply_came = asyncio.Event()
         self._expiry = math.inf  # No request of this run can expire before then.
-        self.forgetful = ""  # A route that embedded, and does not keep vectors on disk.
         self._served_at = self._saved_at = time.monotonic()
 
-    async def run(self, rows: Iterable[Asked | Bad], in_flight: int) -> None:
+    async def run(self, rows: Iterable[PlannedRow | BadRow], in_flight: int) -> None:
         """Raises SetupError if no more rows can be answered for now."""
         async with Reader(self._caller.connection, following=True) as reader:
             partition = partition_of(self._work.caller, len(await reader.partitions(self._topic)))
@@ -72,7 +83,7 @@ class Fetcher:
             self._reading = asyncio.create_task(self._read(reader, partition, start))
             try:
                 await self._send(rows, in_flight)
-                await self._wait(0, 0)
+                await self._wait(count=0, size=0)
                 settled = True
             finally:
                 await end(self._reading)
@@ -87,10 +98,10 @@ class Fetcher:
         self._work.next_offset = start
         self._work.save()
 
-    async def _send(self, rows: Iterable[Asked | Bad], in_flight: int) -> None:
+    async def _send(self, rows: Iterable[PlannedRow | BadRow], in_flight: int) -> None:
         for row in rows:
             self._summary.rows += 1
-            if isinstance(row, Bad):
+            if isinstance(row, BadRow):
                 self._work.add(Row(line=row.line, id=wire.encode(row.id), keys="", note=row.why))
             else:
                 keys = [_key(plan, row.id) for plan in row.plans]
@@ -99,20 +110,20 @@ class Fetcher:
                 )
                 for key, plan in zip(keys, row.plans, strict=True):
                     self._ask(key, plan)
-                    if key in self._pending and self._doubtful(plan.lane):
-                        await self._wait(0, 0)
+                    if key in self._pending and self._may_be_misspelt(plan.lane):
+                        await self._wait(count=0, size=0)
                     if len(self._pending) >= in_flight or self._pending_bytes > _IN_FLIGHT_BYTES:
                         # Inputs that are sent together go to the provider together.
-                        await self._wait(in_flight * 3 // 4, _IN_FLIGHT_BYTES * 3 // 4)
+                        await self._wait(count=in_flight * 3 // 4, size=_IN_FLIGHT_BYTES * 3 // 4)
             if not self._summary.rows % _ROWS_PER_TURN:
                 self._check()
                 await asyncio.sleep(0)
 
-    def _doubtful(self, lane: Lane) -> bool:
+    def _may_be_misspelt(self, lane: Lane) -> bool:
         """True once for a model that its route does not list. If it is misspelt, trying one row
         leaves one dead letter and not thousands."""
         listed = self._caller.control.cluster.catalogues.get(lane.route)
-        if "model_not_found" not in self._stoppers or not listed or lane.model in listed:
+        if "model_not_found" not in self._fatal_codes or not listed or lane.model in listed:
             return False
         return self._work.first_sight(f"model {lane.model}")
 
@@ -125,11 +136,11 @@ class Fetcher:
             self._summary.resumed += 1
             return
         if plan.batch_key and not plan.kept:
-            self.forgetful = plan.lane.route
+            self._progress.route_without_store = plan.lane.route
         self._expiry = min(self._expiry, time.time() + plan.resolved.timeout_s - _SKEW_S)
         self._pending[key] = len(plan.body)
         self._pending_bytes += len(plan.body)
-        self._caller.write(plan, self._work.caller, key, "")
+        self._caller.write(plan, caller=self._work.caller, request_id=key, trace="")
 
     def _purged_at(self, lane: Lane) -> float:
         purges = self._caller.control.cluster.purges.values()
@@ -140,17 +151,20 @@ class Fetcher:
         )
         return max((each.at for each in named), default=0)
 
-    async def _wait(self, count: int, size: int) -> None:
+    async def _wait(self, *, count: int, size: int) -> None:
+        """Until no more than `count` requests, of no more than `size` bytes, are in flight."""
         while len(self._pending) > count or self._pending_bytes > size:
-            self._heard.clear()
+            self._reply_came.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):
-                    await self._heard.wait()
+                    await self._reply_came.wait()
             self._check()
 
     def _check(self) -> None:
+        """Report progress and save it. Raises if replies can no longer be expected."""
         if self._reading.done():
             self._reading.result()
+        self._on_progress(self._progress)
         now = time.monotonic()
         if now > self._saved_at + _SAVE_S:
             self._work.save()
@@ -162,7 +176,7 @@ class Fetcher:
 
     async def _read(self, reader: Reader, partition: int, start: int) -> None:
         async for _, run in reader.follow({(self._topic, partition): start}):
-            self._heard.set()
+            self._reply_came.set()
             self._take(run)
 
     def _take(self, run: list[Record]) -> None:
@@ -191,20 +205,20 @@ class Fetcher:
         if not as_asked:
             raise SetupError("The workers' models or routes changed during the run")
         stored = _stored(reply, is_vector=key.endswith("v"))
-        if reply.error and self._stops(reply.error, stored.status):
+        if reply.error and self._is_fatal(reply.error, stored.status):
             raise SetupError(_explained(reply, reply.error).message)
         self._work.put(key, reply.answered_at or 0, stored)
         if awaited:
             self._pending_bytes -= self._pending.pop(key)
             self._count(reply, stored)
 
-    def _stops(self, why: Fault, status: int) -> bool:
+    def _is_fatal(self, why: Fault, status: int) -> bool:
         """Whether the rows still to come would fail in the same way."""
         down = why.code == "provider_unavailable" and why.retry_after_s is not None
-        no_model = status == 404 and "model_not_found" in self._stoppers
-        return down or no_model or status == 402 or why.code in self._stoppers
+        no_model = status == 404 and "model_not_found" in self._fatal_codes
+        return down or no_model or status == 402 or why.code in self._fatal_codes
 
-    def _count(self, reply: WireReply, stored: Stored) -> None:
+    def _count(self, reply: WireReply, stored: StoredReply) -> None:
         summary = self._summary
         if reply.served == "called" or reply.error:
             summary.sent += 1
@@ -227,13 +241,13 @@ def _explained(reply: WireReply, why: Fault) -> Fault:
     return msgspec.structs.replace(why, message=f"{why.message}: {said}") if said else why
 
 
-def _stored(reply: WireReply, is_vector: bool) -> Stored:
+def _stored(reply: WireReply, is_vector: bool) -> StoredReply:
     status, tokens = reply.http_status or 200, sum(reply.tokens or ())
     if is_vector and not reply.error:
         vector = embeddings.vector_of(reply)
-        return Stored(
+        return StoredReply(
             status=status, tokens=tokens, model=vector.model, error="", body=vector.packed
         )
     error = wire.encode(_explained(reply, reply.error)).decode() if reply.error else ""
     body = reply.content if reply.text is None else wire.encode(reply.text)
-    return Stored(status=status, tokens=tokens, model="", error=error, body=body)
+    return StoredReply(status=status, tokens=tokens, model="", error=error, body=body)

@@ -1,102 +1,102 @@
-"""A file from start to end: fetch the answers, write OUT in one piece, and report."""
+"""A file from start to end: fetch every answer, then write OUT in one piece."""
 
 from __future__ import annotations
 
-import os
-import sqlite3
+import asyncio
+import threading
 import time
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
-import typer
 
-from ...cli import process
 from ...client.caller import Caller
 from ...schemas.errors import Fault, fault
 from ...schemas.events import wire
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
-from ..running.config import choose_tenant, data_folder, load_settings
+from ...transport.draft import Draft
+from ..running.config import choose_tenant
 from ..running.parts import calling
 from .fetch import Fetcher
-from .job import Finished, Job, Summary
-from .report import Report
-from .work import Work
+from .job import FinishedRow, Job, Progress, beside, disk_errors
+from .work import Row, StoredReply, WorkFolder
 
 _read_fault = msgspec.json.Decoder(Fault).decode
 
 
-def run(
+async def run_job(
     job: Job,
-    options: dict[str, Any],
-    in_flight: int,
-    tenant: str | None,
-    config: Path | None,
-    upstream: str | None,
-    data_dir: Path | None,
-    as_json: bool,
-) -> None:
-    began, summary = time.monotonic(), Summary()
-    with process.plain_errors(), _disk_errors(job.out):
-        settings = load_settings(config, upstream)
-        options = options | {"tenant": choose_tenant(settings, tenant)}
-        _check_paths(job)
-        job.open()
-        work, report = Work(_beside(job.out, "work")), Report(job.file, summary)
+    *,
+    settings: Settings,
+    data_dir: Path,
+    tenant: str | None = None,
+    workload: str | None = None,
+    priority: int = 4,
+    in_flight: int | None = None,
+    same_route: bool = False,
+    on_progress: Callable[[Progress], None] = lambda _: None,
+    on_failed_row: Callable[[int, str], None] = lambda line, why: None,
+) -> Progress:
+    """Run a job on the Carpool that is running, or else on one that is started for it.
 
-        async def fetch() -> None:
-            async with calling(settings, data_folder(data_dir), options["tenant"]) as caller:
-                if upstream:
-                    _check_upstream(settings, caller)
-                await _fetch(caller, job, work, report, options, in_flight)
+    A row that fails is counted and listed, and the others go on. What stops them all raises
+    SetupError or Refusal. After that, or a cancellation, the answers so far stay in the work
+    folder, and the same job resumes from them.
 
+    `same_route` refuses a running Carpool unless it has just the one route in `settings`.
+    `on_failed_row` gets a line number and a reason, in the thread that writes OUT.
+    """
+    began, progress = time.monotonic(), Progress()
+    summary, tenant = progress.summary, choose_tenant(settings, tenant)
+    with disk_errors(job.out):
+        work = WorkFolder(beside(job.out, "work"))
         try:
-            with report.progress():
-                process.run(fetch())
-                report.writing = True
-                _write(job, work, report)
+            on_progress(progress)
+            async with calling(settings, data_dir, tenant) as caller:
+                if same_route:
+                    _check_routes(settings, caller)
+                options = _options(caller, tenant=tenant, workload=workload, priority=priority)
+                fetcher = Fetcher(
+                    caller=caller,
+                    tenant=tenant,
+                    work=work,
+                    fatal_codes=job.fatal_codes,
+                    progress=progress,
+                    on_progress=on_progress,
+                )
+                await fetcher.run(
+                    job.plan_rows(caller.planner, options, work.first_sight),
+                    in_flight or job.in_flight,
+                )
+            progress.writing = True
+            on_progress(progress)
+            await _Writer(job=job, work=work, progress=progress, on_failed_row=on_failed_row).run()
         finally:
             keep = work.holds_anything() and (bool(summary.failed) or not summary.out)
-            work.close(keep)
-            if keep:
-                report.resumable(work.folder)
+            work.close(keep=keep)
+            progress.kept_folder = work.folder if keep else None
     summary.seconds = round(time.monotonic() - began, 1)
-    report.finish(as_json)
-    raise typer.Exit(1 if summary.failed else 0)
+    return progress
 
 
-async def _fetch(
-    caller: Caller, job: Job, work: Work, report: Report, options: dict[str, Any], in_flight: int
-) -> None:
-    planner, tenant = caller.planner, options["tenant"]
-    # A file can wait its turn under a quota, but should say so if its provider is down.
-    options = options | {"timeout_s": planner.policy.job_timeout_s, "wait_for_route": False}
-    planner.resolve_options(
-        wire.write_options(options)
-    )  # A wrong tenant or workload is no row's fault.
-    rows = job.ask(planner, options, work.first_sight)
-    fetcher = Fetcher(
-        caller=caller, tenant=tenant, work=work, summary=report.summary, stoppers=job.stoppers
-    )
-    await fetcher.run(rows, in_flight)
-    report.forgetful = fetcher.forgetful
+def _options(caller: Caller, *, tenant: str, workload: str | None, priority: int) -> dict[str, Any]:
+    """Those of every row's requests."""
+    options = {
+        "priority": priority,
+        **({} if workload is None else {"workload": workload}),
+        "tenant": tenant,
+        # A file can wait its turn under a quota, but should say so if its provider is down.
+        "timeout_s": caller.planner.policy.job_timeout_s,
+        "wait_for_route": False,
+    }
+    # A wrong tenant or workload is no row's fault, so it is refused here.
+    caller.planner.resolve_options(wire.write_options(options))
+    return options
 
 
-def _check_paths(job: Job) -> None:
-    out = job.out
-    if not out.parent.is_dir():
-        raise SetupError(f"--out: the folder {out.parent} does not exist")
-    if out.exists() and not out.is_file():
-        raise SetupError(f"--out must name an ordinary file, and {out} is not one")
-    for path in (out, *(_beside(out, ending) for ending in ("errors", "part", "work"))):
-        if path.exists() and job.file.exists() and path.samefile(job.file):
-            raise SetupError(f"--out would write over {job.file}")
-
-
-def _check_upstream(settings: Settings, caller: Caller) -> None:
+def _check_routes(settings: Settings, caller: Caller) -> None:
     (wanted,) = settings.policy().routes.values()
     if {each.identity for each in caller.planner.policy.routes.values()} != {wanted.identity}:
         raise SetupError(
@@ -105,65 +105,66 @@ def _check_upstream(settings: Settings, caller: Caller) -> None:
         )
 
 
-def _write(job: Job, work: Work, report: Report) -> None:
-    summary, listing = report.summary, _beside(job.out, "errors")
-    with ExitStack() as stack:
-        out = stack.enter_context(_Draft(job.out))
-        errors = stack.enter_context(_Draft(listing))
+class _Writer:
+    """Writes OUT, and the list of failed rows beside it, from the work folder."""
 
-        def finished() -> Iterator[Finished]:
-            for row, answers in work.rows():
-                failure = next((_read_fault(each.error) for each in answers if each.error), None)
-                if not answers:
-                    failure = fault("invalid_request", row.note)
-                if failure:
-                    report.failed(row.line, failure.message)
-                    entry = {"line": row.line, "id": msgspec.Raw(row.id), "error": failure.message}
-                    errors.file.write(wire.encode(entry) + b"\n")
-                else:
-                    summary.tokens_saved += sum(each.tokens for each in answers)
-                yield Finished(row, answers, failure)
+    def __init__(
+        self,
+        *,
+        job: Job,
+        work: WorkFolder,
+        progress: Progress,
+        on_failed_row: Callable[[int, str], None],
+    ) -> None:
+        self._job, self._work, self._progress = job, work, progress
+        self._on_failed_row = on_failed_row
+        self._cancelled = threading.Event()
 
-        job.write(out.file, finished())
-        summary.tokens_saved = max(0, summary.tokens_saved - summary.tokens)
-        # The list comes first and goes last, so OUT never lacks rows with nothing to say so.
-        if summary.failed:
-            errors.publish()
-            report.listing = listing
-        if summary.failed < summary.rows or job.keeps_failures:
-            out.publish()
-            summary.out = str(job.out)
-        if not summary.failed:
-            listing.unlink(missing_ok=True)
+    async def run(self) -> None:
+        """In a thread, since a large file takes minutes. Cancelling stops it at the next row."""
+        writing = asyncio.get_running_loop().run_in_executor(None, self._write)
+        try:
+            await asyncio.shield(writing)
+        finally:
+            self._cancelled.set()
+            # The work folder must stay open for as long as the thread reads it.
+            await asyncio.gather(writing, return_exceptions=True)
 
+    def _write(self) -> None:
+        job, summary = self._job, self._progress.summary
+        failures_file = beside(job.out, "errors")
+        with Draft(job.out) as out, Draft(failures_file) as failures:
+            job.write(out.file, self._rows(failures))
+            summary.tokens_saved = max(0, summary.tokens_saved - summary.tokens)
+            # The list comes first and goes last, so OUT never lacks rows with nothing to say so.
+            if summary.failed:
+                failures.publish()
+                self._progress.failures_file = failures_file
+            if summary.failed < summary.rows or job.keeps_failures:
+                out.publish()
+                summary.out = str(job.out)
+            if not summary.failed:
+                failures_file.unlink(missing_ok=True)
 
-class _Draft:
-    """A file that takes its name only once it is whole and on disk."""
+    def _rows(self, failures: Draft) -> Iterator[FinishedRow]:
+        summary = self._progress.summary
+        for row, answers in self._work.rows():
+            if self._cancelled.is_set():
+                raise InterruptedError
+            failure = self._failure_of(row, answers)
+            if failure:
+                summary.failed += 1
+                self._on_failed_row(row.line, failure.message)
+                entry = {"line": row.line, "id": msgspec.Raw(row.id), "error": failure.message}
+                failures.file.write(wire.encode(entry) + b"\n")
+            else:
+                summary.tokens_saved += sum(each.tokens for each in answers)
+            yield FinishedRow(row=row, answers=answers, failure=failure)
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._draft = path, _beside(path, "part")
-
-    def __enter__(self) -> _Draft:
-        self.file: BinaryIO = self._draft.open("wb")
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._draft.unlink(missing_ok=True)
-        self.file.close()
-
-    def publish(self) -> None:
-        self.file.flush()
-        os.fsync(self.file.fileno())
-        self._draft.replace(self._path)
-
-
-def _beside(path: Path, ending: str) -> Path:
-    return path.with_name(f"{path.name}.{ending}")
-
-
-@contextmanager
-def _disk_errors(out: Path) -> Generator[None]:
-    try:
-        yield
-    except (OSError, sqlite3.DatabaseError) as error:
-        raise SetupError(f"Cannot write {out} or its work folder: {error}") from None
+    def _failure_of(self, row: Row, answers: list[StoredReply]) -> Fault | None:
+        if not answers:
+            return fault("invalid_request", row.note)
+        for answer in answers:
+            if answer.error:
+                return _read_fault(answer.error)
+        return self._job.check(row, answers)

@@ -34,8 +34,8 @@ COMMIT;
 """
 
 
-class Stored(NamedTuple):
-    """A reply."""
+class StoredReply(NamedTuple):
+    """What is kept of one request's reply."""
 
     status: int
     tokens: int
@@ -51,7 +51,7 @@ class Row(NamedTuple):
     note: str  # The job's own. With no keys, why it could not be sent.
 
 
-class Work:
+class WorkFolder:
     """A SQLite index, and a file of bodies that only grows: SQLite is slow with large values."""
 
     def __init__(self, folder: Path) -> None:
@@ -59,7 +59,8 @@ class Work:
         folder.mkdir(exist_ok=True)
         self._db = _open(folder)
         self._db.execute("DELETE FROM answers WHERE error != ''")  # They get another try.
-        if not (run := self._db.execute("SELECT * FROM run").fetchone()):
+        run = self._db.execute("SELECT * FROM run").fetchone()
+        if not run:
             run = f"{FILE_CALLER}{secrets.token_hex(8)}", None, 0
             self._db.execute("INSERT INTO run VALUES (?, ?, ?)", run)
         self.caller: str = run[0]
@@ -71,12 +72,13 @@ class Work:
         self._bodies.truncate(self._size)
 
     def save(self) -> None:
+        """Put every answer so far on disk, with the offset that they reach."""
         self._bodies.flush()
         os.fsync(self._bodies.fileno())  # Before the index may point into it.
         self._db.execute("UPDATE run SET next_offset = ?, size = ?", (self.next_offset, self._size))
         self._db.commit()
 
-    def close(self, keep: bool) -> None:
+    def close(self, *, keep: bool) -> None:
         with closing(self._db), self._bodies:
             if keep:
                 return self.save()
@@ -94,12 +96,22 @@ class Work:
         return self.next_offset is not None or bool(answered)
 
     def has(self, key: str, purged_at: float) -> bool:
+        """Whether an answer is stored. One from before `purged_at` is deleted first."""
         if purged_at:
             self._db.execute("DELETE FROM answers WHERE key = ? AND at <= ?", (key, purged_at))
         return bool(self._db.execute("SELECT 1 FROM answers WHERE key = ?", (key,)).fetchone())
 
-    def put(self, key: str, at: float, stored: Stored) -> None:
-        values = key, at, *stored[:-1], self._size, len(stored.body)
+    def put(self, key: str, at: float, stored: StoredReply) -> None:
+        values = (
+            key,
+            at,
+            stored.status,
+            stored.tokens,
+            stored.model,
+            stored.error,
+            self._size,
+            len(stored.body),
+        )
         query = "INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
         if self._db.execute(query, values).rowcount:
             self._size += self._bodies.write(stored.body)
@@ -107,16 +119,16 @@ class Work:
     def add(self, row: Row) -> None:
         self._db.execute("INSERT INTO rows VALUES (?, ?, ?, ?)", row)
 
-    def rows(self) -> Iterator[tuple[Row, list[Stored]]]:
+    def rows(self) -> Iterator[tuple[Row, list[StoredReply]]]:
         """This run's rows in order, each with its answers."""
         self._bodies.flush()
         for row in map(Row._make, self._db.execute("SELECT * FROM rows ORDER BY rowid")):
             yield row, [self._get(key) for key in row.keys.split()]
 
-    def _get(self, key: str) -> Stored:
+    def _get(self, key: str) -> StoredReply:
         query = "SELECT status, tokens, model, error, start, size FROM answers WHERE key = ?"
         status, tokens, model, error, start, size = self._db.execute(query, (key,)).fetchone()
-        return Stored(
+        return StoredReply(
             status=status,
             tokens=tokens,
             model=model,
@@ -126,7 +138,8 @@ class Work:
 
 
 def _open(folder: Path) -> sqlite3.Connection:
-    db = sqlite3.connect(folder / _INDEX, timeout=0)
+    # One thread fetches, and then another writes OUT.
+    db = sqlite3.connect(folder / _INDEX, timeout=0, check_same_thread=False)
     try:
         # The lock lasts as long as the process, so two runs never write one OUT.
         db.execute("PRAGMA locking_mode = EXCLUSIVE")

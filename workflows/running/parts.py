@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 import structlog
 from aiokafka.errors import KafkaError
 
-from ...cli.options import KAFKA_PORT, LOOPBACK
 from ...client.caller import Caller
 from ...gateway.access import Access, MetricsAccess
 from ...gateway.app import Gateway
@@ -24,8 +23,9 @@ from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
 from ...transport.broker import running_address
 from ...transport.connection import Connection, Unreachable
-from ...transport.control import Control
 from ...transport.patches import lenient
+from ...transport.session import read_cluster
+from .addresses import KAFKA_PORT, LOOPBACK
 from .config import need_routes
 from .embedded import Embedded, embedded_broker, make_private
 
@@ -39,12 +39,15 @@ _READY_S = 120
 
 @dataclass
 class Parts:
+    """The parts that this process runs, and its way to Kafka."""
+
     connection: Connection
     embedded: Embedded | None = None  # If this process started it.
     worker: Worker | None = None
     url: str = ""
 
     def check(self) -> None:
+        """Raise the error of a part that has failed."""
         if self.worker and self.worker.failure.done():
             self.worker.failure.result()
         if self.embedded and self.embedded.keeper.done():
@@ -81,9 +84,8 @@ async def kafka(settings: Settings, data_dir: Path, port: int = 0) -> AsyncGener
 async def _start_worker(
     stack: AsyncExitStack, parts: Parts, settings: Settings, data_dir: Path
 ) -> Worker:
-    from ...streams.runtime.worker import (
-        Worker,  # Faust is slow to load, and only a worker needs it.
-    )
+    # Faust is slow to load, and only a worker needs it.
+    from ...streams.runtime.worker import Worker
 
     make_private(data_dir)
     worker = parts.worker = Worker(settings, parts.connection, data_dir)
@@ -103,7 +105,10 @@ async def serving(
     gateway: bool = True,
     kafka_port: int = KAFKA_PORT,
 ) -> AsyncGenerator[Parts]:
-    """Enter once a request sent now would be served. On leaving, each part drains in turn."""
+    """Enter once a request sent now would be served. On leaving, each part drains in turn.
+
+    A process that runs a worker should first call `safeguards.install`.
+    """
     if worker:
         need_routes(settings)
     server = Server(check_metrics=MetricsAccess(settings, gateway=gateway).check)
@@ -120,7 +125,8 @@ async def serving(
             server.registry.register(own.metrics)
             server.checks.append(lambda: own.ready)
         if gateway:
-            server.registry.register(metrics := Metrics())
+            metrics = Metrics()
+            server.registry.register(metrics)
             front = Gateway(settings, parts.connection, metrics.observe)
             metrics.gateway = front
             await _start_gateway(stack, front)
@@ -163,13 +169,10 @@ async def calling(settings: Settings, data_dir: Path, tenant: str) -> AsyncGener
 
 
 async def _has_worker(connection: Connection) -> bool:
-    control = Control(connection)
     try:
-        await control.start()
-        return any(report.partitions for report in control.cluster.workers(time.time()))
+        cluster = await read_cluster(connection)
     except Unreachable:
         raise
-    except SetupError:
+    except SetupError:  # The topics do not exist yet.
         return False
-    finally:
-        await control.close()
+    return any(report.partitions for report in cluster.workers(time.time()))

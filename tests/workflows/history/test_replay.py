@@ -6,7 +6,7 @@ import pytest
 from carpool.client.history import Filter
 from carpool.workflows.history.archive import Archive
 from carpool.workflows.history.gather import gather
-from carpool.workflows.history.told import tell
+from carpool.workflows.history.responses import recorded_responses
 from tests.workflows.history.mixed import lines
 
 pytestmark = pytest.mark.asyncio(loop_scope="package")
@@ -18,9 +18,9 @@ async def test_every_answer_comes_back_byte_for_byte_with_everything_stopped(run
     ran = await run.cluster.cli("replay", "--json")
 
     assert ran.code == 0, ran.err
-    told = {each["id"]: each for each in lines(ran) if each["outcome"] != "duplicate"}
+    responses = {each["id"]: each for each in lines(ran) if each["outcome"] != "duplicate"}
     replayed = {
-        name: (told[got.id]["http_status"], told[got.id].get("body", "").encode())
+        name: (responses[got.id]["http_status"], responses[got.id].get("body", "").encode())
         for name, got in run.got.items()
     }
     expected = {name: (got.status, got.body) for name, got in run.got.items()}
@@ -52,6 +52,6 @@ async def test_a_filter_that_matches_one_input_gives_the_whole_answer(run):
         wanted = Filter(id=got.id, results=frozenset({"cached"}))
         await gather(archive, run.cluster.connection, wanted, prompts=False)
 
-        (told,) = [tell(archive, inputs) for inputs in archive.requests()]
+        (response,) = recorded_responses(archive)
 
-    assert (told.id, told.outcome, told.body.encode()) == (got.id, "called", got.body)
+    assert (response.id, response.outcome, response.body.encode()) == (got.id, "called", got.body)

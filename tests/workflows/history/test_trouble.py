@@ -153,7 +153,7 @@ def test_a_mistake_gets_one_line_that_names_it(home, flags, message):
 
 def test_times_and_offsets_are_read_as_people_write_them():
     def read(since=None, offsets=None):
-        return read_filter(since, *[None] * 6, offsets)
+        return read_filter(since=since, offsets=offsets)
 
     for moment in ("2026-08-01T09:30:00Z", "2026-08-01 11:30+02:00", "1785576600"):
         assert read(moment).since == 1785576600

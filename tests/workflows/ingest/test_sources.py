@@ -7,9 +7,9 @@ import pyarrow.parquet
 import pytest
 
 from carpool.schemas.settings.environment import SetupError
-from carpool.workflows.ingest.columns import Columns
-from carpool.workflows.ingest.lines import Bad
-from carpool.workflows.ingest.sources import read_texts
+from carpool.workflows.ingest.formats.columns import Columns
+from carpool.workflows.ingest.formats.lines import BadRow
+from carpool.workflows.ingest.formats.sources import read_texts
 
 ROWS = [("a", 'Café, "au lait"'), ("b", "two\nlines")]
 CSV = 'id,text\na,"Café, ""au lait"""\nb,"two\nlines"\n'
@@ -22,7 +22,7 @@ def read(tmp_path):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         rows = read_texts(tmp_path / name, None, encoding, Columns(**{"text": "text"} | columns))
-        return [row.line if isinstance(row, Bad) else (row.id, row.text) for row in rows]
+        return [row.line if isinstance(row, BadRow) else (row.id, row.text) for row in rows]
 
     return read
 

@@ -8,10 +8,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ...schemas.events.public import MAX_BODY_BYTES
-from ...schemas.settings.environment import SetupError
+from ....schemas.events.public import MAX_BODY_BYTES
+from ....schemas.settings.environment import SetupError
 from .columns import Columns, Text, checked, same_name
-from .lines import Bad, read_lines
+from .lines import BadRow, read_lines
 
 _SEPARATORS = ",;\t|"
 # With one column, a comma is part of the text.
@@ -26,7 +26,7 @@ class _Header(NamedTuple):
     names: list[str]
 
 
-def read_table(path: Path, encoding: str, wanted: Columns) -> Iterator[Text | Bad]:
+def read_table(path: Path, encoding: str, wanted: Columns) -> Iterator[Text | BadRow]:
     csv.field_size_limit(MAX_BODY_BYTES)
     lines = read_lines(path, encoding)
     top = list(islice(lines, _HEADER_WITHIN))
@@ -36,7 +36,7 @@ def read_table(path: Path, encoding: str, wanted: Columns) -> Iterator[Text | Ba
     text_at, id_at = names.index(columns.text), columns.id and names.index(columns.id)
     number = 0
     for row in _records(chain(top[header.line :], lines), header):
-        if isinstance(row, Bad):
+        if isinstance(row, BadRow):
             number += 1
             yield row
             continue
@@ -49,15 +49,15 @@ def read_table(path: Path, encoding: str, wanted: Columns) -> Iterator[Text | Ba
         number += 1
         if _filled(cells[width:]):
             why = f"The row has more cells than the header. Quote text with {header.separator!r}"
-            yield Bad(line, why)
+            yield BadRow(line, why)
         elif len(cells) < width:
-            yield Bad(line, "The row has fewer cells than the header")
+            yield BadRow(line, "The row has fewer cells than the header")
         else:
             row_id = cells[id_at].strip() if isinstance(id_at, int) else number
             yield checked(line, row_id, cells[text_at])
 
 
-def _records(lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[str]] | Bad]:
+def _records(lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[str]] | BadRow]:
     reader = csv.reader(
         lines, delimiter=header.separator, skipinitialspace=header.spaced, strict=True
     )
@@ -70,7 +70,7 @@ def _records(lines: Iterable[str], header: _Header) -> Iterator[tuple[int, list[
         except csv.Error:
             last = header.line + reader.line_num
             more = f", which spoils all up to line {last}" if last > first else ""
-            yield Bad(first, f"A quote is not closed, or not doubled inside the text{more}")
+            yield BadRow(first, f"A quote is not closed, or not doubled inside the text{more}")
 
 
 def _filled(cells: list[str]) -> int:

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from .options import (
+from ..options import (
     GATEWAY_PORT,
     KAFKA_PORT,
     LOOPBACK,
@@ -33,7 +33,16 @@ def up(
     data_dir: DataDir = None,
 ) -> None:
     """Run a worker, a gateway and, unless Kafka is configured, a broker."""
-    _serve(config, upstream, workload, host, port, data_dir, worker=True, gateway=True)
+    _serve(
+        config,
+        upstream=upstream,
+        workload=workload,
+        host=host,
+        port=port,
+        data_dir=data_dir,
+        worker=True,
+        gateway=True,
+    )
 
 
 @commands.command()
@@ -46,7 +55,16 @@ def worker(
     data_dir: DataDir = None,
 ) -> None:
     """Run a worker, which joins duplicates and calls the providers."""
-    _serve(config, upstream, workload, host, port, data_dir, worker=True, gateway=False)
+    _serve(
+        config,
+        upstream=upstream,
+        workload=workload,
+        host=host,
+        port=port,
+        data_dir=data_dir,
+        worker=True,
+        gateway=False,
+    )
 
 
 @commands.command()
@@ -57,7 +75,7 @@ def gateway(
     data_dir: DataDir = None,
 ) -> None:
     """Run an HTTP gateway in front of the workers."""
-    _serve(config, None, None, host, port, data_dir, worker=False, gateway=True)
+    _serve(config, host=host, port=port, data_dir=data_dir, worker=False, gateway=True)
 
 
 @commands.command()
@@ -74,9 +92,9 @@ def broker(
     import asyncio
     from contextlib import suppress
 
-    from ..workflows.running.config import data_folder
-    from ..workflows.running.embedded import embedded_broker
-    from . import process
+    from ...workflows.running.config import data_folder
+    from ...workflows.running.embedded import embedded_broker
+    from .. import process
 
     async def main() -> None:
         with suppress(asyncio.CancelledError):
@@ -96,12 +114,12 @@ def _client_line(file: Path) -> str:
 
 def _serve(
     config: Path | None,
-    upstream: str | None,
-    workload: str | None,
+    *,
+    upstream: str | None = None,
+    workload: str | None = None,
     host: str,
     port: int,
     data_dir: Path | None,
-    *,
     worker: bool,
     gateway: bool,
 ) -> None:
@@ -109,14 +127,14 @@ def _serve(
     import gc
     from contextlib import suppress
 
-    from ..workflows.running.config import (
+    from ...workflows.running.config import (
         UPSTREAM_KEY,
         check_not_itself,
         data_folder,
         load_settings,
     )
-    from ..workflows.running.parts import serving
-    from . import process
+    from ...workflows.running.parts import serving
+    from .. import process
 
     async def main() -> None:
         settings, folder = load_settings(config, upstream, workload), data_folder(data_dir)

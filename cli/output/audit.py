@@ -1,70 +1,30 @@
-"""`carpool audit`: the latest requests, one request's story, and what it all adds up to."""
+"""What `audit` prints: the latest requests, one request's story, and the totals."""
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Iterator, Sequence
-from contextlib import aclosing, suppress
-from operator import attrgetter
 
-from ...client.history import Filter, History, look_up
 from ...schemas.events.wire import TICKET
 from ...schemas.planning.sharing import REASONS
 from ...schemas.stored.audit import AuditRecord
 from ...schemas.stored.tally import Tally
-from ...transport.connection import Connection
-from .terminal import clock, counted, dollars, note, print_json, print_table
+from ...workflows.text import counted
+from .terminal import clock, dollars, note, print_json, print_table
 
 _HEADINGS = ("TIME", "TENANT", "CALLER", "ID", "OUTCOME", "MODEL", "FINGERPRINT", "ERROR")
 
 
-async def show(
-    connection: Connection, wanted: Filter, limit: int, summary: bool, follow: bool, as_json: bool
-) -> bool:
-    """False if a request was asked for by its id and is not there."""
-    if wanted.id and not (summary or follow):
-        return _show_story(await look_up(connection, wanted, limit=100_000), as_json)
-    history, tally = History(connection, wanted), Tally()
-    latest: list[AuditRecord] = []
-    async with aclosing(history.scan()) as runs:
-        async for records in runs:
-            if as_json and not summary:
-                print_json(records)
-                continue
-            for record in records:
-                tally.add(record)
-            if not summary:
-                latest += filter(_has_rows, records)
-                latest = sorted(latest, key=attrgetter("at"))[-limit:]
-    if rows := [row for record in latest for row in _rows(record)][-limit:]:
+def print_records(records: list[AuditRecord], *, as_json: bool) -> None:
+    if as_json:
+        print_json(records)
+    else:
+        print_table([row for record in records for row in _rows(record)])
+
+
+def print_latest(records: list[AuditRecord], *, limit: int) -> None:
+    rows = [row for record in records for row in _rows(record)][-limit:]
+    if rows:
         print_table([_HEADINGS, *rows])
-    if follow:
-        await _follow(history, tally, not summary, as_json)
-    if history.unreadable:
-        note(f"Passed over {counted(history.unreadable, 'record')} that this release cannot read.")
-    if as_json and summary:
-        print_json([_figures(tally)])
-    elif not as_json:
-        print(end="\n" if rows else "")
-        _print_summary(tally, bool(wanted.caller))
-    return True
-
-
-async def _follow(history: History, tally: Tally, listed: bool, as_json: bool) -> None:
-    note("Following. Ctrl-C ends it.")
-    with suppress(asyncio.CancelledError):
-        async with aclosing(history.follow()) as runs:
-            async for records in runs:
-                for record in records:
-                    tally.add(record)
-                if listed and as_json:
-                    print_json(records)
-                elif listed:
-                    print_table([row for record in records for row in _rows(record)])
-
-
-def _has_rows(record: AuditRecord) -> bool:
-    return any(not outcome.caller.startswith(TICKET) for outcome in record.requests)
 
 
 def _rows(record: AuditRecord) -> Iterator[Sequence[str]]:
@@ -77,7 +37,7 @@ def _rows(record: AuditRecord) -> Iterator[Sequence[str]]:
             yield clock(record.at), *who, result, *details
 
 
-def _figures(tally: Tally) -> dict[str, object]:
+def totals_as_json(tally: Tally) -> dict[str, object]:
     return {
         "v": 1,
         "requests": tally.requests.total(),
@@ -93,7 +53,7 @@ def _figures(tally: Tally) -> dict[str, object]:
     }
 
 
-def _print_summary(tally: Tally, of_a_caller: bool) -> None:
+def print_totals(tally: Tally, *, of_a_caller: bool) -> None:
     if not tally.requests and not tally.calls:
         return print("No requests match.")
     outcomes = ", ".join(f"{count:,} {result}" for result, count in tally.requests.most_common())
@@ -111,7 +71,7 @@ def _usage(tokens_in: int, tokens_out: int, usd: float) -> str:
     return f"{tokens_in:,} tokens in, {tokens_out:,} out" + (f", {dollars(usd)}" if usd else "")
 
 
-def _show_story(records: list[AuditRecord], as_json: bool) -> bool:
+def print_story(records: list[AuditRecord], *, as_json: bool) -> None:
     if not records:
         note("No request with this id is in the audit. One that has not ended is not there yet.")
     elif as_json:
@@ -120,7 +80,6 @@ def _show_story(records: list[AuditRecord], as_json: bool) -> bool:
         for record in records:
             print_table([(clock(record.at), _title(record))])
             print_table([fact for fact in _facts(record) if fact[1]], indent="  ")
-    return bool(records)
 
 
 def _title(record: AuditRecord) -> str:

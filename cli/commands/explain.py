@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .options import Config, Json, Tenant, Upstream, Workload
+from ..options import Config, Json, Tenant, Upstream, Workload
 
 commands = typer.Typer()
 
@@ -34,12 +35,14 @@ def explain(
     """
     import msgspec
 
-    from ..workflows.admin.explanation import Explainer, render
-    from ..workflows.admin.samples import read_samples
-    from ..workflows.running.config import load_settings
-    from .process import plain_errors
+    from ...workflows.admin.explanation import Explainer
+    from ...workflows.admin.samples import read_samples
+    from ...workflows.running.config import load_settings
+    from ..output.explain import render
+    from ..process import plain_errors
 
     with plain_errors():
-        explainer = Explainer(load_settings(config, upstream, workload), tenant, url)
-        report = explainer.report(read_samples(files or [Path("-")]))
+        explainer = Explainer(load_settings(config, upstream, workload), tenant=tenant, url=url)
+        piped = sys.stdin.buffer if sys.stdin and not sys.stdin.isatty() else None
+        report = explainer.report(read_samples(files or [Path("-")], piped=piped))
     typer.echo(msgspec.json.encode(report) if json else render(report))

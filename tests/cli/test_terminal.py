@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 SIZE = 2**22
-PRINT = f"from carpool.cli.history.terminal import print_json; print_json(['x' * {SIZE}])"
+PRINT = f"from carpool.cli.output.terminal import print_json; print_json(['x' * {SIZE}])"
 
 
 def test_a_write_that_is_interrupted_loses_nothing():

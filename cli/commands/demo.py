@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .options import Json
+from ..options import Json
 
 commands = typer.Typer()
 
@@ -57,12 +57,35 @@ def demo(
     if upstream and live:
         raise typer.BadParameter("--live would spend without end, so it takes no --upstream.")
 
-    from ..workflows.demo.bursts import bursts_for
-    from ..workflows.demo.comparison import compare
-    from . import process
+    import asyncio
+    from contextlib import suppress
+
+    from ...workflows.demo.bursts import bursts_for
+    from ...workflows.demo.comparison import comparing
+    from .. import process
+    from ..output.demo import print_results
 
     if upstream:
         bursts = bursts_for(requests or _PAID_REQUESTS, model, embedding_model)
     else:
         bursts = bursts_for(requests or _SIMULATED_REQUESTS, "sim-chat", "sim-embed")
-    process.run(compare(bursts, upstream, port, live=live, as_json=json), log_level="error")
+
+    def say(text: str) -> None:
+        typer.echo(text, err=json)
+
+    async def main() -> None:
+        async with comparing(bursts, upstream=upstream, port=port, on_progress=say) as comparison:
+            print_results(comparison.results, simulated=not upstream, as_json=json)
+            comparison.check()
+            if live:
+                url = comparison.url
+                say(f"\nThe dashboard is at {url}/ on simulated traffic. Ctrl-C stops it.")
+                with suppress(asyncio.CancelledError):
+                    await comparison.callers.keep_sending()
+            elif not upstream:
+                say(
+                    "\nWatch it on the dashboard:    carpool demo --live"
+                    "\nUse it with a real provider:  carpool up --upstream URL"
+                )
+
+    process.run(main(), log_level="error")

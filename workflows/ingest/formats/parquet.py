@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 from uuid import UUID
 
-from ...schemas.settings.environment import SetupError
+from ....schemas.settings.environment import SetupError
 from .columns import Columns, Text, checked
-from .lines import Bad
+from .lines import BadRow
 
 _GROUP_BYTES = 16 * 2**20
 _GROUP_ROWS = 20_000
@@ -26,7 +26,7 @@ def load() -> tuple[Any, Any]:
         raise SetupError("Parquet needs pyarrow: pip install pyarrow") from None
 
 
-def read_parquet(path: Path, wanted: Columns) -> Iterator[Text | Bad]:
+def read_parquet(path: Path, wanted: Columns) -> Iterator[Text | BadRow]:
     arrow, parquet = load()
     try:
         # Unbuffered, a whole row group is read at once, and many files are one row group.
@@ -51,7 +51,8 @@ def _plain(value: object) -> object:
 def write_parquet(file: BinaryIO, rows: Iterator[tuple[str | int, bytes]], numbered: bool) -> None:
     """Vectors are packed float32, all of one width. `numbered`: every id fits in an int64."""
     arrow, parquet = load()
-    if (first := next(rows, None)) is None:
+    first = next(rows, None)
+    if first is None:
         return
     size, rows = len(first[1]), chain([first], rows)
     id_type = arrow.int64() if numbered else arrow.string()

@@ -6,8 +6,8 @@ import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from ...schemas.settings.environment import SetupError
-from .lines import Bad
+from ....schemas.settings.environment import SetupError
+from .lines import BadRow
 
 # JSON can spell one, as `\ud800`, but it cannot be sent on.
 _HALF_CHARACTER = re.compile("[\ud800-\udfff]")
@@ -35,7 +35,7 @@ class Columns(NamedTuple):
             raise SetupError(
                 f"{where} has no column {wanted!r}. Name one with --{flag}-column. It has: {listed}"
             )
-        return Columns(text, row_id)
+        return Columns(text=text, id=row_id)
 
 
 def same_name(one: str, other: str) -> bool:
@@ -50,19 +50,19 @@ def find(wanted: str, names: Iterable[str]) -> str | None:
     return found[0] if found else None
 
 
-def checked(line: int, row_id: object, text: object) -> Text | Bad:
+def checked(line: int, row_id: object, text: object) -> Text | BadRow:
     if isinstance(row_id, float) and row_id.is_integer() and abs(row_id) < 2**53:
         row_id = int(row_id)  # pandas does this to a column of numbers with a gap in it.
     if row_id is None or row_id == "":
-        return Bad(line, "The id is missing")
+        return BadRow(line, "The id is missing")
     if isinstance(row_id, bool) or not isinstance(row_id, str | int):
-        return Bad(line, "The id must be text or a whole number")
+        return BadRow(line, "The id must be text or a whole number")
     if _HALF_CHARACTER.search(str(row_id)):
-        return Bad(line, "The id holds half a character")
+        return BadRow(line, "The id holds half a character")
     if text is None or (isinstance(text, str) and not text.strip()):
-        return Bad(line, "The text is empty or missing", row_id)
+        return BadRow(line, "The text is empty or missing", row_id)
     if not isinstance(text, str):
-        return Bad(line, "The text is not a string", row_id)
+        return BadRow(line, "The text is not a string", row_id)
     if not text.isascii() and _HALF_CHARACTER.search(text):
-        return Bad(line, "The text holds half a character", row_id)
-    return Text(line, row_id, text)
+        return BadRow(line, "The text holds half a character", row_id)
+    return Text(line=line, id=row_id, text=text)

@@ -1,8 +1,8 @@
-"""`carpool replay`: what each caller was answered."""
+"""Rebuilding the response that each caller got, byte for byte."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections.abc import Iterator
 
 import msgspec
 
@@ -14,14 +14,14 @@ from ...schemas.errors import CODES, Fault, Refusal
 from ...schemas.events import wire
 from ...schemas.planning import embeddings
 from ...schemas.stored.answer import STREAM, Answer
-from ..text import printable
 from .archive import PACKED, Archive, Entry, place_of
-from .terminal import clock, counted, note, print_bytes, print_json
 
 _JSON = "application/json"
 
 
-class Told(msgspec.Struct, omit_defaults=True):
+class RecordedResponse(msgspec.Struct, omit_defaults=True):
+    """What one caller was answered. It is a line of `carpool replay --json`."""
+
     v: int
     at: float
     tenant: str
@@ -37,47 +37,17 @@ class Told(msgspec.Struct, omit_defaults=True):
     gap: str = ""  # Why the answer cannot be given.
 
 
-def show(archive: Archive, as_json: bool, raw: bool) -> bool:
-    """False if there was a gap."""
-    count, gaps = 0, Counter[str]()
-    for inputs in archive.requests():
-        told = tell(archive, inputs)
-        count += 1
-        if told.gap:
-            gaps[told.gap] += 1
-        if as_json:
-            print_json([told])
-        elif raw:
-            print_bytes(told.body.encode())
-        else:
-            status = f"HTTP {told.http_status}" if told.http_status else "no reply"
-            facts = clock(told.at), told.tenant, told.caller, told.id, told.outcome, status
-            body = f"GAP: {told.gap}" if told.gap else told.body.rstrip()
-            print(*map(printable, ["  ".join(facts), *body.splitlines()]), sep="\n", end="\n\n")
-    note(f"Replayed {count - gaps.total():,} of {counted(count, 'request')}.")
-    return report_gaps(archive, gaps)
+def recorded_responses(archive: Archive) -> Iterator[RecordedResponse]:
+    """One for each request, in the order in which they ended."""
+    return (response_to(archive, inputs) for inputs in archive.requests())
 
 
-def report_gaps(archive: Archive, gaps: Counter[str]) -> bool:
-    for gap, count in gaps.items():
-        note(f"Gap in {counted(count, 'request')}: {gap}.")
-    for gap in archive.gaps:
-        note(f"Gap: {gap}.")
-    return not gaps and not archive.gaps
-
-
-def gap_in(archive: Archive, entry: Entry) -> str:
-    """Why `archive.answer` has none."""
-    if archive.answers(entry.record.flight):
-        return "the stored answer does not match the audit's hash"
-    return "the answer is no longer kept"
-
-
-def tell(archive: Archive, inputs: list[Entry]) -> Told:
+def response_to(archive: Archive, inputs: list[Entry]) -> RecordedResponse:
+    """The response to one request, from the entries of all its inputs."""
     entry = min(inputs, key=_precedence)
-    record, outcome, count = entry.record, entry.outcome, place_of(entry)[2]
+    record, outcome, count = entry.record, entry.outcome, place_of(entry).inputs
     request_id = embeddings.read_input_id(outcome.id)[0] if count > 1 else outcome.id
-    told = Told(
+    response = RecordedResponse(
         v=1,
         at=record.at,
         tenant=record.tenant,
@@ -86,22 +56,23 @@ def tell(archive: Archive, inputs: list[Entry]) -> Told:
         outcome=record.result_of(outcome),
     )
     if count == 1:
-        told.fingerprint, told.flight = record.fingerprint, record.flight
-    told.error = record.error
+        response.fingerprint, response.flight = record.fingerprint, record.flight
+    response.error = record.error
     if record.error and record.error.code not in CODES:
-        return told  # A webhook's event that was passed over gets no reply.
+        return response  # A webhook's event that was passed over gets no reply.
 
-    told.http_status, answers = record.http_status, list[Answer]()
+    response.http_status, answers = record.http_status, list[Answer]()
     for each in [entry] if record.error else inputs:
-        if (answer := archive.answer(each)) is None:
-            told.gap = gap_in(archive, each)
-            return told
+        answer = archive.answer(each)
+        if answer is None:
+            response.gap = archive.why_no_answer(each)
+            return response
         answers.append(answer)
     if len(answers) < count and not record.error:
-        told.gap = "some of its inputs are not in the audit"
+        response.gap = "some of its inputs are not in the audit"
     elif record.error or answers[0].body:
-        _render(told, entry, answers)
-    return told
+        _render(response, entry, answers)
+    return response
 
 
 def _precedence(entry: Entry) -> tuple[int, float]:
@@ -113,7 +84,7 @@ def _precedence(entry: Entry) -> tuple[int, float]:
     return {"called": 2, "joined": 3}.get(entry.outcome.result, 4), -record.at
 
 
-def _render(told: Told, entry: Entry, answers: list[Answer]) -> None:
+def _render(response: RecordedResponse, entry: Entry, answers: list[Answer]) -> None:
     """As the gateway does. A Kafka caller has the same bytes in its reply's `body` or `text`."""
     answer, outcome, target = answers[0], entry.outcome, _target(entry.record.url)
     dialect = DIALECTS.get(outcome.rendered or "", DIALECTS["openai"])
@@ -122,28 +93,31 @@ def _render(told: Told, entry: Entry, answers: list[Answer]) -> None:
     endpoint = target and target.endpoint
     if answer.form == "vector":
         assert isinstance(endpoint, Embedding)
-        vectors = [Vector(each.body, each.tokens_in, each.reported_model) for each in answers]
+        vectors = [
+            Vector(packed=each.body, tokens=each.tokens_in, model=each.reported_model)
+            for each in answers
+        ]
         body = embeddings.render_vectors(endpoint, outcome.shape.removeprefix(PACKED), vectors)
-        told.content_type = _JSON
+        response.content_type = _JSON
     elif entry.partial:
         body = entry.partial + error_event(answer.reply("", "", None), dialect)
-        told.http_status, told.content_type = 200, STREAM
+        response.http_status, response.content_type = 200, STREAM
     elif answer.error and not answer.body:
-        body, told.content_type = wire.encode(dialect.error(answer.error)), _JSON
+        body, response.content_type = wire.encode(dialect.error(answer.error)), _JSON
     else:
-        body, told.content_type = answer.body, answer.content_type or _JSON
+        body, response.content_type = answer.body, answer.content_type or _JSON
 
-    if outcome.rendered == "array" and told.content_type == STREAM:
-        body = sse.Array().feed(body) + (b"" if told.error else sse.Array.END)
-        told.content_type = _JSON
-    elif outcome.rendered == "text" and not told.error:
+    if outcome.rendered == "array" and response.content_type == STREAM:
+        body = sse.Array().feed(body) + (b"" if response.error else sse.Array.END)
+        response.content_type = _JSON
+    elif outcome.rendered == "text" and not response.error:
         assert isinstance(endpoint, Generation)
-        body = read(endpoint, answer).texts.get(0, "").encode()
-        told.content_type = "text/plain; charset=utf-8"
-    told.body = body.decode()
+        body = read_generation(endpoint, answer).texts.get(0, "").encode()
+        response.content_type = "text/plain; charset=utf-8"
+    response.body = body.decode()
 
 
-def read(endpoint: Generation, answer: Answer) -> Reading:
+def read_generation(endpoint: Generation, answer: Answer) -> Reading:
     """What an answer or a whole stream says."""
     reading, streamed = Reading(), answer.form == "text"
     for data in map(sse.data_of, sse.Splitter().feed(answer.body)) if streamed else [answer.body]:

@@ -8,13 +8,13 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
-from ...schemas.events.public import MAX_BODY_BYTES
-from ...schemas.settings.environment import SetupError
+from ....schemas.events.public import MAX_BODY_BYTES
+from ....schemas.settings.environment import SetupError
 
 T = TypeVar("T")
 
 
-class Bad(NamedTuple):
+class BadRow(NamedTuple):
     """A row that cannot be used. The others go on."""
 
     line: int
@@ -49,7 +49,7 @@ def filled_lines(path: Path, encoding: str) -> Iterator[tuple[int, str]]:
 
 def read_objects(
     path: Path, encoding: str, decode: Callable[[str], object]
-) -> Iterator[tuple[int, dict[str, Any]] | Bad]:
+) -> Iterator[tuple[int, dict[str, Any]] | BadRow]:
     for index, (number, line) in enumerate(filled_lines(path, encoding)):
         if not index and (line.strip() in ("{", "[") or re.match(r"\s*\[\s*\{", line)):
             raise SetupError(
@@ -59,15 +59,15 @@ def read_objects(
         try:
             value = decode(line)
         except (ValueError, RecursionError) as error:
-            yield Bad(number, f"Not a JSON object: {getattr(error, 'msg', error)}")
+            yield BadRow(number, f"Not a JSON object: {getattr(error, 'msg', error)}")
             continue
         if isinstance(value, dict):
             yield number, cast(dict[str, Any], value)
         else:
-            yield Bad(number, "Not a JSON object")
+            yield BadRow(number, "Not a JSON object")
 
 
-def begun(rows: Iterator[T], path: Path) -> Iterator[T]:
+def with_first_row_read(rows: Iterator[T], path: Path) -> Iterator[T]:
     """Read the first row now, so that a wrong file is refused before anything is started."""
     for first in rows:
         return chain([first], rows)

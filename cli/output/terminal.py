@@ -7,15 +7,11 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from ...schemas.events.wire import encode
-from ..text import printable
+from ...workflows.text import printable
 
 
 def clock(at: float) -> str:
     return datetime.fromtimestamp(at).astimezone().isoformat(" ", "milliseconds")
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def dollars(usd: float) -> str:

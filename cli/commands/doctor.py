@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import typer
 
-from ..workflows.text import printable
-from .options import GATEWAY_PORT, LOOPBACK, Config, DataDir, Host, Json, Port, Upstream, Workload
+from ...workflows.text import printable
+from ..options import GATEWAY_PORT, LOOPBACK, Config, DataDir, Host, Json, Port, Upstream, Workload
 
 commands = typer.Typer()
 
@@ -29,12 +29,19 @@ def doctor(
     """
     import msgspec
 
-    from ..workflows.admin.checks import examine
-    from ..workflows.running.config import data_folder
-    from . import process
+    from ...workflows.admin.checks import examine
+    from ...workflows.running.config import data_folder
+    from .. import process
 
-    examination = examine(config, upstream, workload, host, port, data_folder(data_dir))
-    findings = process.run(examination, "error")
+    examination = examine(
+        config=config,
+        upstream=upstream,
+        workload=workload,
+        host=host,
+        port=port,
+        data_dir=data_folder(data_dir),
+    )
+    findings = process.run(examination, log_level="error")
     healthy = all(finding.status != "fail" for finding in findings)
     if json:
         typer.echo(msgspec.json.encode({"ok": healthy, "checks": findings}))

@@ -1,4 +1,4 @@
-"""What a file command tells its user. Only the summary goes to standard output."""
+"""What `embed` and `batch` print. Only the summary goes to standard output."""
 
 from __future__ import annotations
 
@@ -11,23 +11,29 @@ from pathlib import Path
 import typer
 
 from ...schemas.events import wire
-from ..text import printable
-from .job import Summary
+from ...workflows.ingest import Progress
+from ...workflows.text import printable
 
 _LISTED = 50
 _ERASE = "\r\x1b[K"
 
 
-class Report:
-    def __init__(self, file: Path, summary: Summary) -> None:
-        self._file, self.summary = file, summary
+class Display:
+    """Shows one run of a file. Pass its `on_` methods to `run_job`."""
+
+    def __init__(self, file: Path) -> None:
+        self._file, self._progress = file, Progress()
         self._terminal = sys.stderr.isatty()
-        self.writing = False
-        self.listing: Path | None = None  # Of failed rows.
-        self.forgetful = ""  # A route that does not keep vectors on disk.
+
+    def on_progress(self, progress: Progress) -> None:
+        self._progress = progress
+
+    def on_failed_row(self, line: int, why: str) -> None:
+        if self._progress.summary.failed <= _LISTED:
+            self._say(f"{self._file}: line {line}: {why}")
 
     @contextmanager
-    def progress(self) -> Generator[None]:
+    def showing(self) -> Generator[None]:
         """On a terminal, one line that changes. In a log, a line now and then."""
         done = threading.Event()
 
@@ -35,17 +41,19 @@ class Report:
             while not done.wait(0.25 if self._terminal else 10):
                 self._say(self._state(), "" if self._terminal else "\n")
 
-        (thread := threading.Thread(target=show, daemon=True)).start()
+        thread = threading.Thread(target=show, daemon=True)
+        thread.start()
         try:
             yield
         finally:
             done.set()
             thread.join()
             self._say("", "")
+            self._say_how_to_resume()
 
     def _state(self) -> str:
-        now = self.summary
-        if self.writing:
+        now = self._progress.summary
+        if self._progress.writing:
             return f"Writing {now.rows:,} rows"
         if not now.rows:
             return "Starting"
@@ -57,19 +65,17 @@ class Report:
         sys.stderr.write(f"{_ERASE if self._terminal else ''}{printable(text)}{end}")
         sys.stderr.flush()
 
-    def failed(self, line: int, why: str) -> None:
-        self.summary.failed += 1
-        if self.summary.failed <= _LISTED:
-            self._say(f"{self._file}: line {line}: {why}")
+    def _say_how_to_resume(self) -> None:
+        folder = self._progress.kept_folder
+        if folder:
+            first = "Mend the rows that failed, and run" if self._progress.failures_file else "Run"
+            self._say(f"Progress is kept in {folder}. {first} the command again to resume.")
 
-    def resumable(self, work: Path) -> None:
-        first = "Mend the rows that failed, and run" if self.listing else "Run"
-        self._say(f"Progress is kept in {work}. {first} the command again to resume.")
-
-    def finish(self, as_json: bool) -> None:
-        done = self.summary
-        if self.listing:
-            self._say(f"{done.failed:,} of {done.rows:,} rows failed; {self.listing} lists them.")
+    def print_summary(self, *, as_json: bool) -> None:
+        done, failures_file = self._progress.summary, self._progress.failures_file
+        route = self._progress.route_without_store
+        if failures_file:
+            self._say(f"{done.failed:,} of {done.rows:,} rows failed; {failures_file} lists them.")
         if as_json:
             return typer.echo(wire.encode(done))
         wrote = f"Wrote {done.out} in {done.seconds} s" if done.out else "Nothing was written"
@@ -81,9 +87,8 @@ class Report:
             f"  Provider calls   {done.calls:,}",
             f"  Tokens           {done.tokens:,} billed, {done.tokens_saved:,} saved",
         ]
-        if self.forgetful:
+        if route:
             lines.append(
-                f"To pay only for changed rows next time, set routes.{self.forgetful}"
-                ".embedding_ttl_s."
+                f"To pay only for changed rows next time, set routes.{route}.embedding_ttl_s."
             )
         typer.echo("\n".join(lines))

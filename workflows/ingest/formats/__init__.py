@@ -1,0 +1,1 @@
+"""Reading rows from JSONL, CSV, Parquet and plain lines, and writing Parquet."""
