@@ -90,9 +90,8 @@ class AsyncClient:
         """Send any request. The provider's answer is the reply's `body`."""
         with _refusals():
             plan, trace = self._plan(url, body, dict(options))
-            return self._checked(
-                await self._caller.call(plan, request_id := new_id(), trace), request_id
-            )
+            request_id = new_id()
+            return self._checked(await self._caller.call(plan, request_id, trace), request_id)
 
     async def chat(self, body: Body, **options: Unpack[RequestOptions]) -> Reply:
         return await self.request("/v1/chat/completions", body, **options)
@@ -109,7 +108,8 @@ class AsyncClient:
             dialect = self._caller.planner.dialect_for(self._tenant, model)
             # Each input is paid for once anyway, so a key adds nothing.
             unkeyed = {**options, "idempotency_key": None}
-            plan, trace = self._plan(*dialect.embed(model, texts, dimensions), unkeyed)
+            url, body = dialect.embed(model, texts, dimensions)
+            plan, trace = self._plan(url, body, unkeyed)
             replies = await self._caller.call_inputs(plan, new_id(), trace)
         if not isinstance(replies, list):
             replies = [replies]
@@ -171,6 +171,7 @@ class AsyncClient:
         return self._caller.planner.plan(raw, content), trace
 
     def _checked(self, reply: WireReply, request_id: str = "") -> Reply:
+        """The reply in its public form. Raises a `CarpoolError` if it is a failure."""
         own = msgspec.structs.replace(reply, id=request_id or reply.id, also=[])
         parsed = Reply.model_validate_json(wire.encode(own))
         if reply.error:

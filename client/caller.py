@@ -12,8 +12,6 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import AsyncExitStack, suppress
 from typing import Self
 
-import msgspec
-
 from ..schemas.errors import Refusal, fault
 from ..schemas.events import wire
 from ..schemas.events.records import FORWARDED
@@ -30,14 +28,18 @@ from ..transport.control import Control
 from ..transport.durable import DurableWrites
 from ..transport.outbox import Outbox
 from ..transport.reader import Reader
+from ..transport.session import Session
 from ..transport.tasks import end, start_essential
-from .exchange import BROKEN, NO_ROOM, Arrival, Exchange, Sent
+from .exchange import NO_ROOM, Arrival, Exchange, PendingRequest
 from .repeats import Repeats
+from .replies import BROKEN, UNREADABLE, next_reply_position, reply_in
 from .spool import Spool, SpooledReply, Spools, in_memory, spooled
 
 # The worker's own `expired` should come first, since that is the one in the audit.
 _LATE_S = 0.2
 _KAFKA_DOWN_S = 4
+# With Kafka down, a flood of refusals must not fill the outbox with their audit.
+_MAX_UNSENT_BYTES = 2**26
 # Longer than it takes to replace a dead worker.
 NO_WORKER_S = 6 * ALIVE_S
 # Others get a turn after this many inputs. Those that are sent together can share a provider call.
@@ -53,6 +55,11 @@ def new_id() -> str:
 
 
 class Caller:
+    """Use it in `async with`. It hears the replies that `tenants` get under its `name`.
+
+    With `repeats`, it answers what it has seen lately by itself.
+    """
+
     def __init__(
         self,
         connection: Connection,
@@ -68,38 +75,37 @@ class Caller:
         self.outbox, self.control = Outbox(connection), Control(connection)
         self.durable = DurableWrites(connection, self.outbox)
         self._reader = Reader(connection, following=True)
-        self._sent: dict[str, Sent] = {}
+        self._pending: dict[str, PendingRequest] = {}
         self._closing = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
         """Raises SetupError unless Kafka answers and a worker has run on these topics."""
-        async with AsyncExitStack() as closing:
-            for part in (self.outbox, self.control, self._reader):
-                closing.push_async_callback(part.close)
-                await part.start()
+        async with Session() as session:
+            await session.open(self.outbox)
+            await session.open(self.control)
+            await session.open(self._reader)
             if not self.control.cluster.policy:
                 raise SetupError("No worker has run on these topics yet. Start one first.")
             if unknown := set(self._tenants) - set(self.planner.policy.tenants):
                 raise SetupError(f"The workers have no tenant {min(unknown)!r}")
             await self.durable.start()
-            # Pinned before any request is sent, or an early reply would be missed.
             starts: dict[tuple[str, int], int] = {}
             for topic in map(self.connection.topics.replies, self._tenants):
-                own = partition_of(self.name, len(await self._reader.partitions(topic)))
-                starts[topic, own] = (await self._reader.ends(topic, [own]))[own]
+                partition, offset = await next_reply_position(self._reader, topic, self.name)
+                starts[topic, partition] = offset
             if self.repeats:
                 self.control.listeners.append(self.repeats.hear)
             tasks = [start_essential(work) for work in (self._read(starts), self._watch())]
-            closing.push_async_callback(self._wind_up, tasks)
-            self._closing = closing.pop_all()
+            session.push_async_callback(self._wind_up, tasks)
+            self._closing = session.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._closing.aclose()
 
     async def _wind_up(self, tasks: list[asyncio.Task[None]]) -> None:
-        for sent in list(self._sent.values()):
-            sent.exchange.fail(_CLOSED)
+        for pending in list(self._pending.values()):
+            pending.exchange.fail(_CLOSED)
         await end(*tasks)
         self.flush_audit()
 
@@ -120,14 +126,16 @@ class Caller:
         if self.repeats and (reply := self.repeats.find(plan, self.name, request_id, trace)):
             return reply
         exchange = Exchange(count=1, spools=self.spools)
-        self._send(exchange, 0, request_id, plan, trace)
+        self._send(exchange, plan, request_id, trace)
         await self._complete(exchange, [request_id], plan.resolved.timeout_s)
-        return self._handed_over(exchange.failure or _all(exchange)[0])
+        return self._handed_over(exchange.failure or _replies_of(exchange)[0])
 
     def _handed_over(self, reply: WireReply) -> WireReply:
+        """Only a caller that has bounded its spools knows how to read a `SpooledReply`."""
         return reply if self.spools.bounded else in_memory(reply)
 
     async def _gather(self, plan: Plan, replies: list[WireReply]) -> WireReply:
+        """Join the inputs' vectors into one answer, giving other tasks a turn now and then."""
         if len(replies) == 1:
             return embeddings.gather(plan, replies)
         body = Spool(self.spools)
@@ -136,8 +144,8 @@ class Caller:
             while True:
                 next(steps)
                 await asyncio.sleep(0)
-        except StopIteration as end:
-            reply: WireReply = end.value
+        except StopIteration as stop:
+            reply: WireReply = stop.value
         except OSError:
             reply = wire.failure(NO_ROOM)
         return reply if reply.error else self._handed_over(spooled(reply, body, size=body.size))
@@ -152,7 +160,7 @@ class Caller:
             if len(plans) % _PLANNED_AT_ONCE == 0:
                 await asyncio.sleep(0)
         ids = [embeddings.input_id(request_id, n, len(plans)) for n in range(len(plans))]
-        exchange = Exchange(len(plans), self.spools)
+        exchange = Exchange(count=len(plans), spools=self.spools)
         try:
             for index, (input_id, each) in enumerate(zip(ids, plans, strict=True)):
                 if index and index % _SENT_AT_ONCE == 0:
@@ -160,14 +168,14 @@ class Caller:
                 if self.repeats and (reply := self.repeats.find(each, self.name, input_id, trace)):
                     exchange.add(index, Arrival(reply))
                 else:
-                    self._send(exchange, index, input_id, each, trace)
+                    self._send(exchange, each, input_id, trace, index=index)
         except asyncio.CancelledError:
             self._withdraw(ids)
             raise
         await self._complete(exchange, ids, plan.resolved.timeout_s)
-        if not exchange.failure and embeddings.mixes_settings(plans, _all(exchange)):
+        if not exchange.failure and embeddings.mixes_settings(plans, _replies_of(exchange)):
             return wire.failure(embeddings.UNSETTLED, plan.fingerprint)
-        return exchange.failure or _all(exchange)
+        return exchange.failure or _replies_of(exchange)
 
     async def stream(
         self, plan: Plan, request_id: str, trace: str = ""
@@ -178,16 +186,14 @@ class Caller:
             for run in reply.slices() if isinstance(reply, SpooledReply) else [reply.content]:
                 yield reply, run
             return
-        exchange, loop = (
-            Exchange(count=1, spools=self.spools, streamed=True),
-            asyncio.get_running_loop(),
-        )
-        self._send(exchange, 0, request_id, plan, trace)
+        exchange = Exchange(count=1, spools=self.spools, streamed=True)
+        loop = asyncio.get_running_loop()
+        self._send(exchange, plan, request_id, trace)
         timer = loop.call_later(plan.resolved.timeout_s + _LATE_S, exchange.fail, _EXPIRED)
         try:
             while (run := exchange.next_run()) or not exchange.over:
-                if run and exchange.first:
-                    yield exchange.first, run
+                if run and exchange.stream_head:
+                    yield exchange.stream_head, run
                 else:
                     exchange.wake = loop.create_future()
                     await exchange.wake
@@ -217,14 +223,16 @@ class Caller:
         planner, exchange = self.planner, Exchange(count=1, spools=self.spools)
         resolved = planner.resolve_options(options)
         partition = partition_of(resolved.ticket, planner.policy.partitions)
-        self._sent[request_id] = Sent(exchange=exchange, index=0, partition=partition, plan=None)
+        self._pending[request_id] = PendingRequest(
+            exchange=exchange, index=0, partition=partition, plan=None
+        )
         self._command(partition, options, request_id)
-        exchange.round = self.outbox.next_round
+        exchange.outbox_round = self.outbox.next_round
         await self._complete(exchange, [request_id], resolved.timeout_s)
-        return self._handed_over(exchange.failure or _all(exchange)[0])
+        return self._handed_over(exchange.failure or _replies_of(exchange)[0])
 
     def _send(
-        self, exchange: Exchange, index: int, request_id: str, plan: Plan, trace: str
+        self, exchange: Exchange, plan: Plan, request_id: str, trace: str, *, index: int = 0
     ) -> None:
         if self.kafka_is_down:
             if self.repeats:
@@ -241,10 +249,10 @@ class Caller:
                 self.repeats.refused(plan.resolved.tenant, outcome, _UNAVAILABLE, plan)
             return exchange.fail(_UNAVAILABLE)
         partition = self.write(plan, self.name, request_id, trace)
-        self._sent[request_id] = Sent(
+        self._pending[request_id] = PendingRequest(
             exchange=exchange, index=index, partition=partition, plan=plan
         )
-        exchange.round = self.outbox.next_round
+        exchange.outbox_round = self.outbox.next_round
 
     def write(
         self, plan: Plan, caller: str, request_id: str, trace: str, durably: bool = False
@@ -260,68 +268,73 @@ class Caller:
 
     def _command(self, partition: int, options: bytes, request_id: str) -> None:
         event = wire.write_event(request_id, self.name, options, b"null")
-        self.outbox.send(self.connection.topics.requests, partition, None, event, None, _ROUTED)
+        self.outbox.send(self.connection.topics.requests, partition, None, event, headers=_ROUTED)
 
     async def _complete(self, exchange: Exchange, ids: list[str], timeout_s: float) -> None:
+        """Wait until the exchange is over. Whatever ends the wait, nothing is left pending."""
         timer = asyncio.get_running_loop().call_later(timeout_s + _LATE_S, exchange.fail, _EXPIRED)
         try:
             await exchange.wake
         finally:
             timer.cancel()
             if exchange.missing:
-                self._withdraw(
-                    ids, cancel=exchange.failure is None or exchange.failure.status != "expired"
-                )
+                expired = exchange.failure is not None and exchange.failure.status == "expired"
+                self._withdraw(ids, cancel=not expired)
 
-    def _withdraw(self, ids: list[str], cancel: bool = True) -> None:
+    def _withdraw(self, ids: list[str], *, cancel: bool = True) -> None:
+        """Stop waiting for these requests and, with `cancel`, tell their workers so."""
         for request_id in ids:
-            if (sent := self._sent.pop(request_id, None)) and sent.plan and cancel:
-                options = wire.write_options(
-                    {"kind": "cancel", "tenant": sent.plan.resolved.tenant}
-                )
-                self._command(sent.partition, options, request_id)
+            pending = self._pending.pop(request_id, None)
+            if pending and pending.plan and cancel:
+                options = {"kind": "cancel", "tenant": pending.plan.resolved.tenant}
+                self._command(pending.partition, wire.write_options(options), request_id)
 
     async def _read(self, starts: dict[tuple[str, int], int]) -> None:
         own = self.name.encode()
         async for _, run in self._reader.follow(starts):
             for record in run:
-                if record.key == own:
-                    with suppress(msgspec.DecodeError, UnicodeDecodeError):
-                        self._deliver(wire.read_reply(record.value or b""))
+                reply = reply_in(record) if record.key == own else None
+                if reply:
+                    with suppress(*UNREADABLE):  # Its content is not what it claims to be.
+                        self._deliver(reply)
 
     def _deliver(self, reply: WireReply) -> None:
         arrival, answered = Arrival(reply), None
         for request_id in (reply.id, *reply.also):
             # Replies come at least once. After the first final one, the id is no longer known.
-            if (sent := self._sent.get(request_id)) and sent.exchange.add(sent.index, arrival):
-                answered = self._sent.pop(request_id).plan
+            pending = self._pending.get(request_id)
+            if pending and pending.exchange.add(pending.index, arrival):
+                answered = self._pending.pop(request_id).plan
         if self.repeats and answered and arrival.whole:
             self.repeats.keep(answered, arrival.whole)
 
     async def _watch(self) -> None:
+        """Fail the calls that an outage of Kafka or of the workers has left with no hope."""
         while True:
             await asyncio.sleep(0.25)
             self.flush_audit()
             if self.kafka_is_down:
-                for sent in self._sent.values():
-                    if sent.exchange.round > self.outbox.acknowledged_round:
-                        sent.exchange.fail(_UNAVAILABLE)
+                for pending in self._pending.values():
+                    if pending.exchange.outbox_round > self.outbox.acknowledged_round:
+                        pending.exchange.fail(_UNAVAILABLE)
             if time.time() > self.control.cluster.heard_at + NO_WORKER_S:
                 # Other requests can wait for a worker, but none could go on with these.
-                for sent in self._sent.values():
-                    if sent.exchange.first:
-                        sent.exchange.fail(BROKEN)
+                for pending in self._pending.values():
+                    if pending.exchange.stream_head:
+                        pending.exchange.fail(BROKEN)
 
     def flush_audit(self) -> None:
-        # With Kafka down, a flood of refusals must not fill the outbox.
-        if self.repeats and (records := self.repeats.take_audit()) and self.outbox.size < 2**26:
+        """Send the audit of what `repeats` has answered or refused."""
+        records = self.repeats.take_audit() if self.repeats else []
+        if records and self.outbox.size < _MAX_UNSENT_BYTES:
             partition = partition_of(self.name, self.planner.policy.partitions)
             for record in records:
                 self.outbox.send(self.connection.topics.audit, partition, None, wire.encode(record))
 
     def has_workers(self) -> bool:
+        """Whether every partition has a live worker."""
         return self.control.cluster.serving(time.time(), self.planner.policy.partitions)
 
 
-def _all(exchange: Exchange) -> list[WireReply]:
+def _replies_of(exchange: Exchange) -> list[WireReply]:
     return [reply for reply in exchange.replies if reply]

@@ -10,9 +10,9 @@ from ..schemas.errors import Fault, fault
 from ..schemas.events import wire
 from ..schemas.events.wire import WireReply
 from ..schemas.planning.plan import Plan
+from .replies import BROKEN
 from .spool import SLICE_BYTES, Spool, Spools, in_memory, spooled
 
-BROKEN = fault("stream_broken", "The answer broke off, because its worker or provider was lost")
 NO_ROOM = fault(
     "unavailable", "The answer fits neither in memory nor in the temporary folder", retry_after_s=5
 )
@@ -35,13 +35,14 @@ class Arrival:
         """Add what is new to a reader with `size` bytes of a spool. Gives what it then has."""
         if self._content is None or self._written is None:
             self._content, self._written = self.reply.content, {}
-        if (result := self._written.get((spool, size))) is None:
+        result = self._written.get((spool, size))
+        if result is None:
             new = self._content[size - self.reply.at :]
             result = self._written[spool, size] = spool.holding(size, new), size + len(new)
         return result
 
 
-class Text:
+class _Received:
     """The parts of one request's reply so far, without repeats, and all from one attempt."""
 
     __slots__ = ("attempt", "size", "spool")
@@ -53,21 +54,35 @@ class Text:
 
 
 class Exchange:
+    """Collects the replies to one call's requests, and sets `wake` when there is news.
+
+    The call is over when every request has its reply, or at the first failure.
+    """
+
     __slots__ = (
-        *("_handed_on", "_spools", "_streamed", "_texts", "_vectors"),
-        *("failure", "first", "missing", "replies", "round", "wake"),
+        "_handed_on",
+        "_spools",
+        "_streamed",
+        "_texts",
+        "_vectors",
+        "failure",
+        "missing",
+        "outbox_round",
+        "replies",
+        "stream_head",
+        "wake",
     )
 
-    def __init__(self, count: int, spools: Spools, streamed: bool = False) -> None:
+    def __init__(self, *, count: int, spools: Spools, streamed: bool = False) -> None:
         self.replies: list[WireReply | None] = [None] * count
         self.missing = count
         self.failure: WireReply | None = None
-        self.first: WireReply | None = None  # Of a stream, without its text.
-        self.round = 0  # Of the outbox.
+        self.stream_head: WireReply | None = None  # A stream's first reply, without its text.
+        self.outbox_round = 0  # The outbox's round that carries the last request to Kafka.
         self.wake: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._spools, self._streamed = spools, streamed
-        self._texts: dict[int, Text] = {}
-        self._handed_on = 0  # Bytes of a stream.
+        self._texts: dict[int, _Received] = {}
+        self._handed_on = 0  # How many bytes of a stream `next_run` has given.
         self._vectors = Spool(spools) if count > _FEW_INPUTS and spools.bounded else None
 
     @property
@@ -106,6 +121,7 @@ class Exchange:
         return True
 
     def _add_part(self, index: int, arrival: Arrival) -> WireReply | None:
+        """The whole reply once its last part is here. A gap before that part fails the call."""
         if self.failure:
             return None
         reply, text = arrival.reply, self._texts.get(index)
@@ -114,12 +130,14 @@ class Exchange:
                 return self.fail(BROKEN)
             if reply.at:
                 return None if reply.status == "part" else self.fail(BROKEN)
-            text = self._texts[index] = Text(reply.attempt, self._spools)
+            text = self._texts[index] = _Received(reply.attempt, self._spools)
         if reply.at > text.size:  # Something before it is missing, and may yet be sent again.
             return None if reply.status == "part" else self.fail(BROKEN)
         text.spool, text.size = arrival.write_to(text.spool, text.size)
         if self._streamed and text.size:
-            self.first = self.first or msgspec.structs.replace(reply, text="", body=wire.NO_BODY)
+            self.stream_head = self.stream_head or msgspec.structs.replace(
+                reply, text="", body=wire.NO_BODY
+            )
             self._notify()
         if reply.status == "part":
             return None
@@ -131,6 +149,7 @@ class Exchange:
         return whole
 
     def fail(self, why: Fault) -> None:
+        """End the call with this error, unless it is already over."""
         self._fail_with(wire.failure(why))
 
     def _fail_with(self, reply: WireReply) -> None:
@@ -143,7 +162,7 @@ class Exchange:
             self.wake.set_result(None)
 
 
-class Sent:
+class PendingRequest:
     """A request that awaits its reply."""
 
     __slots__ = ("exchange", "index", "partition", "plan")

@@ -34,6 +34,8 @@ Pace = Callable[[], Awaitable[None]]
 
 @dataclass(frozen=True, slots=True)
 class Filter:
+    """Which requests to read. An empty field matches every request."""
+
     since: float = 0
     until: float = inf
     tenant: str = ""
@@ -64,14 +66,14 @@ class Filter:
             return bool(record.requests) or any(self._matches(record, e) for e in record.left)
         return bool(record.requests or record.attempts or record.action)
 
-    def _names(self, found: str) -> bool:
+    def _is_wanted_id(self, found: str) -> bool:
         # A webhook's unsigned delivery id is followed by the hash of its body.
         return self.id in (found, read_input_id(found)[0]) or found.startswith(f"{self.id}@")
 
     def _matches(self, record: AuditRecord, outcome: Outcome) -> bool:
         caller = self.caller
         return (
-            (not self.id or self._names(outcome.id))
+            (not self.id or self._is_wanted_id(outcome.id))
             and (
                 caller in ("", outcome.caller)
                 or (caller[-1] == "*" and outcome.caller.startswith(caller[:-1]))
@@ -81,7 +83,7 @@ class Filter:
         )
 
 
-class Seen:
+class Deduplicator:
     """What one partition has audited lately, in bounded memory.
 
     A new owner repeats only what its former owner had just finished. However long the partition
@@ -97,22 +99,22 @@ class Seen:
         """The first word on a request counts, as it does for its caller."""
         if record.attempts and not self._new_name((record.flight, record.attempts[-1].id)):
             record.attempts, record.action = [], ""
-        answered = record.kind != "unanswered"
-        record.requests = [
-            each
-            for each in record.requests
-            if (each.offset < 0 or self._new_at_its_offset(each))
-            # A request that was written or forwarded twice has two offsets.
-            and (
-                (each.offset >= 0 and not answered)
-                or self._new_name((record.tenant, each.caller, each.id, record.flight))
-            )
-        ]
+        record.requests = [each for each in record.requests if self._is_new(record, each)]
+
+    def _is_new(self, record: AuditRecord, outcome: Outcome) -> bool:
+        if outcome.offset >= 0:
+            if not self._new_at_its_offset(outcome):
+                return False
+            if record.kind == "unanswered":
+                return True
+        # A request that was written or forwarded twice has two offsets.
+        return self._new_name((record.tenant, outcome.caller, outcome.id, record.flight))
 
     def _new_at_its_offset(self, outcome: Outcome) -> bool:
         """A log that has lost its end gives the same offsets to other requests."""
         number, place = divmod(outcome.offset, _PAGE)
-        if (page := self._pages.get(number)) is None:
+        page = self._pages.get(number)
+        if page is None:
             page = self._pages[number] = array("I", [0]) * _PAGE
             if len(self._pages) > _MAX_PAGES:
                 self._pages.popitem(last=False)
@@ -136,7 +138,7 @@ class History:
     def __init__(self, connection: Connection, wanted: Filter, pace: Pace | None = None) -> None:
         self._connection, self._wanted, self._pace = connection, wanted, pace
         self._topic = connection.topics.audit
-        self._seen = defaultdict[int, Seen](Seen)
+        self._seen = defaultdict[int, Deduplicator](Deduplicator)
         self._ends: dict[int, int] = {}
         self.unreadable = 0  # From a newer release, or not Carpool's.
         self.trimmed = False  # Kafka has deleted records that may have been after `since`.
@@ -160,7 +162,7 @@ class History:
             async with aclosing(reader.scan(topic, starts, ends)) as runs:
                 async for run in runs:
                     for part in self._parts(run):
-                        if records := await self._sift(part):
+                        if records := await self._matching(part):
                             yield records
 
     async def follow(self) -> AsyncGenerator[list[AuditRecord]]:
@@ -172,7 +174,7 @@ class History:
         ):
             async for _, run in runs:
                 for part in self._parts(run):
-                    if records := await self._sift(part):
+                    if records := await self._matching(part):
                         yield records
 
     def _parts(self, run: list[Record]) -> list[list[Record]]:
@@ -185,13 +187,14 @@ class History:
         limit = {"max_bytes": _PACED_BYTES} if self._pace else {}
         return Reader(self._connection, following=following, **limit)
 
-    async def _sift(self, run: list[Record]) -> list[AuditRecord]:
+    async def _matching(self, run: list[Record]) -> list[AuditRecord]:
         if self._pace:
             await self._pace()
         records: list[AuditRecord] = []
         needle, narrow = self._wanted.needle, self._wanted.narrow
         for each in run:
-            if needle not in (value := each.value or b""):
+            value = each.value or b""
+            if needle not in value:
                 continue
             try:
                 record = read_audit(value)
@@ -210,7 +213,7 @@ async def look_up(
     """A request's story, oldest first. A ticket's includes the flights of its children."""
     records = await _first(History(connection, wanted, pace), limit)
     for partition, child_id in _tickets(records):
-        children = Filter(wanted.since, caller=f"{TICKET}{partition}:*", id=child_id)
+        children = Filter(since=wanted.since, caller=f"{TICKET}{partition}:*", id=child_id)
         records += await _first(History(connection, children, pace), limit - len(records))
     return sorted(records, key=lambda record: record.at)
 

@@ -28,6 +28,7 @@ class Repeats:
         self._observe = observe
 
     def find(self, plan: Plan, caller: str, request_id: str, trace: str) -> WireReply | None:
+        """A cached reply that this request may have, or None. A hit is noted for the audit."""
         entry, options = self._cache.get(plan.fingerprint), plan.resolved.options
         if entry is None or plan.unshared or plan.resolved.ticket or options.refresh:
             return None
@@ -52,6 +53,7 @@ class Repeats:
         return answer.reply("cached", plan.shape, plan.target.endpoint)
 
     def keep(self, plan: Plan, reply: WireReply) -> None:
+        """Cache a final reply, if its worker said that it may be reused."""
         # The worker's word decides, in case its settings have just changed.
         if (
             not reply.reusable_until
@@ -82,6 +84,7 @@ class Repeats:
         self._trail.unanswered(tenant, outcome, why, time.time(), plan)
 
     def hear(self, message: Message) -> None:
+        """Apply a message from `control` that withdraws cached answers."""
         if isinstance(message, Purge):
             self._cluster.apply(message, message.at)
             self._purged_at = max(self._purged_at, message.at)
@@ -89,6 +92,7 @@ class Repeats:
             self._cache.remove(message.fingerprint)
 
     def take_audit(self) -> list[AuditRecord]:
+        """The records of the hits and refusals since the last call."""
         self._cache.expire(time.time())
         records = self._trail.take()
         for record in records:

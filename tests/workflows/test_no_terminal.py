@@ -17,8 +17,8 @@ def terminal_uses(source):
         if isinstance(node, ast.Import | ast.ImportFrom):
             modules = [getattr(node, "module", None) or "", *(each.name for each in node.names)]
             yield from TERMINAL.intersection(".".join(modules).split("."))
-        elif isinstance(node, ast.Name) and node.id in BUILTINS:
-            yield node.id
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in BUILTINS:
+            yield node.func.id
         elif isinstance(node, ast.Attribute) and node.attr == "_exit":
             yield node.attr
 

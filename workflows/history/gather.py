@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from ...client.history import Filter, History
+from ...client.replies import PartialReplies, reply_in
 from ...schemas.errors import Refusal
 from ...schemas.events import wire
 from ...schemas.events.records import Record
@@ -103,22 +104,28 @@ async def _gather_partials(archive: Archive, connection: Connection, reader: Rea
         topic, failed_at = connection.topics.replies(tenant), {c: at for _, c, at in rows}
         count = len(await reader.partitions(topic))
         partitions = {partition_of(caller, count) for caller in failed_at}
-        streams: dict[tuple[str, str], tuple[str, wire.Parts]] = {}
+        flights: dict[tuple[str, str], str] = {}  # Of the streams that failed, by caller and id.
+        streams = PartialReplies[tuple[str, str]]()
         async for record in _since(reader, topic, partitions, min(failed_at.values()) - _RECENT_S):
-            if b'"status":"part"' not in (value := record.value or b""):
+            part = reply_in(record) if b'"status":"part"' in (record.value or b"") else None
+            if part is None:
                 continue
-            with suppress(msgspec.DecodeError, UnicodeDecodeError):
-                reply = wire.read_reply(value)
-                for name in ((reply.caller, id) for id in (reply.id, *reply.also)):
-                    # Only a stream's first part names its flight.
-                    found = f"SELECT 1 FROM entries {named}", (tenant, *name, reply.flight)
-                    if reply.flight and db.execute(*found).fetchone():
-                        streams.setdefault(name, (reply.flight, wire.Parts()))
-                    if name in streams and streams[name][1].follows(reply):
-                        streams[name][1].add(reply)
-        for name, (flight, parts) in streams.items():
-            values = b"".join(parts.chunks), tenant, *name, flight
-            db.execute(f"UPDATE entries SET partial = ? {named}", values)
+            for request_id in (part.id, *part.also):
+                request, values = (
+                    (part.caller, request_id),
+                    (tenant, part.caller, request_id, part.flight),
+                )
+                # Only a stream's first part names its flight.
+                if part.flight and db.execute(f"SELECT 1 FROM entries {named}", values).fetchone():
+                    flights.setdefault(request, part.flight)
+                if request in flights:
+                    streams.add_to_first_attempt(request, part)
+        for (caller, request_id), flight in flights.items():
+            text = streams.text_so_far((caller, request_id))
+            db.execute(
+                f"UPDATE entries SET partial = ? {named}",
+                (text, tenant, caller, request_id, flight),
+            )
 
 
 async def _gather_prompts(archive: Archive, connection: Connection, reader: Reader) -> None:

@@ -15,14 +15,13 @@ from contextlib import suppress
 import msgspec
 
 from ...client.caller import Caller
-from ...client.exchange import BROKEN
+from ...client.replies import PartialReplies, next_reply_position, reply_in
 from ...schemas.bodies import fingerprint
 from ...schemas.dialects.base import error_in, text_of
 from ...schemas.errors import Fault
 from ...schemas.events import wire
 from ...schemas.events.records import Record
-from ...schemas.events.topics import partition_of
-from ...schemas.events.wire import Parts, WireReply
+from ...schemas.events.wire import WireReply
 from ...schemas.planning import embeddings
 from ...schemas.planning.plan import Lane, Plan
 from ...schemas.settings.environment import SetupError
@@ -68,7 +67,7 @@ class Fetcher:
         self._name = work.caller.encode()
         self._pending: dict[str, int] = {}  # The size of each request, by key.
         self._pending_bytes = 0
-        self._parts: dict[str, Parts] = {}
+        self._parts = PartialReplies[str]()
         self._reply_came = asyncio.Event()
         self._expiry = math.inf  # No request of this run can expire before then.
         self._served_at = self._saved_at = time.monotonic()
@@ -76,8 +75,7 @@ class Fetcher:
     async def run(self, rows: Iterable[PlannedRow | BadRow], in_flight: int) -> None:
         """Raises SetupError if no more rows can be answered for now."""
         async with Reader(self._caller.connection, following=True) as reader:
-            partition = partition_of(self._work.caller, len(await reader.partitions(self._topic)))
-            start = (await reader.ends(self._topic, [partition]))[partition]
+            partition, start = await next_reply_position(reader, self._topic, self._work.caller)
             settled = self._work.next_offset is None  # No earlier run's reply is still due.
             await self._catch_up(partition, start)
             self._reading = asyncio.create_task(self._read(reader, partition, start))
@@ -91,7 +89,9 @@ class Fetcher:
                     self._work.next_offset = None
 
     async def _catch_up(self, partition: int, start: int) -> None:
-        if (left_at := self._work.next_offset) is not None:
+        """Store what was answered after an earlier run was interrupted."""
+        left_at = self._work.next_offset
+        if left_at is not None:
             async with Reader(self._caller.connection) as reader:
                 async for run in reader.scan(self._topic, {partition: left_at}, {partition: start}):
                     self._take(run)
@@ -181,20 +181,16 @@ class Fetcher:
 
     def _take(self, run: list[Record]) -> None:
         for record in run:
-            if record.key == self._name:
-                self._on_reply(wire.read_reply(record.value or b""))
+            reply = reply_in(record) if record.key == self._name else None
+            if reply:
+                whole = self._parts.add(reply.id, reply)
+                if whole:
+                    self._on_reply(reply.id, whole)
                 if self._parts:
                     continue  # The next run would need the first parts too.
             self._work.next_offset = record.offset + 1
 
-    def _on_reply(self, reply: WireReply) -> None:
-        key = reply.id
-        if reply.status == "part":
-            self._parts.setdefault(key, Parts()).add(reply)
-            return
-        parts = self._parts.pop(key, None)
-        if reply.at:
-            reply = (parts and parts.whole(reply)) or wire.failure(BROKEN)
+    def _on_reply(self, key: str, reply: WireReply) -> None:
         # An earlier run's request has the same id, and may have expired meanwhile.
         stale = reply.status == "expired" and time.time() < self._expiry
         awaited = key in self._pending and not stale

@@ -54,7 +54,9 @@ def lines(ran):
     return [json.loads(line) for line in ran.out.split("\n") if line]
 
 
-class Got(NamedTuple):
+class Received(NamedTuple):
+    """What one caller got."""
+
     id: str
     status: int
     body: bytes
@@ -62,6 +64,8 @@ class Got(NamedTuple):
 
 
 class MixedRun:
+    """`play` sends the requests, and leaves each response in `got` under a name."""
+
     def __init__(self, kafka, provider, folder):
         self.provider, self.folder, self.got = provider, folder, {}
         self._held, self._tried = asyncio.Event(), set()
@@ -69,7 +73,9 @@ class MixedRun:
         keyed = {"api_key_env": "TEST_PROVIDER_KEY"}
         hook = {"scheme": "token", "header": "x-token", "secret_env": "TEST_HOOK_TOKEN"}
         self.cluster = Cluster(
-            *(kafka, provider.url, folder),
+            kafka,
+            provider.url,
+            folder,
             routes={
                 "main": {"base_url": f"{provider.url}/v1", "models": ["sim-*"], **keyed},
                 "google": {"kind": "gemini", "base_url": provider.url, **keyed},
@@ -80,6 +86,7 @@ class MixedRun:
         )
 
     async def _misbehave(self, call, request):
+        """The provider's hook. A prompt's last words choose what goes wrong."""
         word = call.prompt.removeprefix(f"{SECRET_WORD} ")
         first = word not in self._tried
         self._tried.add(word)
@@ -109,8 +116,11 @@ class MixedRun:
         headers = headers or {}
         response = await self.cluster.post(path, body, key_of(tenant) | headers, method=method)
         request = path, body, headers
-        self.got[name] = Got(
-            response.headers["x-request-id"], response.status, response.body, request
+        self.got[name] = Received(
+            id=response.headers["x-request-id"],
+            status=response.status,
+            body=response.body,
+            request=request,
         )
         return response
 
@@ -126,9 +136,9 @@ class MixedRun:
         post, worker = self.post, self.cluster.workers[0].parts.worker
         job = await post("job", CHAT, ask("job"), {"prefer": "respond-async"})
         waiting = [asyncio.create_task(post(f"held {n}", CHAT, ask("held"))) for n in range(3)]
-        # The three, and the job with its keeper and its child.
+        # The three, and the job with its child.
         await eventually(
-            lambda: sum(len(p.flights.waiting) for p in worker.partitions.values()) == 6
+            lambda: sum(len(p.flights.waiting) for p in worker.partitions.values()) == 5
         )
         await post("expired", CHAT, ask("held"), {"x-carpool-timeout-s": "0.3"})
         await post("pending", job.json["url"], None, method="GET")
@@ -174,9 +184,12 @@ class MixedRun:
         ):
             with suppress(httpx.RemoteProtocolError):
                 async for chunk in response.aiter_raw():
-                    if (body := body + chunk).count(b"data:") == 2:
+                    body += chunk
+                    if body.count(b"data:") == 2:
                         self._stream_began.set()
-        self.got["broken"] = Got(response.headers["x-request-id"], response.status_code, body)
+        self.got["broken"] = Received(
+            id=response.headers["x-request-id"], status=response.status_code, body=body
+        )
 
     async def _embed(self):
         await self.post("one input", EMBED, embed("a"))
@@ -207,7 +220,9 @@ class MixedRun:
                 reply = wire.read_reply(record.value)
                 name = "webhook" if reply.source else reply.id
                 if name == "webhook" or name in events:
-                    self.got[name] = Got(reply.id, reply.http_status, reply.content)
+                    self.got[name] = Received(
+                        id=reply.id, status=reply.http_status, body=reply.content
+                    )
             return self.got.keys() >= {"webhook", *events}
 
         await eventually(all_answered)

@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 from aiokafka.admin import RecordsToDelete
 
-from carpool.client.history import Seen
+from carpool.client.history import Deduplicator
 from carpool.schemas.settings.models import Settings
 from carpool.schemas.stored.audit import AuditRecord, Outcome
 from carpool.transport.connection import topic_partition
@@ -66,7 +66,7 @@ async def test_repeats_after_a_crash_count_once_and_lost_records_are_gaps(carpoo
 
 
 def test_repeats_are_found_in_flat_memory():
-    seen = Seen()
+    seen = Deduplicator()
 
     def audit(first, count):
         for start in range(first, first + count):

@@ -47,19 +47,24 @@ def write_jsonl(path, rows):
 
 
 def corpus(folder, own):
+    """Write texts as JSONL. Returns that file, and a path for their vectors."""
     rows = ({"id": f"doc-{n}", "text": text} for n, text in enumerate(own))
     return write_jsonl(folder / "texts.jsonl", rows), folder / "vectors.jsonl"
 
 
 def expected(own):
+    """The lines that `embed` should write for a `corpus`."""
     return [{"id": f"doc-{n}", "embedding": each} for n, each in enumerate(vectors_for(own))]
 
 
 def command(source, out, *more, model="sim-embed"):
+    """The arguments of `carpool embed`."""
     return "embed", source, "--model", model, "--out", out, *more
 
 
 def refusing(bad, status=400):
+    """A provider's hook that refuses each call with one of the `bad` inputs in it."""
+
     async def hook(call, request):
         if any(each in bad for each in call.inputs):
             return error_for(call, status, "This input is too long.")
@@ -69,12 +74,15 @@ def refusing(bad, status=400):
 
 @dataclass
 class Rig:
+    """A cluster and its simulated provider, with the ways to embed through them."""
+
     cluster: Cluster
     provider: Simulator
     _client: object = None
 
     @property
     def sent(self):
+        """Every input that reached the provider, refused or not."""
         return [each for call in self.provider.calls for each in call.inputs]
 
     @property
@@ -93,6 +101,8 @@ class Rig:
         return release
 
     async def until_waiting(self, count):
+        """Until exactly `count` requests wait in the workers' flights."""
+
         def waiting():
             workers = [each.parts.worker for each in self.cluster.workers]
             partitions = [each for worker in workers for each in worker.partitions.values()]
@@ -110,7 +120,8 @@ class Rig:
             except CarpoolError as error:
                 raise Failed(error.http_status) from error
         if way.endswith("gemini"):
-            body = await self.ask(*gemini(inputs), way)
+            url, request = gemini(inputs)
+            body = await self.ask(url, request, way)
             return [row["values"] for row in body["embeddings"]]
         body = await self.ask(EMBEDDINGS, {"model": model, "input": inputs}, way)
         assert [row["index"] for row in body["data"]] == list(range(len(inputs)))
