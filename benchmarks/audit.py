@@ -12,6 +12,7 @@ from carpool.schemas.events import wire
 from carpool.schemas.stored.audit import Attempt, AuditRecord, Outcome
 from carpool.transport import topic_setup
 from carpool.transport.outbox import Outbox
+from carpool.transport.session import Session
 from tests.rigs.cluster import CARPOOL, CHAT, Cluster
 
 from . import rig
@@ -69,18 +70,17 @@ def record(number, chance):
 
 async def _write(cluster, numbers, chance):
     """Returns how many requests the records hold."""
-    outbox, requests = Outbox(cluster.connection), 0
-    await outbox.start()
-    for number in numbers:
-        made = record(number, chance)
-        requests += len(made.requests)
-        outbox.send(
-            cluster.topics.audit, made.partition, made.fingerprint.encode(), wire.encode(made)
-        )
-        if number % 20_000 == 0:
-            await outbox.flush()
-    await outbox.flush()
-    await outbox.close()
+    requests = 0
+    async with Session() as session:
+        outbox = await session.open(Outbox(cluster.connection))
+        for number in numbers:
+            made = record(number, chance)
+            requests += len(made.requests)
+            key = made.fingerprint.encode()
+            outbox.send(cluster.topics.audit, made.partition, key, wire.encode(made))
+            if number % 20_000 == 0:
+                await outbox.flush()
+        await outbox.flush()
     return requests
 
 

@@ -58,8 +58,9 @@ async def _topics_mb(cluster):
     async with Reader(cluster.connection) as reader:
         for topic in names:
             numbers = await reader.partitions(topic)
-            span = await reader.beginnings(topic, numbers), await reader.ends(topic, numbers)
-            async for run in reader.scan(topic, *span, join=False):
+            starts = await reader.beginnings(topic, numbers)
+            ends = await reader.ends(topic, numbers)
+            async for run in reader.scan(topic, starts, ends, join=False):
                 size += sum(len(each.key or b"") + len(each.value or b"") for each in run)
     return round(size / 2**20)
 

@@ -69,13 +69,15 @@ async def _direct(stack, kafka, upstream, folder, replicas, rpm):
 
 
 async def _carpool(stack, kafka, upstream, folder, replicas, rpm):
-    counts = {"workers": replicas, "gateways": replicas}
     cluster = Cluster(
-        *(kafka, upstream, folder),
+        kafka=kafka,
+        upstream=upstream,
+        folder=folder,
+        workers=replicas,
+        gateways=replicas,
         processes=True,
         route={"rpm": rpm} if rpm else {},
         kafka_settings={"partitions": 16},
-        **counts,
     )
     await stack.enter_async_context(cluster)
     pids = [part.process.pid for part in cluster.gateways + cluster.workers]

@@ -59,4 +59,5 @@ class Control:
 
 
 def publish(outbox: Outbox, connection: Connection, message: Message) -> None:
+    """Send a message to every follower of `control`, this process included."""
     outbox.send(connection.topics.control, 0, key_of(message), msgspec.json.encode(message))

@@ -50,8 +50,11 @@ class DurableWrites:
                 self._copying = is_embedded(await admin.describe_cluster())
                 if not self._copying or name in await admin.list_topics():
                     return
-                topic = admin_api.NewTopic(name, 1, 1, topic_configs=_REDO_CONFIG)
-                ((_, code, *_),) = (await admin.create_topics([topic])).topic_errors
+                topic = admin_api.NewTopic(
+                    name, num_partitions=1, replication_factor=1, topic_configs=_REDO_CONFIG
+                )
+                response = await admin.create_topics([topic])
+                code = response.topic_errors[0][1]
         except KafkaError as error:
             where = self._connection.address
             raise Unreachable(f"Kafka at {where} stopped answering: {error!r}") from error
@@ -95,6 +98,6 @@ def read_copy(record: Record) -> Copy | None:
                 value=record.value,
                 headers=[pair for pair in record.headers if pair[0] != _DESTINATION],
             )
-            return Copy(write_id, topic.decode(), original)
+            return Copy(id=write_id, topic=topic.decode(), original=original)
         case _:
             return None

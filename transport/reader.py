@@ -111,17 +111,20 @@ class Reader:
         wanted = {(topic, p): start for p, start in starts.items() if start < ends[p]}
         if not wanted:
             return
-        unfinished, joiner = self._seek(wanted), Joiner()
+        unfinished = self._seek(wanted)
+        joiner = Joiner()
         try:
             while unfinished:
                 fetched = await self._consumer.getmany(*unfinished, timeout_ms=100)
-                flowing = bool(fetched)
+                flowing = bool(fetched)  # Otherwise the log may be shorter than `ends` says.
                 for place, records in fetched.items():
                     span = range(starts[place.partition], ends[place.partition])
                     # Asked for an offset that the log lacks, aiokafka goes to its beginning.
                     flowing &= records[0].offset >= span.start
                     run = [each for each in records if each.offset in span]
-                    if run := [*filter(None, map(joiner.add, run))] if join else run:
+                    if join:
+                        run = _joined(run, joiner)
+                    if run:
                         yield run
                 if not flowing:
                     last = await self.ends(topic, [place.partition for place in unfinished])
@@ -161,17 +164,19 @@ class Reader:
             if self._disturbance.seen or went_back:
                 self._disturbance.seen = False
                 locate = relocate or partial(self._relocate, dict(starts), read)
-                self._seek(positions := await despite_outages(locate))
+                positions = await despite_outages(locate)
+                self._seek(positions)
                 continue
             for place, records in fetched.items():
                 positions[place] = records[-1].offset + 1
                 if not relocate:
                     landmarks.extend(read[place], records[-1])
-                yield place.topic, [*filter(None, map(joiner.add, records))] if join else records
+                yield place.topic, _joined(records, joiner) if join else records
 
     async def _relocate(
         self, starts: Positions, read: dict[tuple[str, int], list[Landmark]]
     ) -> Positions:
+        """Where to go on after a loss. This also drops the lost landmarks from `read`."""
         positions: Positions = {}
         async with Reader(self._connection) as reader:
             for topic in {topic for topic, _ in starts}:
@@ -197,10 +202,14 @@ class Reader:
         beginnings, ends = await self.beginnings(topic, read), await self.ends(topic, read)
         kept = {p: [each for each in read[p] if each.offset < ends[p]] for p in read}
         doubtful = set(kept)
-        # One that retention has deleted cannot be checked, and nothing before it is left to read.
-        while doubtful := {p for p in doubtful if kept[p] and kept[p][-1].offset >= beginnings[p]}:
-            found = await self.records_at(topic, {p: kept[p][-1].offset for p in doubtful})
-            doubtful = {p for p in doubtful if not kept[p][-1].matches(found.get(p))}
+        while True:
+            # What retention has deleted cannot be checked, and nothing before it is left to read.
+            last = {p: kept[p][-1] for p in doubtful if kept[p]}
+            offsets = {p: each.offset for p, each in last.items() if each.offset >= beginnings[p]}
+            if not offsets:
+                break
+            found = await self.records_at(topic, offsets)
+            doubtful = {p for p in offsets if not last[p].matches(found.get(p))}
             for partition in doubtful:
                 kept[partition].pop()
         return kept
@@ -209,7 +218,8 @@ class Reader:
         """At most one record of each partition, as it is: a piece stays a piece."""
         starts = {partition: offset for partition, offset in offsets.items() if offset >= 0}
         ends = {partition: offset + 1 for partition, offset in starts.items()}
-        return {run[0].partition: run[0] async for run in self.scan(topic, starts, ends, False)}
+        runs = self.scan(topic, starts, ends, join=False)
+        return {run[0].partition: run[0] async for run in runs}
 
     async def fetch(
         self, topic: str, partition: int, offsets: Sequence[int], max_bytes: float = float("inf")
@@ -223,12 +233,13 @@ class Reader:
         wanted = sorted(set(offsets), reverse=True)
         while wanted and max_bytes > 0:
             # Take one fetch from the next wanted offset, which skips any long gap before it.
-            span = {partition: wanted[-1]}, {partition: wanted[0] + 1}
-            async with aclosing(self.scan(topic, *span, join=False)) as runs:
+            starts, ends = {partition: wanted[-1]}, {partition: wanted[0] + 1}
+            async with aclosing(self.scan(topic, starts, ends, join=False)) as runs:
                 run = await anext(runs, list[Record]())
             by_offset = {record.offset: record for record in run}
             while wanted and max_bytes > 0 and (not run or wanted[-1] <= run[-1].offset):
-                record = by_offset.get(offset := wanted.pop())
+                offset = wanted.pop()
+                record = by_offset.get(offset)
                 if record and record.headers and piece_of(record):
                     record = await self._whole(topic, record)
                 found[offset] = record
@@ -236,17 +247,20 @@ class Reader:
         return found
 
     async def _whole(self, topic: str, last: Record) -> Record | None:
-        piece, partition = piece_of(last), last.partition
+        """The value whose last piece this is. None if Kafka no longer has all of it."""
+        piece = piece_of(last)
         assert piece is not None
+        value_id, _, piece_count = piece
+        ends = {last.partition: last.offset + 1}
         # Pieces are written one after another, but other writers' records may come between.
-        for reach in (piece[2] * 4**step for step in range(10)):
-            start, joiner = max(0, last.offset + 1 - reach), Joiner()
+        for step in range(10):
+            start = max(0, last.offset + 1 - piece_count * 4**step)
+            joiner = Joiner()
             whole = None
-            async for run in self.scan(
-                topic, {partition: start}, {partition: last.offset + 1}, False
-            ):
+            async for run in self.scan(topic, {last.partition: start}, ends, join=False):
                 for record in run:
-                    if (piece_of(record) or (None,))[0] == piece[0]:
+                    other = piece_of(record)
+                    if other and other[0] == value_id:
                         whole = joiner.add(record) or whole
             if whole:
                 whole.offset = last.offset
@@ -254,3 +268,8 @@ class Reader:
             if start == 0:
                 break
         return None
+
+
+def _joined(records: list[Record], joiner: Joiner) -> list[Record]:
+    """Each value that was cut stands once, whole, in the place of its last piece."""
+    return [*filter(None, map(joiner.add, records))]

@@ -25,6 +25,7 @@ class Session(AsyncExitStack):
     """Closes what it opened, last first, even if a client fails while it starts."""
 
     async def open(self, client: C) -> C:
+        """Start a client and return it."""
         self.push_async_callback(client.close)
         await client.start()
         return client

@@ -15,6 +15,7 @@ def start_essential(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 
 
 async def end(*tasks: asyncio.Task[Any] | None) -> None:
+    """Cancel the tasks and wait until they have ended. Their errors are not raised."""
     live = {task for task in tasks if task}
     while live:
         # More than once, because aiokafka swallows a cancellation in places.

@@ -16,6 +16,7 @@ from .connection import Connection, admin_api, is_embedded
 log = structlog.get_logger()
 
 _RECORD_BYTES = PIECE_BYTES + 50_000
+_SET_ON_TOPIC = 1  # Kafka's number for a setting's source, as against a broker's default.
 FIXED_COUNT = (
     "Keys and the table's rows are tied to their partitions, so the count cannot change. Set "
     "kafka.partitions to the count that the topics were made with, or move to a new "
@@ -24,6 +25,8 @@ FIXED_COUNT = (
 
 
 class Wanted(NamedTuple):
+    """What one topic should be like."""
+
     partitions: int
     config: dict[str, str]
     exact: bool = True  # Whether the number of partitions matters.
@@ -54,14 +57,19 @@ def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wante
     # Compaction never reaches an idle partition's last segment, whose rows may quote prompts.
     journal = content | compacted | {"cleanup.policy": "compact,delete"}
     return {
-        topics.requests: Wanted(count, content),
-        topics.journal: Wanted(count, journal),
-        topics.results: Wanted(count, content),
-        topics.kept: Wanted(count, kept_for(settings.kept_retention_s)),
-        topics.audit: Wanted(count, kept_for(settings.kafka.audit_retention_days * DAY_S)),
+        topics.requests: Wanted(partitions=count, config=content),
+        topics.journal: Wanted(partitions=count, config=journal),
+        topics.results: Wanted(partitions=count, config=content),
+        topics.kept: Wanted(partitions=count, config=kept_for(settings.kept_retention_s)),
+        topics.audit: Wanted(
+            partitions=count, config=kept_for(settings.kafka.audit_retention_days * DAY_S)
+        ),
         topics.dead_letters: Wanted(partitions=1, config=content, exact=False),
         topics.control: Wanted(partitions=1, config=compacted),
-        **{topics.replies(t): Wanted(count, content, exact=False) for t in settings.all_tenants},
+        **{
+            topics.replies(tenant): Wanted(partitions=count, config=content, exact=False)
+            for tenant in settings.all_tenants
+        },
     }
 
 
@@ -76,11 +84,13 @@ async def prepare(settings: Settings, connection: Connection, change: bool = Tru
                 # With no replica, a row that guards a state-changing call must be on disk.
                 wanted[connection.topics.journal].config["flush.messages"] = "1"
             found = await _partition_counts(admin, wanted)
-            if change and (missing := wanted.keys() - found.keys()):
+            missing = wanted.keys() - found.keys()
+            if change and missing:
                 copies = settings.kafka.replication_factor or min(3, len(cluster["brokers"]))
                 await _create(admin, {name: wanted[name] for name in missing}, copies)
                 for _ in range(100):
-                    if len(found := await _partition_counts(admin, wanted)) == len(wanted):
+                    found = await _partition_counts(admin, wanted)
+                    if len(found) == len(wanted):
                         break
                     await asyncio.sleep(0.1)
             _check_partitions(wanted, found)
@@ -88,7 +98,7 @@ async def prepare(settings: Settings, connection: Connection, change: bool = Tru
     except KafkaError as error:
         raise SetupError(f"Kafka did not let Carpool check its topics: {error!r}") from error
     replies = {name: found[connection.topics.replies(name)] for name in settings.all_tenants}
-    return Layout(cluster["cluster_id"], replies)
+    return Layout(cluster_id=cluster["cluster_id"], reply_partitions=replies)
 
 
 async def _partition_counts(admin: Any, wanted: dict[str, Wanted]) -> dict[str, int]:
@@ -104,7 +114,12 @@ async def _create(admin: Any, topics: dict[str, Wanted], copies: int) -> None:
     in_sync = {"min.insync.replicas": str(min(2, max(1, copies - 1)))}
     response = await admin.create_topics(
         [
-            admin_api.NewTopic(name, topic.partitions, copies, topic_configs=topic.config | in_sync)
+            admin_api.NewTopic(
+                name,
+                num_partitions=topic.partitions,
+                replication_factor=copies,
+                topic_configs=topic.config | in_sync,
+            )
             for name, topic in topics.items()
         ]
     )
@@ -144,7 +159,7 @@ async def _check_configs(admin: Any, wanted: dict[str, Wanted], change: bool) ->
         synced = need.get("flush.messages") in (None, config.get("flush.messages"))
         if (retention != config["retention.ms"] or not synced) and change:
             # This call replaces all of a topic's own settings, so the others are sent again.
-            own = {entry[0]: entry[1] for entry in entries if entry[3] == 1}
+            own = {entry[0]: entry[1] for entry in entries if entry[3] == _SET_ON_TOPIC}
             (altered,) = await admin.alter_configs([resource(topic_type, name, own | need)])
             if not altered.resources[0][0]:
                 continue

@@ -74,7 +74,9 @@ class Brokers:
         outer, inner, peers, controllers = (ports[n::4] for n in range(4))
         cluster_id = urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         voters = ",".join(f"{n}@{HOST}:{port}" for n, port in enumerate(controllers, 1))
-        self.wires = [Wire(*pair) for pair in zip(outer, inner, strict=True)]
+        self.wires = [
+            Wire(port=port, to_port=to_port) for port, to_port in zip(outer, inner, strict=True)
+        ]
         self.address = ",".join(f"{HOST}:{port}" for port in outer)
         self.nodes = []
         for n in range(count):

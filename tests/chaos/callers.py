@@ -22,6 +22,8 @@ _LAST_VERSION = 3
 
 
 class Callers:
+    """Each of `KINDS` is a method that makes one request and tells the checker what came."""
+
     def __init__(self, cluster, checker, random):
         self._cluster, self._checker, self._random = cluster, checker, random
         self._serials = count()
@@ -38,7 +40,8 @@ class Callers:
     def begin(self, kind):
         name = f"{kind}-{next(self._serials)}"
         self._checker.sent(kind, [name])
-        self.tasks.add(task := asyncio.create_task(self._ask(kind, name)))
+        task = asyncio.create_task(self._ask(kind, name))
+        self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
 
     async def _ask(self, kind, name):
@@ -86,16 +89,17 @@ class Callers:
         self._checker.answered(name, tenant, prompt, said(response.json))
 
     async def _large(self, name, tenant):
-        self._checker.asked(tenant, prompt := f"{name} {'in pieces ' * 120_000}.")
+        prompt = f"{name} {'in pieces ' * 120_000}."
+        self._checker.asked(tenant, prompt)
         await self._plain(name, tenant, prompt)
 
     async def _sampled(self, name, tenant):
         prompt = self._popular("sampled")
 
         def each_try(tries):
-            self._checker.asked(tenant, prompt, f"{name} {tries}")
+            self._checker.asked(tenant, prompt, alone=f"{name} {tries}")
 
-        response = await self._send(tenant, CHAT, chat(prompt, temperature=1), None, each_try)
+        response = await self._send(tenant, CHAT, chat(prompt, temperature=1), each_try=each_try)
         self._checker.answered(name, tenant, prompt, said(response.json), alone=name)
 
     async def _stream(self, name, tenant):
@@ -121,7 +125,7 @@ class Callers:
     async def _keyed(self, name, tenant):
         """Both tenants use the same keys, and each is used again a little later."""
         key = self._popular("keyed")
-        self._checker.asked(tenant, key, key)
+        self._checker.asked(tenant, key, alone=key)
         headers = {"idempotency-key": key}
         for wait_s in (self._random.uniform(0, 2), 0):
             response = await self._send(tenant, CHAT, chat(key, temperature=1), headers)
@@ -148,7 +152,8 @@ class Callers:
     async def _webhook(self, name, tenant):
         """A burst for one entity, with a redelivery. Its last event must be called back."""
         for version in (*range(1, _LAST_VERSION + 1), 2):
-            self._checker.asked(tenant, prompt := f"{name} v{version}")
+            prompt = f"{name} v{version}"
+            self._checker.asked(tenant, prompt)
             payload = {"entity": name, "version": version, "prompt": prompt}
             await self._send(tenant, f"/webhooks/{tenant}", payload, {"x-token": SECRET})
 

@@ -63,6 +63,8 @@ class Verdict:
 
 
 class Checker:
+    """Is told of every request, call and reply, and judges each reply as it comes."""
+
     def __init__(self):
         self.requests, self.errors = Counter(), Counter()
         self.waiting = set()
@@ -73,7 +75,7 @@ class Checker:
         self._lost, self._wrong, self._crossed = [], [], []
         self._prompts = {}  # By call number.
         self._calls = Counter()  # By prompt, less those that the provider spoilt itself.
-        self._acts = Counter()
+        self._state_changes = Counter()
         self._askers = defaultdict(set)  # By prompt: who may not share a call with each other.
         self._served = {}  # By call number: the first asker that got it.
         self._keys = {}  # By tenant and idempotency key: the first answer.
@@ -82,7 +84,7 @@ class Checker:
     def kafka_lost_records(self, guards, commits):
         """Without both its guard and its commit, even a finished request looks like a new one."""
         if guards:
-            self.unguarded |= self.waiting | (set(self._acts) if commits else set())
+            self.unguarded |= self.waiting | (set(self._state_changes) if commits else set())
         self.exposed |= self.waiting
         self.waiting.clear()
         self._keys.clear()
@@ -90,9 +92,10 @@ class Checker:
     # What the provider saw
 
     def called(self, number, prompts, *, acts, spoilt):
+        """`acts`: it changes state. `spoilt`: the provider will give no usable answer."""
         self._prompts[number] = prompts[0]
         self._calls.update(() if spoilt else prompts)
-        self._acts.update(prompts if acts else ())
+        self._state_changes.update(prompts if acts else ())
 
     def spoilt(self, prompts):
         self._calls.subtract(prompts)
@@ -158,10 +161,15 @@ class Checker:
     def verdict(self):
         repeated = sum(max(0, n - len(self._askers[prompt])) for prompt, n in self._calls.items())
         return Verdict(
-            *(self.requests, self.errors, len(self._prompts), repeated),
+            requests=self.requests,
+            errors=self.errors,
+            calls=len(self._prompts),
+            repeated_calls=repeated,
             lost=[*self._lost, *sorted(self.waiting - self.exposed)],
             exposed=len(self.exposed),
             wrong=self._wrong,
             crossed=self._crossed,
-            acted_twice=[p for p, n in self._acts.items() if n > 1 and p not in self.unguarded],
+            acted_twice=[
+                p for p, n in self._state_changes.items() if n > 1 and p not in self.unguarded
+            ],
         )

@@ -12,10 +12,15 @@ from tests.rigs.damage import cut, pages, segments, zero_page
 
 
 class Faults:
-    def __init__(self, stage, brokers, provider, checker, disk, random, length_s):
-        self._checker, self._disk = checker, disk
-        self._stage, self._brokers, self._provider = stage, brokers, provider
-        self._random, self._length_s = random, length_s
+    def __init__(self, *, stage, brokers, provider, checker, disk, random, length_s):
+        """`length_s` is about how long each fault lasts."""
+        self._stage = stage
+        self._brokers = brokers
+        self._provider = provider
+        self._checker = checker
+        self._disk = disk
+        self._random = random
+        self._length_s = length_s
         self.by_name = {
             **{f"kill-{role}": partial(self._kill, role) for role in ("worker", "gateway")},
             **{f"freeze-{role}": partial(self._freeze, role) for role in ("worker", "gateway")},
@@ -41,7 +46,7 @@ class Faults:
             names += self._random.sample([*self.by_name], len(self.by_name))
         return names[:count]
 
-    async def _last(self, times=1):
+    async def _let_it_last(self, times=1):
         await asyncio.sleep(times * self._length_s * self._random.uniform(0.5, 1.5))
 
     def _pick(self, role):
@@ -52,9 +57,9 @@ class Faults:
         await self._stage.start(role)
 
     async def _kill_all_workers(self):
-        count = len(workers := list(self._stage.workers))
+        workers = list(self._stage.workers)
         await asyncio.gather(*(self._stage.remove("worker", each, kill=True) for each in workers))
-        await asyncio.gather(*(self._stage.start("worker") for _ in range(count)))
+        await asyncio.gather(*(self._stage.start("worker") for _ in workers))
 
     async def _restart(self, role):
         leaving = self._stage.remove(role, self._pick(role), kill=False)
@@ -62,7 +67,7 @@ class Faults:
 
     async def _scale(self):
         await self._stage.start("worker")
-        await self._last()
+        await self._let_it_last()
         await self._stage.remove("worker", self._pick("worker"), kill=False)
 
     async def _freeze(self, role):
@@ -76,7 +81,7 @@ class Faults:
         try:
             # Long enough to be given up on, so that it wakes with a successor in its place.
             await asyncio.sleep(self._stage.settings.kafka.session_timeout_s)
-            await self._last()
+            await self._let_it_last()
         finally:
             os.kill(pid, signal.SIGCONT)
 
@@ -84,29 +89,29 @@ class Faults:
         node = self._random.choice(self._brokers.nodes)
         os.kill(node.pid, signal.SIGKILL)
         await eventually(lambda: not node.alive())
-        await self._last(0.5)
+        await self._let_it_last(times=0.5)
         await asyncio.to_thread(node.start)
 
     async def _cut(self):
         for _ in range(4):
             for wire in self._brokers.wires:
                 wire.cut()
-            await self._last(0.25)
+            await self._let_it_last(times=0.25)
 
     async def _stall(self):
         wire = self._random.choice(self._brokers.wires)
         wire.flowing.clear()
-        await self._last(2)
+        await self._let_it_last(times=2)
         wire.flowing.set()
 
     async def _mood(self, mood):
         self._provider.mood = mood
-        await self._last()
+        await self._let_it_last()
         self._provider.mood = None
 
     async def _provider_down(self):
         await self._provider.stop()
-        await self._last()
+        await self._let_it_last()
         await self._provider.start()
 
     async def _lose_tails(self):
@@ -142,13 +147,13 @@ class Faults:
         for _ in range(5):
             self._checker.bugs += 1
             self._pick("worker").signal(signal.SIGUSR1)
-            await self._last(0.3)
+            await self._let_it_last(times=0.3)
 
     async def _damage_index(self):
         for file in (self._stage.folder / "index").glob("*.sqlite*"):
             for _ in range(5 if pages(file) and not file.name.endswith("-shm") else 0):
                 zero_page(file, self._random.randrange(pages(file)))
-        await self._last()
+        await self._let_it_last()
         await self._kill("worker")  # The next one has none of the pages in memory.
 
     async def _fill_disk(self):
@@ -157,7 +162,7 @@ class Faults:
         self._disk.fill()
         try:
             halted = await eventually(lambda: [node for node in nodes if not node.alive()])
-            await self._last()
+            await self._let_it_last()
             assert all(named in node.why_disk_failed() for node in halted)
         finally:
             self._disk.make_room()

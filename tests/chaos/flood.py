@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from contextlib import AsyncExitStack
 from itertools import count
 
 import msgspec
@@ -11,6 +10,7 @@ import orjson
 from carpool.schemas.events.topics import partition_of
 from carpool.transport.outbox import Outbox
 from carpool.transport.reader import Reader
+from carpool.transport.session import Session
 from carpool.transport.tasks import end
 from tests.chaos.stage import TENANTS
 from tests.rigs.cluster import CHAT, chat, said
@@ -30,24 +30,20 @@ class Reply(msgspec.Struct):
 class Flood:
     """Each request's id is `tenant.prompt.serial`, so a reply can be judged with no lookup."""
 
-    def __init__(self, cluster, checker, random, duplicates=50, timeout_s=7200):
+    def __init__(self, cluster, checker, random, *, duplicates=50, timeout_s=7200):
         self._cluster, self._checker, self._random = cluster, checker, random
         self._duplicates, self._timeout_s = duplicates, timeout_s
-        self._outbox, self._reader = (
-            Outbox(cluster.connection),
-            Reader(cluster.connection, following=True),
-        )
         self._serials = count()
         self.sent = self.replies = 0
 
     async def __aenter__(self):
-        async with AsyncExitStack() as stack:
-            for part in (self._outbox, self._reader):
-                stack.push_async_callback(part.close)
-                await part.start()
+        connection = self._cluster.connection
+        async with Session() as session:
+            self._outbox = await session.open(Outbox(connection))
+            self._reader = await session.open(Reader(connection, following=True))
             self._reading = asyncio.create_task(self._read())
-            stack.push_async_callback(end, self._reading)
-            self._stack = stack.pop_all()
+            session.push_async_callback(end, self._reading)
+            self._stack = session.pop_all()
         return self
 
     async def __aexit__(self, *_):
@@ -76,8 +72,9 @@ class Flood:
                 number, tenant = serial // self._duplicates, random.choice(TENANTS)
                 if self._duplicates > 1:  # Some join a flight, and some find its answer.
                     number -= int(random.expovariate(0.05))
-                self._checker.asked(tenant, prompt := f"flood {number}")
-                names.append(name := f"{tenant}.{number}.{serial}")
+                prompt, name = f"flood {number}", f"{tenant}.{number}.{serial}"
+                self._checker.asked(tenant, prompt)
+                names.append(name)
                 body = orjson.dumps(chat(prompt))
                 fields = name.encode(), tenant.encode(), self._timeout_s, CHAT.encode(), body
                 self._outbox.send(cluster.topics.requests, partition, None, _EVENT % fields)

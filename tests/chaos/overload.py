@@ -63,14 +63,18 @@ async def run(script, folder, say=print):
         broker = stack.enter_context(Broker(folder / "kafka"))
         await enter(provider.simulator)
         stage = Stage(
-            *(broker.address, provider.simulator.url, folder),
+            kafka=broker.address,
+            upstream=provider.simulator.url,
+            folder=folder,
             worker={"memory_mb": script.memory_mb},
             gateway={"max_backlog": script.max_backlog},
             kafka_settings={"partitions": 16},
             route={},
         )
         await enter(stage)
-        flood = await enter(Flood(stage, checker, Random(script.seed), script.duplicates))
+        flood = await enter(
+            Flood(stage, checker, Random(script.seed), duplicates=script.duplicates)
+        )
 
         async def watch():
             for tick in range(2**31):
@@ -87,7 +91,7 @@ async def run(script, folder, say=print):
         await provider.simulator.stop()
         while flood.sent < script.requests:
             await flood.send(min(5000, script.requests - flood.sent))
-        await eventually(all_are_held, 600)
+        await eventually(all_are_held, timeout_s=600)
         await asyncio.sleep(0.5)  # For the gateway to hear the same report.
         refused = await stage.post(
             CHAT, chat("more"), {"authorization": f"Bearer {key_of(TENANTS[0])}"}
@@ -97,15 +101,21 @@ async def run(script, folder, say=print):
         say("All are queued. The worker is killed, and its successor must hold them too.")
         await stage.remove("worker", stage.workers[0], kill=True)
         await stage.start("worker")
-        await eventually(all_are_held, 600)
+        await eventually(all_are_held, timeout_s=600)
 
         say("The provider is back.")
         began = time.monotonic()
         await provider.simulator.start()
-        await settle(checker, 180)
+        await settle(checker, patience_s=180)
         verdict = checker.verdict()
         verdict.exits = stage.exits()
-        return Result(script, verdict, max(peaks), shed, time.monotonic() - began)
+        return Result(
+            script=script,
+            verdict=verdict,
+            peak_mb=max(peaks),
+            shed=shed,
+            drain_s=time.monotonic() - began,
+        )
 
 
 if __name__ == "__main__":

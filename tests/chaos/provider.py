@@ -62,7 +62,8 @@ class Provider:
         response = web.StreamResponse()
         response.content_type = "text/event-stream" if call.stream else "application/json"
         await response.prepare(request)
-        for at in range(0, len(data), step := len(data) // 13 + 1):
+        step = len(data) // 13 + 1
+        for at in range(0, len(data), step):
             await response.write(data[at : at + step])
             await asyncio.sleep(0.2)
         return response

@@ -69,7 +69,10 @@ async def run(script, folder, say=print):
         brokers = await enter(Brokers(disk.folder, script.brokers))
         await enter(provider.simulator)
         stage = Stage(
-            *(brokers.address, provider.simulator.url, folder, await enter(receiver(checker))),
+            kafka=brokers.address,
+            upstream=provider.simulator.url,
+            folder=folder,
+            callback_url=await enter(receiver(checker)),
             patch=Path(__file__).with_name("bug.py").read_text(),
             workers=script.workers,
             gateways=script.gateways,
@@ -82,8 +85,15 @@ async def run(script, folder, say=print):
         flood = await enter(Flood(stage, checker, Random(f"flood {script.seed}")))
         callers = Callers(stage, checker, Random(f"callers {script.seed}"))
         stack.push_async_callback(lambda: end(*callers.tasks))
-        random = Random(script.seed)
-        faults = Faults(stage, brokers, provider, checker, disk, random, script.fault_s)
+        faults = Faults(
+            stage=stage,
+            brokers=brokers,
+            provider=provider,
+            checker=checker,
+            disk=disk,
+            random=Random(script.seed),
+            length_s=script.fault_s,
+        )
 
         began = time.monotonic()
         async with asyncio.TaskGroup() as group:
@@ -91,9 +101,9 @@ async def run(script, folder, say=print):
                 callers.begin(kind)
             loads = [flood.run(script.kafka_per_s), callers.run(script.http_per_s)]
             loads = [group.create_task(load) for load in loads]
-            for name in [
-                n for n in script.only or faults.deal(script.faults) if n in faults.by_name
-            ]:
+            for name in script.only or faults.deal(script.faults):
+                if name not in faults.by_name:
+                    continue
                 await asyncio.sleep(script.pause_s)
                 say(
                     f"{time.monotonic() - began:5.0f} s {checker.requests.total():>10,} sent "

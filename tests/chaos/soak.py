@@ -87,12 +87,17 @@ async def run(script, folder, say=print):
     provider.slowest_s = 1
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        prompt = {"log.retention.check.interval.ms": "5000", "log.segment.delete.delay.ms": "1000"}
-        broker = stack.enter_context(Broker(folder / "kafka", properties=prompt))
+        quick_cleanup = {
+            "log.retention.check.interval.ms": "5000",
+            "log.segment.delete.delay.ms": "1000",
+        }
+        broker = stack.enter_context(Broker(folder / "kafka", properties=quick_cleanup))
         await enter(provider.simulator)
         days = script.retention_s / DAY_S
         stage = Stage(
-            *(broker.address, provider.simulator.url, folder),
+            kafka=broker.address,
+            upstream=provider.simulator.url,
+            folder=folder,
             gateways=0,
             timeout_s=script.retention_s,
             job_timeout_s=script.retention_s,
@@ -100,35 +105,49 @@ async def run(script, folder, say=print):
             kafka_settings={"partitions": 16, "retention_days": days, "audit_retention_days": days},
         )
         await enter(stage)
-        flood = Flood(stage, checker, Random(script.seed), script.duplicates, script.retention_s)
+        flood = Flood(
+            stage,
+            checker,
+            Random(script.seed),
+            duplicates=script.duplicates,
+            timeout_s=script.retention_s,
+        )
         await enter(flood)
         load = asyncio.create_task(flood.run(window=script.window))
         stack.push_async_callback(end, load)
 
         async def watch():
-            halves.append(samples := [])
+            samples = []
+            halves.append(samples)
             for tick in range(40):
                 await asyncio.sleep(script.minutes * 60 / 2 / 40)
-                sample = Sample(flood.sent, resident_mb(stage.workers[0]), disk_mb(folder))
+                sample = Sample(
+                    sent=flood.sent,
+                    memory_mb=resident_mb(stage.workers[0]),
+                    disk_mb=disk_mb(folder),
+                )
                 samples.append(sample)
                 if tick % 4 == 3:
-                    say("{:>12,} sent {:6.0f} MB of memory {:6.0f} MB of disk".format(*sample))
+                    say(
+                        f"{sample.sent:>12,} sent {sample.memory_mb:6.0f} MB of memory "
+                        f"{sample.disk_mb:6.0f} MB of disk"
+                    )
 
         await watch()
         began = time.monotonic()
         await stage.remove("worker", stage.workers[0], kill=True)
         stranded = set(checker.waiting)
         await stage.start("worker")
-        await eventually(lambda: stranded.isdisjoint(checker.waiting), 300)
+        await eventually(lambda: stranded.isdisjoint(checker.waiting), timeout_s=300)
         served_again_s = time.monotonic() - began
         say(f"All {len(stranded):,} who waited had answers {served_again_s:.1f} s after the kill.")
         await watch()
 
         await end(load)
-        await settle(checker, 60)
+        await settle(checker, patience_s=60)
         verdict = checker.verdict()
         verdict.exits = stage.exits()
-        return Result(verdict, halves, served_again_s)
+        return Result(verdict=verdict, halves=halves, served_again_s=served_again_s)
 
 
 if __name__ == "__main__":

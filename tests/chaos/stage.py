@@ -58,7 +58,7 @@ class Stage(Cluster):
         """A part may refuse to start while Kafka is hurt. A supervisor would try again."""
         for tries_left in reversed(range(5)):
             try:
-                return await self._add(role, self.parts(role), True)
+                return await self._add(role, self.parts(role), process=True)
             except (AssertionError, TimeoutError) as error:
                 if not tries_left or "Traceback" in str(error):
                     raise

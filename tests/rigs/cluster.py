@@ -20,6 +20,7 @@ from carpool.transport.connection import Connection
 from carpool.transport.control import Control
 from carpool.transport.outbox import Outbox
 from carpool.transport.reader import Reader
+from carpool.transport.session import Session
 from carpool.workflows.running.parts import serving
 
 CARPOOL = (sys.executable, "-m", "carpool.cli")
@@ -33,6 +34,7 @@ def chat(prompt, **fields):
 
 
 def said(body):
+    """The text of a chat completion."""
     return body["choices"][0]["message"]["content"]
 
 
@@ -41,7 +43,9 @@ async def eventually(check, timeout_s=60):
     async with asyncio.timeout(timeout_s):
         while True:
             value = check()
-            if value := await value if asyncio.iscoroutine(value) else value:
+            if asyncio.iscoroutine(value):
+                value = await value
+            if value:
                 return value
             await asyncio.sleep(0.02)
 
@@ -57,6 +61,8 @@ class Response(NamedTuple):
 
 
 class Ran(NamedTuple):
+    """How a command ended: its exit status, and what it printed."""
+
     code: int
     out: str
     err: str
@@ -95,7 +101,7 @@ class Process:
             return re.search(r"ready at (\S+)", self.log.read_text())
 
         try:
-            self.url = (await eventually(ready, 90))[1]
+            self.url = (await eventually(ready, timeout_s=90))[1]
         except BaseException:
             await self.kill()
             raise
@@ -116,7 +122,11 @@ class Process:
 
 
 class Cluster:
-    """`settings` are those of the settings file. `route` adds to the one route, `main`."""
+    """Workers and gateways in front of the provider at `upstream`.
+
+    `values` are those of the settings file. `route` adds to the one route, `main`, and
+    `kafka_settings` to the `kafka` section. With `processes`, each part can be killed.
+    """
 
     def __init__(
         self, kafka, upstream, folder, *, workers=1, gateways=1, processes=False, route=(), **values
@@ -132,7 +142,7 @@ class Cluster:
         self.topics = self.connection.topics
         self.workers, self.gateways = [], []
         self._counts, self._processes = (workers, gateways), processes
-        self._stack = AsyncExitStack()
+        self._stack = Session()
         self._outbox = self._control = None
 
     def configure(self, **values):
@@ -188,7 +198,10 @@ class Cluster:
         return await self._add("gateway", self.gateways, process)
 
     async def _add(self, role, parts, process):
-        part = Process() if (self._processes if process is None else process) else Inline()
+        """`process`: whether it has a process of its own. None leaves that to the cluster."""
+        if process is None:
+            process = self._processes
+        part = Process() if process else Inline()
         await part.start(self, role)
         parts.append(part)
         return part
@@ -197,8 +210,7 @@ class Cluster:
         """The latest heartbeat of each worker that holds partitions."""
         if self._control is None:
             self._control = Control(self.connection)
-            self._stack.push_async_callback(self._control.close)
-            await self._control.start()
+            await self._stack.open(self._control)
         return [each for each in self._control.cluster.workers(time.time()) if each.partitions]
 
     async def balanced(self, workers):
@@ -216,10 +228,12 @@ class Cluster:
         data = body if body is None or isinstance(body, bytes | str) else json.dumps(body)
         url = self.gateways[gateway % len(self.gateways)].url + path
         async with self.http.request(method, url, data=data, headers=headers) as response:
-            return Response(response.status, response.headers, await response.read())
+            return Response(
+                status=response.status, headers=response.headers, body=await response.read()
+            )
 
     async def get(self, path, headers=None, gateway=0):
-        return await self.post(path, None, headers, gateway, "GET")
+        return await self.post(path, body=None, headers=headers, gateway=gateway, method="GET")
 
     async def client(self, tenant="default", **options):
         kafka = self.settings.kafka.model_dump(exclude_unset=True)
@@ -235,24 +249,25 @@ class Cluster:
         finally:
             with suppress(ProcessLookupError):
                 process.kill()
-        return Ran(process.returncode, out.decode(), err.decode())
+        return Ran(code=process.returncode, out=out.decode(), err=err.decode())
 
     async def produce(self, *events, partition=0):
         """Write events to `requests` as they are: dicts as JSON, or bytes, or None."""
         if self._outbox is None:
             self._outbox = Outbox(self.connection)
-            self._stack.push_async_callback(self._outbox.close)
-            await self._outbox.start()
+            await self._stack.open(self._outbox)
         for event in events:
             value = json.dumps(event).encode() if isinstance(event, dict) else event
             self._outbox.send(self.topics.requests, partition, None, value)
         await self._outbox.flush()
 
     async def records(self, topic):
+        """All that a topic holds now."""
         async with Reader(self.connection) as reader:
             partitions = await reader.partitions(topic)
-            span = await reader.beginnings(topic, partitions), await reader.ends(topic, partitions)
-            return [record async for run in reader.scan(topic, *span) for record in run]
+            starts = await reader.beginnings(topic, partitions)
+            ends = await reader.ends(topic, partitions)
+            return [record async for run in reader.scan(topic, starts, ends) for record in run]
 
     async def events(self, topic, at_least=0):
         """All the JSON values of a topic, once it has enough of them."""

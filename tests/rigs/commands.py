@@ -38,16 +38,19 @@ def home(tmp_path, monkeypatch):
 def invoke(*args, stdin=None):
     """In this process, for commands that start no event loop."""
     result = CliRunner().invoke(app, list(map(str, args)), input=stdin, catch_exceptions=False)
-    return Ran(result.exit_code, result.stdout, result.stderr)
+    return Ran(code=result.exit_code, out=result.stdout, err=result.stderr)
 
 
 class Running:
+    """A command in a process of its own."""
+
     def __init__(self, process):
         self.process = process
         self.out = ""
         self._err = asyncio.create_task(process.stderr.read())
 
     async def says(self, pattern):
+        """Wait until its output matches, and return the match."""
         while not (found := re.search(pattern, self.out)):
             line = await self.process.stdout.readline()
             assert line, (self.out, await self._err)
@@ -56,7 +59,7 @@ class Running:
 
     async def ended(self):
         self.out += (await self.process.stdout.read()).decode()
-        return Ran(await self.process.wait(), self.out, (await self._err).decode())
+        return Ran(code=await self.process.wait(), out=self.out, err=(await self._err).decode())
 
     async def interrupt(self):
         """Ctrl-C, which a terminal sends to the whole group. Nothing may outlive the command."""

@@ -25,6 +25,7 @@ class Gate:
         return sum(call.prompt == prompt for call in self._provider.calls)
 
     async def holds(self, *prompts, times=1):
+        """Wait until the provider has been called so many `times` with each prompt."""
         await eventually(lambda: all(self.calls(prompt) >= times for prompt in prompts))
 
 
@@ -38,6 +39,7 @@ def acting(prompt):
 
 
 def answers(reply, prompt):
+    """Whether the reply is the simulator's answer to this prompt."""
     return reply["status"] == "ok" and said(reply["body"]) == answer_for(prompt)
 
 

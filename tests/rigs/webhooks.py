@@ -83,7 +83,8 @@ async def burst(urls, requests, connections=32, acks=None):
 
     Returns each request's Ack by its index. `acks` shows them as they come.
     """
-    acks, pending = {} if acks is None else acks, enumerate(requests)
+    acks = {} if acks is None else acks
+    pending = enumerate(requests)
 
     async def connection(url):
         reader, writer = await asyncio.open_connection(url.hostname, url.port)
@@ -94,9 +95,9 @@ async def burst(urls, requests, connections=32, acks=None):
                 head = await reader.readuntil(b"\r\n\r\n")
                 size = head.lower().partition(b"content-length:")[2].partition(b"\r")[0]
                 await reader.readexactly(int(size))
-                acks[index] = Ack(int(head[9:12]), time.perf_counter() - began)
+                acks[index] = Ack(status=int(head[9:12]), took_s=time.perf_counter() - began)
         except (ConnectionError, asyncio.IncompleteReadError):
-            acks[index] = Ack(0, 0)
+            acks[index] = Ack(status=0, took_s=0)
         finally:
             writer.close()
 
@@ -105,6 +106,8 @@ async def burst(urls, requests, connections=32, acks=None):
 
 
 class Try(NamedTuple):
+    """One callback that came, and the status that it was given."""
+
     path: str
     id: str
     reply: dict
@@ -120,7 +123,9 @@ class Receiver:
     redirects, and other paths answer with `status`."""
 
     def __init__(self):
-        self.status, self.tries, self.hanging = 204, [], 0
+        self.status = 204
+        self.tries = []
+        self.hanging = 0
 
     async def __aenter__(self):
         server = web.Server(self._handle, handler_cancellation=True)
@@ -139,7 +144,8 @@ class Receiver:
             self.hanging += 1
             await asyncio.Future()
         status = 307 if request.path == "/moved" else self.status
-        self.tries.append(Try(request.path, request.headers["webhook-id"], reply, status))
+        message_id = request.headers["webhook-id"]
+        self.tries.append(Try(path=request.path, id=message_id, reply=reply, status=status))
         return web.Response(status=status, headers={"location": f"{self.url}/elsewhere"})
 
     def taken(self, webhook=None):

@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import tarfile
 import venv
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from io import BytesIO
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +17,7 @@ import tomli_w
 
 from carpool.schemas.settings.models import Settings
 from carpool.transport.connection import Connection
+from carpool.transport.session import Session
 from tests.rigs.cluster import Cluster
 from tests.rigs.commands import run, running
 
@@ -62,7 +63,8 @@ class Up(Cluster):
         """`kill -9` of Carpool and of its broker."""
         with suppress(psutil.NoSuchProcess):
             parent = psutil.Process(self._process.pid)
-            for each in (parent, *(children := parent.children(recursive=True))):
+            children = parent.children(recursive=True)
+            for each in (parent, *children):
                 each.kill()
             await self._process.wait()
             await asyncio.to_thread(psutil.wait_procs, children, timeout=5)
@@ -72,13 +74,20 @@ class Up(Cluster):
 async def up(command, values):
     """Run it in the working folder. Leaving kills it."""
     Path("carpool.toml").write_text(tomli_w.dumps(values))
-    async with AsyncExitStack() as stack:
+    async with Session() as stack:
         started = await stack.enter_async_context(running("up", "--port", 0, command=command))
         url = (await started.says(r"ready at (\S+)"))[1]
         address = (await started.says(r"Kafka +(\S+:\d+)"))[1]
         kafka = values["kafka"] | {"bootstrap_servers": address}
         settings = Settings.model_validate(values | {"kafka": kafka})
         http = await stack.enter_async_context(aiohttp.ClientSession())
-        carpool = Up(command, started.process, url, settings, stack, http)
+        carpool = Up(
+            command=command,
+            process=started.process,
+            url=url,
+            settings=settings,
+            stack=stack,
+            http=http,
+        )
         stack.push_async_callback(carpool.kill)
         yield carpool

@@ -1,4 +1,9 @@
-"""Everything that a process writes to Kafka: in order, in batches, until it is acknowledged."""
+"""The outbox's queues, and the loop that empties them.
+
+Records wait in *lines*. In each *turn* the loop sends one batch from the front of each line. A
+*round* is all that was sent between two turns: rounds are acknowledged in order, which is what
+`flush` waits for.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +18,18 @@ from typing import Any, Generic, TypeVar, cast
 import structlog
 from aiokafka.errors import KafkaError
 
-from ..schemas.events.records import PIECE_BYTES, Headers, cut
-from ..schemas.settings.environment import SetupError
-from .connection import Connection, close
-from .shared_records import SharedRecord, Tails
-from .tasks import end, start_essential
+from ...schemas.events.records import PIECE_BYTES, Headers, cut
+from ...schemas.settings.environment import SetupError
+from ..connection import Connection, close
+from ..tasks import end, start_essential
+from .shared_records import SharedRecord, TailMemory
 
 log = structlog.get_logger()
 
 T = TypeVar("T")
+# Key, value, timestamp and headers. A plain tuple, since one is made for every record.
 _Item = tuple[bytes | None, bytes | None, int | None, Headers]
-_Place = tuple[str, int]
+_Place = tuple[str, int]  # Topic and partition.
 _RETRY_S = 0.5
 _LARGE_BYTES = 2**16
 _MAX_SMALL_BYTES = 16 * 2**20
@@ -55,6 +61,8 @@ class _Round:
 
 @dataclass(slots=True)
 class _Batch:
+    """An aiokafka batch, and how many of its records each line gave."""
+
     records: Any
     counts: list[tuple[_Line[Any], int]] = field(default_factory=list[tuple[_Line[Any], int]])
 
@@ -69,10 +77,10 @@ class Outbox:
         self._connection = connection
         self._producer: Any = None
         self._lines: dict[_Place, _Line[_Item]] = {}
-        self._busy: set[_Line[_Item]] = set()
+        self._busy: set[_Line[_Item]] = set()  # Those that may have records waiting.
         # By place, key and stream, with the next to have a turn first.
         self._shared: dict[tuple[_Place, bytes, str], _Line[SharedRecord]] = {}
-        self._tails = Tails()
+        self._tail_memory = TailMemory()
         self._touched: set[_Line[Any]] = set()  # Since the last round began.
         self._rounds: deque[_Round] = deque()
         self._wake = asyncio.Event()
@@ -92,7 +100,7 @@ class Outbox:
     @property
     def large_size(self) -> int:
         """The part of `size` that is in large records and shared tails."""
-        return self._large_size + self._tails.size
+        return self._large_size + self._tail_memory.size
 
     @property
     def congested(self) -> bool:
@@ -104,6 +112,7 @@ class Outbox:
         self._task = start_essential(self._run())
 
     async def close(self, timeout_s: float = 5) -> None:
+        """What Kafka has not acknowledged within `timeout_s` may be lost."""
         if self._task:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.flush(), timeout_s)
@@ -129,12 +138,13 @@ class Outbox:
             line.waiting.append((key, value, timestamp_ms, headers))
             return
         view = cast(bytes, memoryview(value))  # So that its pieces are not copies.
-        for piece, own in cut(view, headers) if len(value) > PIECE_BYTES else [(value, headers)]:
+        pieces = cut(view, headers) if len(value) > PIECE_BYTES else [(value, headers)]
+        for piece, piece_headers in pieces:
             if len(piece) > _LARGE_BYTES:
                 self._large_size += len(piece)
             else:
                 self._small_size += len(piece)
-            line.waiting.append((key, piece, timestamp_ms, own))
+            line.waiting.append((key, piece, timestamp_ms, piece_headers))
 
     def send_shared(
         self,
@@ -158,34 +168,30 @@ class Outbox:
         line = self._shared.get((place, key, stream)) if bulky or self._shared else None
         if not bulky and not (line and stream):
             for tail in tails:
-                self.send(topic, partition, key, head + tail, None, headers)
+                self.send(topic, partition, key, head + tail, headers=headers)
             return
         if line is None:
             line = self._shared[place, key, stream] = _Line(place, deque[SharedRecord]())
         self._touch(line)
         after = (self._lines.get(place) or self._new_line(place)).sent
         for tail in tails:
-            line.waiting.append(
-                record := SharedRecord(
-                    key=key,
-                    head=head,
-                    tail=tail,
-                    headers=headers,
-                    streamed=bool(stream),
-                    after=after,
-                )
+            record = SharedRecord(
+                key=key, head=head, tail=tail, headers=headers, streamed=bool(stream), after=after
             )
+            line.waiting.append(record)
             self._count(record, sign=1)
 
     async def flush(self) -> None:
         """Return once Kafka has acknowledged everything that was sent before this call."""
         if self._touched or self._rounds:
-            self._flushes.append(done := asyncio.get_running_loop().create_future())
+            done = asyncio.get_running_loop().create_future()
+            self._flushes.append(done)
             self._wake.set()
             await done
 
     @property
     def stalled_s(self) -> float:
+        """For how long records have been waiting with no turn completed."""
         return 0 if self._progress_at is None else time.monotonic() - self._progress_at
 
     def _new_line(self, place: _Place) -> _Line[_Item]:
@@ -197,7 +203,11 @@ class Outbox:
         self._wake.set()
 
     def _count(self, record: SharedRecord, sign: int) -> None:
-        (self._tails.add if sign > 0 else self._tails.remove)(record.tail)
+        """Count a shared record's memory as held (+1) or as freed (-1)."""
+        if sign > 0:
+            self._tail_memory.add(record.tail)
+        else:
+            self._tail_memory.remove(record.tail)
         size = sign * (_SHARED_RECORD_BYTES + len(record.head))
         if record.streamed:  # Only congestion slows a stream down.
             self._small_size += size
@@ -236,11 +246,12 @@ class Outbox:
         if self._wake.is_set():
             self._wake.clear()
             goals = [(line, line.sent) for line in self._touched]
-            self._rounds.append(_Round(goals, self._flushes))
+            self._rounds.append(_Round(goals=goals, flushes=self._flushes))
             self._touched, self._flushes = set(), []
             self.next_round += 1
 
     def _end_rounds(self) -> None:
+        """End the oldest rounds whose lines have all got far enough, and wake their flushes."""
         while self._rounds:
             goals = self._rounds[0].goals
             while goals and goals[-1][0].acknowledged >= goals[-1][1]:
@@ -256,7 +267,8 @@ class Outbox:
         batches: dict[_Place, _Batch] = {}
         now_ms = int(time.time() * 1000)
         for line in [each for each in self._busy if each.waiting]:
-            append = (records := self._producer.create_batch()).append
+            records = self._producer.create_batch()
+            append = records.append
             for key, value, at, headers in line.waiting:
                 if append(timestamp=at or now_ms, key=key, value=value, headers=[*headers]) is None:
                     break
@@ -266,13 +278,14 @@ class Outbox:
     def _shared_batches(self) -> dict[_Place, _Batch]:
         """Lines take turns: those that are served go to the back."""
         batches: dict[_Place, _Batch] = {}
-        now_ms, room = int(time.time() * 1000), _SHARED_BYTES_PER_TURN
+        now_ms = int(time.time() * 1000)
+        bytes_left = _SHARED_BYTES_PER_TURN
         full: set[_Place] = set()
         for name, line in list(self._shared.items()):
             if not line.waiting:
                 del self._shared[name]
                 continue
-            if room <= 0:
+            if bytes_left <= 0:
                 break
             if line.place in full:
                 continue
@@ -285,7 +298,7 @@ class Outbox:
                     full.add(line.place)
                     break
                 count += 1
-                room -= len(head) + len(tail)
+                bytes_left -= len(head) + len(tail)
             if count:
                 batch.counts.append((line, count))
                 batches[line.place] = batch

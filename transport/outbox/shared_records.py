@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..schemas.events.records import Headers
+from ...schemas.events.records import Headers
 
 
 class SharedRecord(NamedTuple):
+    """Its value is its own `head` and then a `tail` that many records share, such as an answer."""
+
     key: bytes
     head: bytes
     tail: bytes
@@ -16,7 +18,7 @@ class SharedRecord(NamedTuple):
     after: int  # So many ordinary records of its partition must be acknowledged first.
 
 
-class Tails:
+class TailMemory:
     """Counts the memory of each tail once, for as long as any record needs it."""
 
     def __init__(self) -> None:
@@ -30,7 +32,8 @@ class Tails:
             self.size += len(tail)
 
     def remove(self, tail: bytes) -> None:
-        if users := self._users.pop(id(tail)) - 1:
+        users = self._users.pop(id(tail)) - 1
+        if users:
             self._users[id(tail)] = users
         else:
             self.size -= len(tail)

@@ -8,7 +8,7 @@ import pytest
 
 from carpool.dispatch.contracts.checkers import Checkers
 from carpool.dispatch.contracts.schema_check import Check
-from tests.dispatch.test_costly_schemas import BACKTRACKS, NEVER_MATCHED
+from tests.dispatch.contracts.test_costly_schemas import BACKTRACKS, NEVER_MATCHED
 
 YEAR = {"pattern": r"^\d{4}$"}
 BROKEN = "They break the schema at /pattern"
