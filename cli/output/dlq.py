@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from ...workflows.admin.letters import Entry, Redrive
 from ...workflows.text import printable, utc_time
-from .terminal import print_table
+from .terminal import table_lines
 
 
 def print_letters(entries: list[Entry], *, total: int, redriven: bool, as_json: bool) -> None:
@@ -24,7 +24,7 @@ def print_letters(entries: list[Entry], *, total: int, redriven: bool, as_json: 
     columns += ("redriven_at", "message") if redriven else ("message",)
     table = [[name.upper() for name in columns]]
     table += [[_cell(row[name]) for name in columns] for row in rows]
-    print_table(table)
+    typer.echo("\n".join(table_lines(table)))
     if total > len(rows):
         typer.echo(f"These are the latest {len(rows):,} of {total:,}. See --limit.")
 

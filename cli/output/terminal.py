@@ -18,12 +18,16 @@ def dollars(usd: float) -> str:
     return f"${usd:,.2f}" if usd >= 1 else f"${usd:.4f}"
 
 
-def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
     """Nothing is cut to fit, since a shortened id cannot be looked up."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(indent + "  ".join(map(str.ljust, row, widths)).rstrip())
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    for line in table_lines(rows):
+        print(indent + line)
     sys.stdout.flush()
 
 

@@ -67,7 +67,7 @@ class BatchJob:
                 request = msgspec.json.decode(wire.encode(fields), type=_Request)
                 yield _plan_row(planner, options, line, custom_id, request)
             except (Refusal, msgspec.ValidationError, RecursionError) as error:
-                yield BadRow(line, str(error), custom_id)
+                yield BadRow(line, str(error), id=custom_id)
 
     def check(self, row: Row, answers: list[StoredReply]) -> Fault | None:
         if len(answers) < 2:

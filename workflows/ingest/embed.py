@@ -78,7 +78,7 @@ class EmbedJob:
                 plan = planner.plan(resolved, request(row.text)[1])
                 yield PlannedRow(line=row.line, id=row.id, plans=[plan])
             except Refusal as refusal:
-                yield BadRow(row.line, str(refusal), row.id)
+                yield BadRow(row.line, str(refusal), id=row.id)
 
     def check(self, row: Row, answers: list[StoredReply]) -> Fault | None:
         return None  # A row has one vector. `write` compares their widths.

@@ -23,7 +23,6 @@ from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
 from ...transport.broker import running_address
 from ...transport.connection import Connection, Unreachable
-from ...transport.patches import lenient
 from ...transport.session import read_cluster
 from .addresses import KAFKA_PORT, LOOPBACK
 from .config import need_routes
@@ -66,7 +65,6 @@ async def kafka(settings: Settings, data_dir: Path, port: int = 0) -> AsyncGener
 
     That broker takes `port` if it is free.
     """
-    lenient.install()  # Here and not in the client, whose users may have consumers of their own.
     async with AsyncExitStack() as stack:
         embedded = None
         address = settings.kafka.bootstrap_servers or running_address(data_dir / "kafka")

@@ -60,9 +60,9 @@ def checked(line: int, row_id: object, text: object) -> Text | BadRow:
     if _HALF_CHARACTER.search(str(row_id)):
         return BadRow(line, "The id holds half a character")
     if text is None or (isinstance(text, str) and not text.strip()):
-        return BadRow(line, "The text is empty or missing", row_id)
+        return BadRow(line, "The text is empty or missing", id=row_id)
     if not isinstance(text, str):
-        return BadRow(line, "The text is not a string", row_id)
+        return BadRow(line, "The text is not a string", id=row_id)
     if not text.isascii() and _HALF_CHARACTER.search(text):
-        return BadRow(line, "The text holds half a character", row_id)
+        return BadRow(line, "The text holds half a character", id=row_id)
     return Text(line=line, id=row_id, text=text)
