@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "client": {"transport", "schemas"},
     "gateway": {"client", "transport", "schemas"},
     "streams": {"dispatch", "transport", "schemas"},
-    "workflows": {"cli", "gateway", "streams", "client", "dispatch", "transport", "schemas"},
+    "workflows": {"gateway", "streams", "client", "dispatch", "transport", "schemas"},
     "cli": {"workflows", "gateway", "streams", "client", "dispatch", "transport", "schemas"},
 }
 # All that the core may use from outside Carpool. None of it does I/O or knows the time.

@@ -15,6 +15,12 @@ def test_the_promise_holds_through_faults(first):
             raise
 
 
+def test_a_replaced_worker_cannot_put_a_new_event_before_one_that_kafka_lost():
+    story = Story(1277)
+    story.run()
+    assert {"freeze", "loss of carpool.requests"} <= story.happened
+
+
 def test_a_seed_always_tells_the_same_story():
     first, second = Story(7), Story(7)
     first.run()

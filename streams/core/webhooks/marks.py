@@ -19,6 +19,7 @@ from ..state.partition_state import PartitionState
 
 # Their senders are home-made, and may send the same bytes twice and mean it.
 _MAY_REPEAT_BYTES = ("hmac", "token")
+_MAX_SKEW_S = 5  # Between the clocks of two gateways.
 
 
 class Place(NamedTuple):
@@ -55,6 +56,11 @@ class Latest(msgspec.Struct, array_like=True):
         if in_order:  # It is being read again, and Kafka has lost its receipt.
             return request.offset < self.offset and request.sent_at < self.sent_at
         return request.sent_at <= self.sent_at
+
+    def surely_precedes(self, request: Waiter) -> bool:
+        """Also when Kafka has lost this one, and given a later delivery a lower offset."""
+        margin_s = 0 if request.offset > self.offset else _MAX_SKEW_S
+        return request.sent_at > self.sent_at + margin_s
 
 
 class Asked(msgspec.Struct, array_like=True):
@@ -115,9 +121,11 @@ class Marks:
                 place = Place(source.version, old.rank)
                 return Receipt(place, record if same_record else "", from_v1=True)
 
-        if mark:
-            receipt = _read_receipt(mark.body)
-        else:
+        receipt = _read_receipt(mark.body) if mark else None
+        is_behind = receipt and receipt.record == record and receipt.place.order < latest_order
+        if is_behind and in_order and latest and latest.surely_precedes(request):
+            receipt = None  # A replaced worker wrote it, knowing nothing of the latest event.
+        if receipt is None:
             # A mark from before a loss may have had a successor, which is gone.
             is_sure = latest_mark and latest_mark.at >= self._state.position.marks_since
             is_latest = latest and latest.digest == source.digest and latest_order == highest
