@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from aiohttp import HttpVersion11
 from aiohttp.web import BaseRequest
 
+from ..schemas.dialects import DIALECTS
 from ..schemas.errors import Refusal
 from ..schemas.settings.environment import SetupError, secret
 from ..schemas.settings.models import Settings
@@ -51,15 +52,40 @@ def _names_loopback(authority: str) -> bool:
     return False
 
 
+class _KeyReader:
+    """Finds a caller's key wherever the SDKs of any dialect put it."""
+
+    def __init__(self) -> None:
+        self._headers = [name for each in DIALECTS.values() for name in each.key_headers]
+        self._parameters = [name for each in DIALECTS.values() for name in each.key_parameters]
+
+    def key_of(self, request: BaseRequest) -> str:
+        headers = request.headers
+        for name in self._headers:
+            if key := headers.get(name):
+                return key
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and (key := token.strip()):
+            return key
+        for name in self._parameters:
+            if key := request.query.get(name):
+                return key
+        return ""
+
+
 class Access:
+    """The tenants' keys and the admin's. With no keys, only this machine's programs may call."""
+
     def __init__(self, settings: Settings) -> None:
+        """Raises SetupError if a key is missing or used twice."""
+        self._key_of = _KeyReader().key_of
         self._keys: dict[bytes, Identity] = {}
         for tenant, rules in settings.tenants.items():
             for name, variable in rules.key_variables.items():
                 hashed = _hashed(secret(variable, f"tenants.{tenant}"))
                 if hashed in self._keys:
                     raise SetupError(f"tenants.{tenant}: {variable} holds a key that is used twice")
-                self._keys[hashed] = Identity(tenant, name)
+                self._keys[hashed] = Identity(tenant=tenant, key_name=name)
         admin = settings.gateway.admin_key_env
         self._admin = admin and _hashed(secret(admin, "gateway.admin_key_env"))
         self._has_tenants = bool(settings.tenants)
@@ -68,6 +94,7 @@ class Access:
         self._anyone = Identity(only) if only in tenants and not self._keys else None
 
     def check_host(self, host: str) -> None:
+        """Raises SetupError if listening there would let strangers in without a key."""
         if not self._keys and not is_loopback(host):
             raise SetupError(
                 f"Anyone who can reach {host} could spend through this gateway. Give a tenant an "
@@ -75,10 +102,12 @@ class Access:
             )
 
     def identify(self, request: BaseRequest) -> Identity:
+        """The caller's tenant. Raises Refusal if it has none."""
         if self._anyone:
             _check_local(request)
             return self._anyone
-        if (identity := self._keys.get(_hashed(_key_of(request)))) is None:
+        identity = self._keys.get(_hashed(self._key_of(request)))
+        if identity is None:
             raise Refusal("unauthorized", "The API key is missing, or is not one of Carpool's")
         return identity
 
@@ -88,11 +117,12 @@ class Access:
             _check_direct(request)
 
     def check_admin(self, request: BaseRequest) -> None:
+        """Raises Refusal unless the caller may see every tenant's figures."""
         if not self._admin and not self._has_tenants:
             return _check_local(request)
         if not self._admin:
             raise Refusal("unauthorized", "Set gateway.admin_key_env to open the dashboard")
-        if _hashed(_key_of(request)) != self._admin:
+        if _hashed(self._key_of(request)) != self._admin:
             raise Refusal("unauthorized", "The admin key is missing or wrong")
 
 
@@ -101,6 +131,7 @@ class MetricsAccess:
 
     def __init__(self, settings: Settings, *, gateway: bool) -> None:
         self._gateway = gateway
+        self._key_of = _KeyReader().key_of
         self._keyed = any(tenant.key_variables for tenant in settings.tenants.values())
         # A worker needs the key for nothing else, so it starts without.
         variable = settings.gateway.admin_key_env
@@ -108,7 +139,7 @@ class MetricsAccess:
         self._admin = admin and _hashed(admin)
 
     def check(self, request: BaseRequest) -> None:
-        if self._admin and _hashed(_key_of(request)) == self._admin:
+        if self._admin and _hashed(self._key_of(request)) == self._admin:
             return
         if self._keyed and self._admin:
             raise Refusal("unauthorized", "The admin key is missing or wrong")
@@ -116,18 +147,6 @@ class MetricsAccess:
             raise Refusal("unauthorized", "Set gateway.admin_key_env, and its variable here")
         if self._gateway:
             _check_local(request)
-
-
-def _key_of(request: BaseRequest) -> str:
-    headers = request.headers
-    scheme, _, token = headers.get("authorization", "").partition(" ")
-    bearer = token.strip() if scheme.lower() == "bearer" else ""
-    return (
-        headers.get("api-key")
-        or headers.get("x-goog-api-key")
-        or bearer
-        or request.query.get("key", "")
-    )
 
 
 def _check_local(request: BaseRequest) -> None:

@@ -1,8 +1,7 @@
-"""The gateway: which path goes where, and what a refusal looks like."""
+"""The gateway: it identifies each caller, hands on the request, and answers any refusal."""
 
 from __future__ import annotations
 
-import re
 import secrets
 from collections.abc import Callable, Iterable
 from typing import Self
@@ -12,7 +11,6 @@ from aiohttp import web
 
 from ..client.caller import Caller, new_id
 from ..client.repeats import Repeats
-from ..schemas.dialects import DIALECTS, resolve
 from ..schemas.errors import Fault, Refusal, fault
 from ..schemas.events import wire
 from ..schemas.settings.models import Settings
@@ -21,24 +19,24 @@ from ..transport.connection import Connection
 from . import catalogue
 from .access import Access, Identity
 from .bodies import Budget, Hold
-from .calls import JOBS, Calls, Incoming
+from .calls import Calls, Incoming
 from .dashboard import Dashboard
 from .responses import json_response, respond
+from .routing import Match, Resource, Router
 from .webhooks import Webhooks
 
 log = structlog.get_logger()
 
-_MODELS = re.compile(r"/(v1|v1beta)/models(?:/(.+))?")
-_AZURE = re.compile(r"/openai(?:/v1|/deployments/([^/]+))?(/.+)")
-_WEBHOOKS = "/webhooks/"
-_BALANCE = "/api/client/balance"
-_ALSO_SERVED = f"/v1/models, /model, {JOBS}{{id}}, {_WEBHOOKS}{{name}}, {_BALANCE}"
 # Python and its libraries, Kafka's buffers, and the one body that is being parsed.
 _PROGRAM_MB = 160
+# These have their own ways of knowing who is calling.
+_SELF_IDENTIFYING = (Resource.WEBHOOK, Resource.DASHBOARD)
 _INTERNAL = fault("internal", "The gateway failed. Its log has the reason.")
 
 
 class Gateway:
+    """Use it in `async with`, and give `handle` to a `Server`."""
+
     def __init__(
         self,
         settings: Settings,
@@ -46,11 +44,13 @@ class Gateway:
         observe: Callable[[AuditRecord], None],
         new_caller: Callable[[Connection, Iterable[str], str, Repeats], Caller] = Caller,
     ) -> None:
+        """`observe` is given the audit record of each request that ends in the gateway."""
         self._settings = settings
+        self._router = Router()
         self.access = Access(settings)
         memory_mb = settings.gateway.memory_mb
         memory = max(memory_mb - _PROGRAM_MB, min(memory_mb, _PROGRAM_MB // 2)) << 20
-        self.budget = Budget(memory * 7 // 8, settings.gateway.body_timeout_s)
+        self.budget = Budget(max_bytes=memory * 7 // 8, timeout_s=settings.gateway.body_timeout_s)
         self._repeats = Repeats(memory // 8, observe)
         name = f"gateway-{secrets.token_hex(6)}"
         self.caller = new_caller(connection, settings.all_tenants, name, self._repeats)
@@ -71,7 +71,7 @@ class Gateway:
         return self.caller.has_workers() and not self.caller.kafka_is_down
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        incoming = Incoming(request, new_id(), Hold(self.budget))
+        incoming = Incoming(request=request, id=new_id(), hold=Hold(self.budget))
         try:
             return await self._route(incoming)
         except Refusal as refusal:
@@ -85,48 +85,51 @@ class Gateway:
             incoming.hold.release()
 
     def _refuse(self, incoming: Incoming, why: Fault) -> web.Response:
+        """The response to a refused request, which goes to audit if its caller is known."""
         if identity := incoming.identity:
-            how = identity.key_name, "", incoming.trace, incoming.dialect.name
-            outcome = Outcome(self.caller.name, incoming.id, why.status, -1, *how)
+            outcome = Outcome(
+                caller=self.caller.name,
+                id=incoming.id,
+                result=why.status,
+                key_name=identity.key_name,
+                traceparent=incoming.trace,
+                rendered=incoming.dialect.name,
+            )
             self._repeats.refused(identity.tenant, outcome, why, incoming.plan)
         return respond(wire.failure(why), incoming.dialect, incoming.id)
 
     async def _route(self, incoming: Incoming) -> web.StreamResponse:
         request = incoming.request
-        path, deployment = request.path, None
-        # These two have their own ways of knowing who is calling.
-        if path.startswith(_WEBHOOKS):
-            _allow(request, "POST")
-            return await self._webhooks.receive(incoming, path.removeprefix(_WEBHOOKS))
-        if path == "/" or path.startswith("/dashboard/"):
-            _allow(request, "GET")
+        match = self._router.match(request.method, request.path)
+        resource = match.resource
+        if resource in _SELF_IDENTIFYING:
+            match.check(request.method)
+            if resource is Resource.WEBHOOK:
+                return await self._webhooks.receive(incoming, name=match.name or "")
             return await self._dashboard.handle(request)
-        if _is_gemini(request):
-            incoming.dialect = DIALECTS["gemini"]
+
+        incoming.dialect = self._router.dialect_of(request)
         identity = incoming.identity = self.access.identify(request)
         if via := request.headers.get("via"):
             self._check_loop(via)
-        if path.startswith("/openai/") and (azure := _AZURE.fullmatch(path)):
-            deployment, path = azure[1], f"/v1{azure[2]}"
+        match.check(request.method)
+        if match.target:
+            return await self._calls.api(
+                incoming, identity, url=match.path, target=match.target, model=match.name
+            )
+        return await self._serve_own_path(incoming, identity, match)
 
-        if path == "/model":
-            _allow(request, "POST")
+    async def _serve_own_path(
+        self, incoming: Incoming, identity: Identity, match: Match
+    ) -> web.StreamResponse:
+        if match.resource is Resource.QUESTION:
             return await self._calls.question(incoming, identity)
-        if path.startswith(JOBS):
-            _allow(request, "GET", "DELETE")
-            return await self._calls.job(incoming, identity, path.removeprefix(JOBS))
-        if path == _BALANCE:
-            _allow(request, "GET")
-            return json_response(catalogue.balance(self.caller, self._settings, identity.tenant))
-        if request.method == "GET" and (listing := _MODELS.fullmatch(path)):
-            return self._models(incoming, identity, listing[2])
-        try:
-            resolve(path)
-        except Refusal as unknown:
-            hint = "" if path.startswith("/v1") else ". An OpenAI SDK's base URL ends in /v1"
-            raise Refusal("not_found", f"{unknown}, {_ALSO_SERVED}{hint}") from None
-        _allow(request, "POST")
-        return await self._calls.api(incoming, identity, path, deployment)
+        if match.resource is Resource.JOB:
+            return await self._calls.job(incoming, identity, job=match.name or "")
+        if match.resource is Resource.MODELS:
+            return self._models(incoming, identity, name=match.name)
+        assert match.resource is Resource.BALANCE
+        return json_response(catalogue.balance(self.caller, self._settings, identity.tenant))
 
     def _models(self, incoming: Incoming, identity: Identity, name: str | None) -> web.Response:
         dialect = incoming.dialect
@@ -138,20 +141,7 @@ class Gateway:
         return json_response(dialect.model(name, models[name]))
 
     def _check_loop(self, via: str) -> None:
+        """Raises Refusal if one of this cluster's own workers sent the request."""
         if any(f"carpool-{name}" in via for name in self.caller.control.cluster.reports):
             why = "A route's base_url points at Carpool itself. Point it at the provider."
             raise Refusal("invalid_request", why)
-
-
-def _is_gemini(request: web.BaseRequest) -> bool:
-    path = request.path
-    if ":" in path and "/models/" in path and request.method == "POST":
-        return True
-    # Both dialects list their models at /v1/models, but each sends its key in its own way.
-    keyed = "x-goog-api-key" in request.headers or (request.query_string and "key" in request.query)
-    return path.startswith("/v1beta") or bool(keyed)
-
-
-def _allow(request: web.BaseRequest, *methods: str) -> None:
-    if request.method not in methods:
-        raise Refusal("method_not_allowed", f"This path takes {' or '.join(methods)}")

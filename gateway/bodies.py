@@ -1,4 +1,8 @@
-"""Reading request bodies within limits of size, time and memory."""
+"""Reading request bodies within limits of size, time and memory.
+
+aiohttp's `client_max_size` bounds each body alone. It would not count all the bodies in progress
+against one budget as they arrive, limit a slow sender's time, or refuse before `100 Continue`.
+"""
 
 from __future__ import annotations
 
@@ -44,6 +48,7 @@ class Hold:
         return self._budget.timeout_s
 
     def take(self, size: int) -> None:
+        """Reserve this many bytes. Raises Refusal if the gateway has no room."""
         budget = self._budget
         # One request alone is always let in, or a small setting would refuse it for ever.
         if budget.held + budget.spools.used + size > budget.max_bytes and budget.held > self._size:
@@ -60,15 +65,18 @@ class Hold:
         self._budget.held -= self._size
 
     async def read(self, request: BaseRequest, max_bytes: int = MAX_BODY_BYTES) -> bytes:
+        """The body, inflated. Raises Refusal if it is too large, too slow or damaged."""
         _check_size(request.content_length or 0, max_bytes)
         self.take(_REQUEST_BYTES)
         try:
             if request.content.is_eof():
-                body = self._counted(request.content.read_nowait(), 0, max_bytes)
+                body = self._counted(request.content.read_nowait(), before=0, max_bytes=max_bytes)
             else:
                 body = await self._receive(request, max_bytes)
-            if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
-                return self._counted(_inflate(body, encoding, max_bytes + 1), 0, max_bytes)
+            encoding = request.headers.get("content-encoding", "identity")
+            if encoding != "identity":
+                inflated = _inflate(body, encoding, max_bytes=max_bytes + 1)
+                return self._counted(inflated, before=0, max_bytes=max_bytes)
         except TimeoutError:
             raise Refusal("request_timeout", "The body took too long to arrive") from None
         except (RequestPayloadError, ClientPayloadError, HttpProcessingError, zlib.error):
@@ -81,10 +89,11 @@ class Hold:
         body = bytearray()
         async with asyncio.timeout(self._budget.timeout_s):
             async for chunk in request.content.iter_any():
-                body += self._counted(chunk, len(body), max_bytes)
+                body += self._counted(chunk, before=len(body), max_bytes=max_bytes)
         return bytes(body)
 
     def _counted(self, chunk: bytes, before: int, max_bytes: int) -> bytes:
+        """Reserve memory for a chunk that follows `before` bytes of the body, and return it."""
         _check_size(before + len(chunk), max_bytes)
         self.take(_COPIES * len(chunk))
         return chunk

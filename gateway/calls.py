@@ -9,7 +9,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote
 
 import msgspec
@@ -18,8 +18,8 @@ from aiohttp import web
 from ..client.caller import NO_WORKER_S, Caller, new_id
 from ..client.spool import SpooledReply, in_memory
 from ..schemas.bodies import fingerprint
-from ..schemas.dialects import DIALECTS
-from ..schemas.dialects.base import Dialect
+from ..schemas.dialects.base import Dialect, HttpRequest, Target
+from ..schemas.dialects.table import DEFAULT_DIALECT
 from ..schemas.errors import Refusal
 from ..schemas.events import wire
 from ..schemas.events.wire import WireReply
@@ -31,19 +31,23 @@ from . import headers
 from .access import Identity
 from .bodies import Hold
 from .responses import json_response, respond, respond_spooled, respond_streaming
+from .routing import JOBS
 
-JOBS = "/v1/jobs/"
 _ASKS_FOR_STREAM = re.compile(rb'"stream"\s*:\s*true')
 # An input's own plan, request and reply. Its vector is in a spool.
 _INPUT_BYTES = 4000
+# Workers' reports are added up this often, and not for every request.
+_CHECK_WORKERS_S = 0.25
 
 
 @dataclass(slots=True)
 class Incoming:
+    """One HTTP request, and what has been learnt of it so far."""
+
     request: web.BaseRequest
     id: str
     hold: Hold
-    dialect: Dialect = DIALECTS["openai"]
+    dialect: Dialect = DEFAULT_DIALECT
     identity: Identity | None = None
     plan: Plan | None = None
 
@@ -54,33 +58,40 @@ class Incoming:
 
 
 class Calls:
+    """Its handlers raise Refusal for a request that will not be sent."""
+
     def __init__(self, settings: Settings, caller: Caller) -> None:
         self._caller = caller
         self._max_backlog = settings.gateway.max_backlog
         self._worker_seen_at = self._checked_at = time.time()
-        self._swamped: set[str] = set()
+        self._shed_lanes: set[str] = set()
 
     async def api(
-        self, incoming: Incoming, identity: Identity, url: str, model: str | None = None
+        self, incoming: Incoming, identity: Identity, *, url: str, target: Target, model: str | None
     ) -> web.StreamResponse:
-        """`model` is an Azure deployment, which is named in the path."""
+        """Serve a request to a dialect's endpoint.
+
+        `model` replaces the body's. It is given when an alias of the path has named one.
+        """
         request, caller, planner = incoming.request, self._caller, self._caller.planner
         body = await incoming.hold.read(request)
         if model is not None:
             fingerprint.canonical(fingerprint.parse(body))  # Refuses what cannot be rewritten.
             body = fingerprint.outgoing(body, model)
         found = headers.relevant(request, _relevant_names(planner))
-        streaming_url = ":stream" in url
-        as_array = streaming_url and request.query.get("alt") != "sse"
-        if streaming_url or _ASKS_FOR_STREAM.search(body):
+        as_array = target.stream and target.dialect.streams_as_array(cast(HttpRequest, request))
+        if target.stream or _ASKS_FOR_STREAM.search(body):
             # For a stream, an SDK's timeout is the longest silence, not a deadline.
-            found = tuple(each for each in found if each[0] not in headers.SDK_TIMEOUTS)
-        if not as_array and (usual := _usual_options(planner, identity, url, found)):
-            plan = planner.plan(usual, body)
+            found = tuple(
+                (name, value) for name, value in found if name not in headers.SDK_TIMEOUTS
+            )
+        cached_options = None if as_array else _cached_options(planner, identity, url, found)
+        if cached_options:
+            plan = planner.plan(cached_options, body)
         else:
             options = headers.options_of(identity, found, planner.policy)
             options |= {"url": url, "rendered": "array" if as_array else None}
-            plan = _plan(planner, options, body)
+            plan = _plan_with_headers(planner, options, body)
         self._admit(incoming, plan)
         if plan.resolved.options.job:
             return await self._begin_job(incoming, plan)
@@ -89,10 +100,16 @@ class Calls:
             return await _send(incoming, reply)
         runs = caller.stream(plan, incoming.id, incoming.trace)
         return await respond_streaming(
-            request, incoming.hold, runs, incoming.dialect, incoming.id, as_array
+            request,
+            incoming.hold,
+            runs,
+            dialect=incoming.dialect,
+            request_id=incoming.id,
+            as_array=as_array,
         )
 
     async def question(self, incoming: Incoming, identity: Identity) -> web.StreamResponse:
+        """Serve `POST /model`: one prompt in, and its answer out as plain text."""
         request, planner = incoming.request, self._caller.planner
         body = await incoming.hold.read(request)
         question = prompts.read_question(body.removeprefix(codecs.BOM_UTF8))
@@ -107,16 +124,18 @@ class Calls:
         return await _send(incoming, reply)
 
     def _admit(self, incoming: Incoming, plan: Plan) -> None:
+        """Raises Refusal if there is no memory, no worker, or too long a backlog for it."""
         incoming.plan = plan
         if plan.inputs:
             incoming.hold.take(plan.inputs * _INPUT_BYTES)
-        if (now := time.time()) > self._checked_at + 0.25:
+        now = time.time()
+        if now > self._checked_at + _CHECK_WORKERS_S:
             self._check_workers(now)
         if plan.resolved.options.job:
             return  # It can wait in Kafka for as long as it takes.
         if now > self._worker_seen_at + NO_WORKER_S:
             raise Refusal("unavailable", "No Carpool worker is running", retry_after_s=5)
-        if self._swamped and plan.lane.name in self._swamped:
+        if self._shed_lanes and plan.lane.name in self._shed_lanes:
             raise Refusal("shed", "Too many requests are waiting for this model", retry_after_s=5)
 
     def _check_workers(self, now: float) -> None:
@@ -126,26 +145,30 @@ class Calls:
         for report in cluster.workers(now):
             for lane, parked in report.backlog.items():
                 backlog[lane] = backlog.get(lane, 0) + parked
-        self._swamped = {lane for lane, parked in backlog.items() if parked >= self._max_backlog}
+        self._shed_lanes = {lane for lane, parked in backlog.items() if parked >= self._max_backlog}
 
     async def _begin_job(self, incoming: Incoming, plan: Plan) -> web.Response:
+        """Answer 202 once Kafka has the request."""
         job = plan.resolved.options.job or ""
         await self._caller.submit([(plan, incoming.id)], incoming.trace)
         if plan.resolved.options.idempotency_key:
             # The key may belong to another request. A worker that is up will say so at once.
             with suppress(TimeoutError):
                 async with asyncio.timeout(1):
-                    known = await self._ask(plan.resolved.tenant, "poll", job, new_id())
+                    known = await self._ask(
+                        plan.resolved.tenant, kind="poll", job=job, request_id=new_id()
+                    )
                     if known.fingerprint not in (None, plan.fingerprint):
                         why = "This key was already used for another request"
                         raise Refusal("idempotency_conflict", why)
-        return _pending(job, incoming.id, {"preference-applied": "respond-async"})
+        return _pending(job, incoming.id, extra_headers={"preference-applied": "respond-async"})
 
     async def job(self, incoming: Incoming, identity: Identity, job: str) -> web.StreamResponse:
+        """Poll a job, or with `DELETE` cancel it."""
         kind = "cancel" if incoming.request.method == "DELETE" else "poll"
-        reply = await self._ask(identity.tenant, kind, job, incoming.id)
+        reply = await self._ask(identity.tenant, kind=kind, job=job, request_id=incoming.id)
         if reply.status == "pending":
-            return _pending(job, incoming.id, {})
+            return _pending(job, incoming.id, extra_headers={})
         if kind == "cancel" and reply.status == "cancelled":
             return json_response({"id": job, "status": "cancelled"})
         reply = self._caller.spools.stow(reply)
@@ -157,7 +180,7 @@ class Calls:
 
 
 async def _send(incoming: Incoming, reply: WireReply) -> web.StreamResponse:
-    """Stow the reply first, and keep no other hold on its bytes: the caller may never read them."""
+    """Send a reply that was stowed. Keep no other hold on its bytes: they may never be read."""
     if isinstance(reply, SpooledReply):
         return await respond_spooled(incoming.request, incoming.hold, reply, incoming.id)
     return respond(reply, incoming.dialect, incoming.id)
@@ -169,10 +192,10 @@ def _as_plain_text(plan: Plan, reply: WireReply) -> WireReply:
     return msgspec.structs.replace(whole, body=wire.NO_BODY, text=text, content_type=content_type)
 
 
-def _pending(job: str, request_id: str, more: dict[str, str]) -> web.Response:
+def _pending(job: str, request_id: str, extra_headers: dict[str, str]) -> web.Response:
     address = JOBS + quote(job, safe="")
-    sent = {"location": address, "retry-after": "1", "x-request-id": request_id} | more
-    return json_response({"id": job, "status": "pending", "url": address}, 202, **sent)
+    sent = {"location": address, "retry-after": "1", "x-request-id": request_id} | extra_headers
+    return json_response({"id": job, "status": "pending", "url": address}, status=202, **sent)
 
 
 @lru_cache(maxsize=4)
@@ -181,7 +204,7 @@ def _relevant_names(planner: Planner) -> frozenset[bytes]:
 
 
 @lru_cache(maxsize=1024)
-def _usual_options(
+def _cached_options(
     planner: Planner, identity: Identity, url: str, found: headers.Found
 ) -> bytes | None:
     """The options as bytes, unless they depend on more than these arguments."""
@@ -192,7 +215,8 @@ def _usual_options(
     return wire.write_options(options | {"url": url})
 
 
-def _plan(planner: Planner, options: dict[str, Any], body: bytes) -> Plan:
+def _plan_with_headers(planner: Planner, options: dict[str, Any], body: bytes) -> Plan:
+    """Name the job if there is one, and keep only the headers that the route forwards."""
     if options.get("job"):
         options["job"] = options.get("idempotency_key") or new_id()
     offered: dict[str, str] = options.pop("headers", {})

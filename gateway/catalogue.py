@@ -14,6 +14,7 @@ from ..schemas.stored.control import budget_account
 
 
 def models(caller: Caller, tenant: str, dialect: Dialect) -> dict[str, Json]:
+    """Each model and alias that the tenant could call in this dialect, with its entry."""
     planner, catalogues = caller.planner, caller.control.cluster.catalogues
     found: dict[str, Json] = {}
     for name, route in planner.policy.routes.items():
@@ -29,12 +30,13 @@ def models(caller: Caller, tenant: str, dialect: Dialect) -> dict[str, Json]:
         for model, entry in (known | aliases).items():
             # The same choice as a request gets, so that only what would be served is listed.
             with suppress(Refusal):
-                if planner.lane(tenant, dialect.name, model, 0).route == name:
+                if planner.lane(tenant, dialect.name, model, priority=0).route == name:
                     found[model] = entry
     return found
 
 
 def balance(caller: Caller, settings: Settings, tenant: str) -> Json:
+    """What the tenant has spent in this budget period, and what it has left."""
     rules = settings.all_tenants[tenant]
     account = budget_account(tenant, rules.budget_period, time.time())
     spent = round(caller.control.cluster.totals.get(account, 0), 9)

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from ..schemas.metrics import NO_ROUTE, Reading, Requests, families
 from ..schemas.stored.audit import AuditRecord
-
-if TYPE_CHECKING:
-    from .app import Gateway
+from .app import Gateway
 
 
 class Metrics(Collector):

@@ -11,7 +11,7 @@ from aiohttp import web
 
 from ..client.spool import SpooledReply
 from ..schemas.bodies import sse
-from ..schemas.dialects.base import Dialect, error_in
+from ..schemas.dialects.base import Dialect
 from ..schemas.errors import Refusal
 from ..schemas.events import wire
 from ..schemas.events.wire import WireReply
@@ -51,6 +51,7 @@ def reply_headers(reply: WireReply, request_id: str) -> dict[str, str]:
 
 
 def respond(reply: WireReply, dialect: Dialect, request_id: str) -> web.Response:
+    """A whole reply as the provider sent it, or Carpool's own error in the caller's dialect."""
     body = reply.content
     if reply.error and not body:
         body, headers = wire.encode(dialect.error(reply.error)), reply_headers(reply, request_id)
@@ -71,6 +72,7 @@ def _content_headers(reply: WireReply, request_id: str) -> dict[str, str]:
 async def respond_spooled(
     request: web.BaseRequest, hold: Hold, reply: SpooledReply, request_id: str
 ) -> web.StreamResponse:
+    """Send a large reply slice by slice, as fast as the caller reads it."""
     sender = Sender(request, hold)
     response = sender.response
     response.set_status(reply.http_status or 200)
@@ -87,11 +89,18 @@ async def respond_streaming(
     request: web.BaseRequest,
     hold: Hold,
     runs: AsyncGenerator[tuple[WireReply, bytes]],
+    *,
     dialect: Dialect,
     request_id: str,
     as_array: bool,
 ) -> web.StreamResponse:
-    sender, array = Sender(request, hold), _HeldArray(hold) if as_array else None
+    """Pass a stream on as it comes. `runs` gives each reply with the bytes that it adds.
+
+    A failure before the first byte is an ordinary error response. A later one is an error event,
+    after which the connection is cut.
+    """
+    sender = Sender(request, hold)
+    array = _HeldArray(hold) if as_array else None
     response = sender.response
     async with aclosing(runs):
         async for reply, chunk in runs:
@@ -107,7 +116,7 @@ async def respond_streaming(
                 response.headers["content-type"] = _JSON if as_array else STREAM
                 response.headers.update({"cache-control": "no-cache", "x-accel-buffering": "no"})
             if reply.error:
-                chunk = error_event(reply, dialect)
+                chunk = dialect.error_event(reply.error, provider_body=reply.content)
                 chunk = array.end_with(chunk) if array else chunk
             try:
                 await sender.write(chunk)
@@ -143,11 +152,3 @@ class _HeldArray:
 
     def end_with(self, event: bytes) -> bytes:
         return self._array.feed(event)
-
-
-def error_event(reply: WireReply, dialect: Dialect) -> bytes:
-    assert reply.error is not None
-    # SDKs raise only on an event with `error` at its top, which a provider's own may lack.
-    theirs = error_in(reply.content)
-    error = {"error": theirs} if "message" in theirs else dialect.error(reply.error)
-    return b"data: %b\n\n" % wire.encode(error)

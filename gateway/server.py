@@ -87,7 +87,8 @@ class Server:
         return web.Response(body=metrics, headers={"content-type": CONTENT_TYPE_LATEST})
 
     async def _probe(self, request: web.BaseRequest) -> web.Response:
-        if (path := request.path) == "/metrics":
+        path = request.path
+        if path == "/metrics":
             return self._metrics(request)
         if path == "/healthz" or (path == "/readyz" and self.ready):
             return web.Response(text="ok\n")

@@ -54,7 +54,9 @@ class Fault(msgspec.Struct, omit_defaults=True, frozen=True, gc=False):
 
 
 def fault(code: str, message: str, retry_after_s: float | None = None) -> Fault:
-    return Fault(code, message, CODES[code][1], retry_after_s)
+    """A fault that is retryable if its code is."""
+    _, retryable = CODES[code]
+    return Fault(code=code, message=message, retryable=retryable, retry_after_s=retry_after_s)
 
 
 class Refusal(Exception):

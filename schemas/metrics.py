@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.core import Metric
+from prometheus_client.core import HistogramMetricFamily, Metric
 
 from .errors import CODES
 from .stored.audit import SERVED, AuditRecord
@@ -100,6 +100,11 @@ METRICS = {
 
 
 class Histogram:
+    """Counts by bucket, which prometheus-client exports.
+
+    Its own histogram would take two locks for each value, and publish `_created` series.
+    """
+
     __slots__ = ("counts", "sum")
 
     def __init__(self) -> None:
@@ -114,20 +119,21 @@ Reading = tuple[str, tuple[str, ...], float | Histogram]  # A name, its labels' 
 
 
 def families(readings: Iterable[Reading]) -> Iterable[Metric]:
+    """The readings as Prometheus's metric families."""
+    histograms: dict[str, HistogramMetricFamily] = {}
     found: dict[str, Metric] = {}
-    for name, values, value in readings:
+    for name, labels, value in readings:
         definition = METRICS[name]
-        if (family := found.get(name)) is None:
-            family = Metric(name.removesuffix("_total"), definition.help, definition.kind)
-            found[name] = family
-        labels = dict(zip(definition.labels, values, strict=True))
         if isinstance(value, Histogram):
-            for bound, count in zip(_BOUNDS, accumulate(value.counts), strict=True):
-                family.add_sample(f"{name}_bucket", labels | {"le": bound}, count)
-            family.add_sample(f"{name}_count", labels, sum(value.counts))
-            family.add_sample(f"{name}_sum", labels, value.sum)
+            if name not in found:
+                family = HistogramMetricFamily(name, definition.help, labels=definition.labels)
+                found[name] = histograms[name] = family
+            buckets = list(zip(_BOUNDS, accumulate(value.counts), strict=True))
+            histograms[name].add_metric(labels, buckets=buckets, sum_value=value.sum)
         else:
-            family.add_sample(name, labels, value)
+            if name not in found:
+                found[name] = Metric(name.removesuffix("_total"), definition.help, definition.kind)
+            found[name].add_sample(name, dict(zip(definition.labels, labels, strict=True)), value)
     return found.values()
 
 
@@ -172,12 +178,18 @@ class Registry(CollectorRegistry):
     def collect(self) -> Iterable[Metric]:
         merged: dict[str, Metric] = {}
         for family in super().collect():
-            if (known := merged.setdefault(family.name, family)) is not family:
-                places = {tuple(each.labels.values()): n for n, each in enumerate(known.samples)}
-                for sample in family.samples:
-                    if (n := places.get(tuple(sample.labels.values()))) is None:
-                        known.samples.append(sample)
-                    else:
-                        total = known.samples[n].value + sample.value
-                        known.samples[n] = sample._replace(value=total)
+            known = merged.setdefault(family.name, family)
+            if known is not family:
+                _add_samples(known, family)
         return merged.values()
+
+
+def _add_samples(total: Metric, more: Metric) -> None:
+    """Add each sample of `more` to the one in `total` that has the same labels."""
+    places = {tuple(sample.labels.values()): at for at, sample in enumerate(total.samples)}
+    for sample in more.samples:
+        at = places.get(tuple(sample.labels.values()))
+        if at is None:
+            total.samples.append(sample)
+        else:
+            total.samples[at] = sample._replace(value=total.samples[at].value + sample.value)

@@ -12,8 +12,9 @@ import msgspec
 
 from ...schemas.bodies import fingerprint
 from ...schemas.bodies.fingerprint import Json
+from ...schemas.dialects import DIALECTS
 from ...schemas.dialects.base import Embedding, error_in, text_of
-from ...schemas.planning.embeddings import asked_width
+from ...schemas.dialects.refusals import message_of
 from ...schemas.planning.plan import Plan
 from ...schemas.settings.models import Limits, Route
 from ...schemas.stored.answer import Answer
@@ -43,12 +44,12 @@ class BatchLimits:
         if limits.tpm:
             # One call should be a small part of a minute's tokens, unless calls are scarcer still.
             tokens = min(tokens, limits.tpm * max(0.02, 1 / (limits.rpm or 50)))
-        inputs = route.max_batch_inputs or (100 if route.is_google else 2048)
-        return cls(inputs, tokens, route.max_batch_bytes)
+        inputs = route.max_batch_inputs or DIALECTS[route.dialect].max_batch_inputs(route)
+        return cls(inputs=inputs, tokens=tokens, bytes=route.max_batch_bytes)
 
     def shrink(self, plans: list[Plan], result: Result) -> bool:
         """Learn from a refusal that blames the size of the call. False for any other."""
-        message = _message(result)
+        message = message_of(error_in(result.answer.body))
         if _TOO_MANY_TOKENS.search(message):
             # Not the count: one huge input would otherwise leave room for only one at a time.
             self.tokens = min(self.tokens, sum(plan.tokens for plan in plans) / 2)
@@ -67,6 +68,7 @@ class Widths:
     """
 
     def __init__(self) -> None:
+        # For inputs that asked alike: their usual width, and when to forget it.
         self._usual: dict[object, tuple[int, float]] = {}
 
     def agree(self, plans: list[Plan], vectors: list[bytes], now: float) -> bool:
@@ -75,7 +77,7 @@ class Widths:
             return True
         seen: dict[object, Counter[int]] = {}
         for plan, vector in zip(plans, vectors, strict=True):
-            name = plan.lane.model, plan.batch_key, _asked(plan)
+            name = plan.lane.model, plan.batch_key, _asked_width(plan)
             seen.setdefault(name, Counter())[len(vector)] += 1
         for name, counts in seen.items():
             if len(counts) > 1:
@@ -89,6 +91,7 @@ class Widths:
 
 
 def body(endpoint: Embedding, plans: list[Plan], route: Route) -> bytes:
+    """The request that embeds these inputs, which must have equal batch keys."""
     options = msgspec.json.decode(plans[0].batch_key)[0]
     values = [msgspec.Raw(plan.input_json) for plan in plans]
     return msgspec.json.encode(endpoint.merge(options, values, plans[0].lane.model, route))
@@ -125,12 +128,10 @@ def _is_sound(vector: bytes) -> bool:
     return 0 < len(vector) == 4 * len(tops) and 0x7F not in tops and 0xFF not in tops
 
 
-def _asked(plan: Plan) -> object:
-    return (
-        asked_width(fingerprint.parse(plan.input_json))
-        if plan.input_json.startswith(b"{")
-        else None
-    )
+def _asked_width(plan: Plan) -> str | None:
+    if not plan.input_json.startswith(b"{"):
+        return None  # Text and token arrays have no fields to ask with.
+    return plan.target.embedding.asked_width(fingerprint.parse(plan.input_json))
 
 
 def _shares(total: int, weights: list[int]) -> list[int]:
@@ -150,13 +151,7 @@ def may_blame_an_input(result: Result) -> bool:
     return result.kind == "rejected" and answer.http_status not in (404, 502) and about_inputs
 
 
-def _message(result: Result) -> str:
-    return text_of(error_in(result.answer.body).get("message"))[:2000]
-
-
 def harmless(plan: Plan) -> Plan:
     """The same options with an input that any model takes. If this fails, every input will."""
-    value: object = [1] if plan.input_json.startswith(b"[") else "a"
-    if plan.input_json.startswith(b"{"):
-        value = {"content": {"parts": [{"text": "a"}]}}
+    value = plan.target.embedding.harmless_input(like=plan.input_json)
     return replace(plan, input_json=msgspec.json.encode(value), tokens=1)

@@ -24,7 +24,7 @@ class LearntRate:
         self._ramp_s, self._steepness = 1.0, 1
 
     def per_s(self, now: float) -> float:
-        """0 if no limit is known."""
+        """The calls a second to allow now, or 0 if no limit is known."""
         ramp = max(0, now - self._resumed_at) / self._ramp_s
         return self._rate * math.exp(ramp**self._steepness) if ramp < 3 else 0
 
@@ -38,7 +38,8 @@ class LearntRate:
     def learn(self, refused_at: float, until: float) -> None:
         """Call when a pause ends, by which time all the refusals that caused it are in."""
         pause_s = until - refused_at
-        if (most := self.per_s(refused_at)) and self._since_refusal >= self._FEWEST:
+        most = self.per_s(refused_at)
+        if most and self._since_refusal >= self._FEWEST:
             least = self._since_refusal / max(refused_at - self._refused_at, pause_s, 1e-3)
             # One refusal may be chance, so it takes several to bring the rate far down.
             self._rate = max(math.sqrt(least * most), self._rate / 2)
@@ -49,7 +50,10 @@ class LearntRate:
             total, self._rate = 0, 0
             for second, calls in reversed(self._admitted):
                 age_s = max(0, refused_at - second - 1)
-                if age_s < self._MEMORY_S and (total := total + calls) >= self._FEWEST:
+                if age_s >= self._MEMORY_S:
+                    continue
+                total += calls
+                if total >= self._FEWEST:
                     self._rate = max(self._rate, total / max(age_s + pause_s, 1))
         self._refused_at, self._resumed_at, self._since_refusal = refused_at, until, 0
         self._ramp_s = max(self._ramp_s, 2 * pause_s)

@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from datetime import datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
+from ...schemas.dialects.refusals import number
 from ...schemas.settings.models import Route
 from ...schemas.stored.audit import Attempt
 from ...schemas.stored.control import QuotaReport, day_account
 from ..batching.batches import BatchLimits
 from ..call import Result, Step
 from ..money.accounts import Accounts
-from ..provider.signals import number
+from ..provider.signals import rate_headers
 from .claims import Claim, fair_share
 from .learning import LearntRate, TokenScale
 from .pacing import FIRST_WINDOW, Breaker, SharedRate, Window
@@ -23,13 +24,15 @@ _EXHAUSTED_S = 60
 _IDLE_S = 60
 # Providers enforce a minute's limit over shorter spans, so only this much of it goes at once.
 _BURST_S = 0.5
-_RATE_HEADERS = [
-    (unit, f"x-ratelimit-limit-{unit}", f"x-ratelimit-remaining-{unit}")
-    for unit in ("requests", "tokens")
-]
 
 
 class Quota:
+    """This worker's view of one quota: its limits, its pauses, and what other workers use of it.
+
+    Ask `ready_at` before a call, and report it with `start` and `end`. Workers exchange their
+    counts through `report`, `charge` and `hear`. Time is always an argument.
+    """
+
     def __init__(
         self, step: Step, route: Route, accounts: Accounts, worker: str, now: float
     ) -> None:
@@ -47,13 +50,14 @@ class Quota:
             for unit, limit in (("requests", limits.rpm), ("tokens", limits.tpm))
             if limit
         }
-        self._set_rates = set(self._rates)
+        self._configured_units = set(self._rates)  # Set by the operator, so no header changes them.
+        self._rate_headers = rate_headers()
         self._window, self._learnt = Window(), LearntRate()
         self._slots, self._day = Claim(), Claim()
         self._slot_share = 0  # Less than our claim while we run calls in slots that we must yield.
         self._others: Mapping[str, QuotaReport] = {}
         self._workers = 1
-        self._news = self._said_waiting = False
+        self._must_report = self._reported_waiting = False
 
         self.paused_until = 0.0
         self.exhausted = False
@@ -61,14 +65,15 @@ class Quota:
         self._refused_at: float | None = None  # Set from a pause until calls resume.
         self._resumed_at = 0.0
         self._own_pause = 0.0
-        self._pauses = 0  # In a row.
+        self._pauses_in_a_row = 0
 
     @property
     def down(self) -> bool:
         return self.breaker.open
 
     def account(self, kind: str, now: float) -> str:
-        return day_account(kind, *self.step, self.route.day_timezone, now)
+        """The name of today's total of `calls` or `usd` for this quota."""
+        return day_account(kind, self.step.route, self.step.model, self.route.day_timezone, now)
 
     # When a call may start
 
@@ -89,8 +94,12 @@ class Quota:
         return self.blocked_until(now) <= max(now, latest)
 
     def ready_at(self, now: float) -> float:
-        """Infinite if only the end of a call or word from another worker can help."""
-        if (until := max(self._probe_at, self.breaker.probe_at, self.blocked_until(now))) > now:
+        """When the next call may start.
+
+        Infinite if it must wait for a call to end, or for another worker's report.
+        """
+        until = max(self._probe_at, self.breaker.probe_at, self.blocked_until(now))
+        if until > now:
             return until
         if self._refused_at is not None:
             self._resume(self._refused_at, now)
@@ -135,7 +144,7 @@ class Quota:
     # Calls
 
     def expected_tokens(self, estimate: int) -> int:
-        """At most a minute's, so that no guess closes the quota for longer."""
+        """The tokens to reserve: at most a minute's, so that no guess closes the quota longer."""
         tokens, rate = self.scale.of(estimate), self._rates.get("tokens")
         return min(tokens, int(rate.per_minute)) if rate else tokens
 
@@ -144,7 +153,7 @@ class Quota:
         self.used_at = self._started_at = now
         self._window.start(attempt, now)
         self.breaker.start(now)
-        self._use(1, tokens, now)
+        self._use(calls=1, tokens=tokens, now=now)
         if self.limits.rpd:
             self._day.spend()
             self._accounts.add(self.account("calls", now), 1)
@@ -156,7 +165,8 @@ class Quota:
         if calls:
             self._learnt.count(calls, now)
         for name, rate in self._rates.items():
-            if amount := tokens if name == "tokens" else calls:
+            amount = tokens if name == "tokens" else calls
+            if amount:
                 rate.take(amount, now, own)
         if own and calls and self._workers > 1:
             self._divide(now)
@@ -167,7 +177,7 @@ class Quota:
         self.used_at = now
         kind = result.kind if result else "answered"
         self._window.end(attempt.id, admitted=kind not in ("throttled", "exhausted", "unsent"))
-        self._use(0, more_tokens, now)
+        self._use(calls=0, tokens=more_tokens, now=now)
         if result is None:
             return
         if result.headers:
@@ -181,19 +191,20 @@ class Quota:
         if kind in ("throttled", "exhausted"):
             self._refused(attempt.at, result, now)
         elif attempt.at >= self._resumed_at and self._refused_at is None:
-            self._pauses = 0
+            self._pauses_in_a_row = 0
 
     def _refused(self, started: float, result: Result, now: float) -> None:
         self._refusals += 1
         self._learnt.count(-1, now)
         self._window.refused_after(now - started)
         # Calls that were already on their way are one refusal, not a run of them.
-        self._pauses += self._refused_at is None and started >= self._resumed_at
+        self._pauses_in_a_row += self._refused_at is None and started >= self._resumed_at
         exhausted = result.kind == "exhausted"
-        wait_s = result.wait_s or min(30, 0.5 * 2 ** min(max(1, self._pauses), 6))
+        wait_s = result.wait_s or min(30, 0.5 * 2 ** min(max(1, self._pauses_in_a_row), 6))
         self.pause(now + (_EXHAUSTED_S if exhausted else wait_s), exhausted, now)
 
     def pause(self, until: float, exhausted: bool, now: float, own: bool = True) -> None:
+        """Start no call until then. `own`: this worker was refused, and not another."""
         if until <= max(now, self.paused_until):
             return
         if self._refused_at is not None and now >= self._probe_at:
@@ -207,26 +218,32 @@ class Quota:
             self._refused_at = now
         if own:
             self._own_pause = until
-        self._news = True  # The rate is learnt from everyone's counts.
+        self._must_report = True  # The rate is learnt from everyone's counts.
 
     def _read_limits(self, headers: Mapping[str, str], now: float) -> None:
-        for unit, limit_header, remaining_header in _RATE_HEADERS:
-            if limit_header in headers and (limit := number(headers[limit_header]) or 0) >= 1:
-                if unit not in self._set_rates:
-                    # The provider says what is left, so all of it may be used at once.
-                    self._limit(unit, limit, limit, now)
-                if (remaining := number(headers.get(remaining_header))) is not None:
-                    self._rates[unit].at_most(remaining, now)
+        """Follow the limits that the provider states in a response."""
+        for names in self._rate_headers:
+            if names.limit not in headers:
+                continue
+            limit = number(headers[names.limit]) or 0
+            if limit < 1:
+                continue
+            if names.unit not in self._configured_units:
+                # The provider says what is left, so all of it may be used at once.
+                self._limit(names.unit, per_minute=limit, burst=limit, now=now)
+            remaining = number(headers.get(names.remaining))
+            if remaining is not None:
+                self._rates[names.unit].at_most(remaining, now)
 
     # Other workers
 
     def has_news(self, waiting: int, now: float) -> bool:
         """Whether the cluster should hear from us before the next heartbeat."""
-        if self._news:
+        if self._must_report:
             return True
         counted = self.limits.max_concurrency or self.limits.rpd
         if self._workers > 1 and (self._rates or counted):
-            if bool(waiting) != self._said_waiting:
+            if bool(waiting) != self._reported_waiting:
                 return True
             if any(rate.is_urgent(now) for rate in self._rates.values()):
                 return True
@@ -250,10 +267,18 @@ class Quota:
         return slots, calls
 
     def report(self, waiting: int, starting: bool, now: float) -> QuotaReport:
-        """A worker that is not `starting` calls leaves its share to the others."""
-        self._news, self._said_waiting = False, bool(waiting)
-        report = QuotaReport(*self.step, self._calls, self._tokens, self.running, waiting)
-        report.refusals, report.started_at = self._refusals, self._started_at
+        """What to tell the cluster. A worker that is not `starting` calls claims no share."""
+        self._must_report, self._reported_waiting = False, bool(waiting)
+        report = QuotaReport(
+            route=self.step.route,
+            model=self.step.model,
+            calls=self._calls,
+            tokens=self._tokens,
+            running=self.running,
+            waiting=waiting,
+            refusals=self._refusals,
+            started_at=self._started_at,
+        )
         self._slot_share, calls = self._shares(waiting, now) if starting else (0, 0)
         if self.limits.max_concurrency:
             report.claim = self._slots.publish(max(self.running, self._slot_share))
@@ -271,7 +296,7 @@ class Quota:
     def charge(self, before: QuotaReport | None, after: QuotaReport, now: float) -> None:
         """Count what another worker has used between two of its reports."""
         if before is None or after.calls < before.calls:
-            before = QuotaReport(*self.step)
+            before = QuotaReport(route=self.step.route, model=self.step.model)
         self._use(after.calls - before.calls, after.tokens - before.tokens, now, own=False)
         self._learnt.count(before.refusals - after.refusals, now)
         self.used_at = now
@@ -289,6 +314,7 @@ class Quota:
             self._day.settle(self._calls_left(now) - claimed, echo)
 
     def _divide(self, now: float) -> None:
+        """Share each rate among the workers with calls waiting, longest idle first."""
         if self._rates:
             turns = [(each.started_at, name) for name, each in self._others.items() if each.waiting]
             ahead = sum(turn < (self._started_at, self._worker) for turn in turns)

@@ -12,8 +12,7 @@ from ...schemas.bodies import fingerprint, sse
 from ...schemas.bodies.fingerprint import Json
 from ...schemas.bodies.transcript import Transcript
 from ...schemas.dialects import DIALECTS
-from ...schemas.dialects.base import Embedding, Generation, Reading, error_in, obj
-from ...schemas.dialects.hosted import ran_a_tool
+from ...schemas.dialects.base import Reading, error_in, obj
 from ...schemas.errors import Fault, fault
 from ...schemas.events.public import MAX_BODY_BYTES
 from ...schemas.planning.plan import Plan
@@ -27,12 +26,15 @@ from . import signals
 from .http import Http, Lost, NotSent, Response
 from .reception import Reception
 
+_GET_TIMEOUT_S = 10
 _MAX_ERROR_BYTES = 2**20
 _MAX_BATCH_BYTES = 256 * 2**20
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class Provider:
+    """Makes single calls on one route. It never retries: a failed call is a `Result` too."""
+
     def __init__(self, name: str, route: Route, http: Http, via: str) -> None:
         self.name = name
         self.route = route
@@ -49,8 +51,8 @@ class Provider:
         """Raises OSError unless the provider answers with JSON."""
         try:
             async with (
-                asyncio.timeout(10),
-                self._http.open(url, self._headers, None, 10, 10) as got,
+                asyncio.timeout(_GET_TIMEOUT_S),
+                self._http.open(url, self._headers, None, _GET_TIMEOUT_S, _GET_TIMEOUT_S) as got,
             ):
                 if got.status != 200:
                     raise OSError(f"HTTP {got.status}")
@@ -59,7 +61,11 @@ class Provider:
             raise OSError(str(error)) from error
 
     async def generate(self, plan: Plan, model: str, trace: str, reception: Reception) -> Result:
-        """The answer's contract is left to be checked, and a stream's body to be filled in."""
+        """Send one whole request.
+
+        The caller must still check the answer against its contract, and fill in a stream's body
+        from `reception`.
+        """
         body = fingerprint.outgoing(plan.body, None if plan.target.model else model)
 
         async def read(response: Response) -> Result:
@@ -68,16 +74,20 @@ class Provider:
             whole = await reception.read(response, MAX_BODY_BYTES)
             return self._read_whole(plan, response, whole, reception)
 
-        return await self._post(plan, model, trace, body, read, reception)
+        return await self._post(
+            plan, model=model, trace=trace, body=body, read=read, reception=reception
+        )
 
     async def embed(self, plans: list[Plan], trace: str, reception: Reception) -> Result:
-        plan, endpoint = plans[0], plans[0].target.endpoint
-        assert isinstance(endpoint, Embedding)
+        """Send these inputs in one call. If it is answered, there is a vector for each."""
+        plan = plans[0]
+        endpoint = plan.target.embedding
 
         async def read(response: Response) -> Result:
             reader, size = VectorReader(), 0
             async for chunk in response.chunks:
-                if (size := size + len(chunk)) > _MAX_BATCH_BYTES:
+                size += len(chunk)
+                if size > _MAX_BATCH_BYTES:
                     raise OverflowError
                 reader.feed(chunk)
                 if room := reception.memory.room_to_read(reception, reader.size):
@@ -89,22 +99,26 @@ class Provider:
                 vectors = batches.answers(endpoint, plans, data, self._widths)
             except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
                 why = "The provider's vectors do not match the inputs in number, order or width"
-                return Result("violated", failed(fault("bad_answer", why)))
+                return Result(kind="violated", answer=failed(fault("bad_answer", why)))
             total = Answer(v=1, form="none", tokens_in=sum(vector.tokens_in for vector in vectors))
-            return Result("answered", total, vectors=vectors)
+            return Result(kind="answered", answer=total, vectors=vectors)
 
         body = batches.body(endpoint, plans, self.route)
-        return await self._post(plan, plan.lane.model, trace, body, read, reception)
+        return await self._post(
+            plan, model=plan.lane.model, trace=trace, body=body, read=read, reception=reception
+        )
 
     async def _post(
         self,
         plan: Plan,
+        *,
         model: str,
         trace: str,
         body: bytes,
         read: Callable[[Response], Awaitable[Result]],
         reception: Reception,
     ) -> Result:
+        """Make the call within the route's time limits. `read` gets only a 2xx response."""
         route = self.route
         url = self.dialect.address(route, plan.target.path, model, plan.stream)
         headers = self._headers | {"traceparent": trace} if trace else self._headers
@@ -126,58 +140,64 @@ class Provider:
                 result.status, result.headers = response.status, response.headers
                 return result
         except NotSent as error:
-            return self._broken("unsent", "provider_unavailable", f"cannot be reached ({error})")
+            return self._failure("unsent", "provider_unavailable", f"cannot be reached ({error})")
         except (Lost, TimeoutError) as error:
             what = f"gave no whole answer ({str(error) or 'timeout'})"
-            return self._broken("failed", "provider_unavailable", what)
+            return self._failure("failed", "provider_unavailable", what)
         except OverflowError:
             kind = "failed" if plan.changes_state else "rejected"
-            return self._broken(kind, "bad_answer", "sent an answer that is too large")
+            return self._failure(kind, "bad_answer", "sent an answer that is too large")
 
-    def _broken(self, kind: Kind, code: str, what: str) -> Result:
-        return Result(kind, failed(fault(code, f"The route {self.name} {what}")))
+    def _failure(self, kind: Kind, code: str, what: str) -> Result:
+        """A failure in Carpool's words. `what` completes "The route <name> ..."."""
+        return Result(kind=kind, answer=failed(fault(code, f"The route {self.name} {what}")))
 
     def _refused(self, response: Response, body: bytes) -> Result:
+        """The provider's own error, to be passed on without the route's key."""
         error = error_in(body)
-        meant = response.status if response.status >= 300 else signals.status_of(error)
-        if signals.is_our_key(meant, error):
-            what = f"refused Carpool's call with HTTP {meant}; check its key and permissions"
-            return self._broken("rejected", "provider_auth", what)
-        if meant < 400:
-            return self._broken("rejected", "bad_answer", "redirects elsewhere; check base_url")
-        kind, wait_s = signals.classify(meant, response.headers, error, time.time())
+        status = response.status if response.status >= 300 else signals.status_of(error)
+        if signals.is_our_key(status, error):
+            what = f"refused Carpool's call with HTTP {status}; check its key and permissions"
+            return self._failure("rejected", "provider_auth", what)
+        if status < 400:
+            return self._failure("rejected", "bad_answer", "redirects elsewhere; check base_url")
+        kind, wait_s = signals.classify(status, response.headers, error, time.time())
         if self._key and len(self._key) >= 8:  # A placeholder such as "x" is everywhere.
             body = body.replace(self._key.encode(), b"[redacted]")
-        answer = _answer(body, meant, response.headers.get("content-type", "text/plain"))
-        why = f"The route {self.name} answered HTTP {meant}"
-        if meant != response.status:
-            why = f"The route {self.name} reported an error that stands for HTTP {meant}"
-        answer.error = Fault("provider_error", why, kind in ("throttled", "failed"), wait_s)
-        return Result(kind, answer, wait_s=wait_s)
+        answer = _answer(body, status, response.headers.get("content-type", "text/plain"))
+        why = f"The route {self.name} answered HTTP {status}"
+        if status != response.status:
+            why = f"The route {self.name} reported an error that stands for HTTP {status}"
+        answer.error = Fault(
+            code="provider_error",
+            message=why,
+            retryable=kind in ("throttled", "failed"),
+            retry_after_s=wait_s,
+        )
+        return Result(kind=kind, answer=answer, wait_s=wait_s)
 
     def _read_whole(
         self, plan: Plan, response: Response, body: bytes, reception: Reception
     ) -> Result:
-        assert isinstance(plan.target.endpoint, Generation)
+        endpoint = plan.target.generation
         try:
             data = obj(msgspec.json.decode(body))
         except _UNREADABLE:
-            return self._broken("failed", "bad_answer", "answered with something other than JSON")
+            return self._failure("failed", "bad_answer", "answered with something other than JSON")
         reading = Reading()
-        plan.target.endpoint.read(reading, data, streamed=False)
-        reception.tool_ran = ran_a_tool(data)
+        endpoint.read(reading, data, streamed=False)
+        reception.tool_ran = endpoint.ran_a_tool(data)
         if data.get("error") or reading.failed:
             return self._refused(response, body)
         answer = Answer(v=1, form="json", http_status=response.status, body=_one_line(body))
         if response.status == 202:  # The provider has made a job of it; sending again pays again.
-            return Result("answered", answer)
+            return Result(kind="answered", answer=answer)
         if not reading.ended or plan.stream:
-            return self._broken("failed", "bad_answer", "answered without a result")
+            return self._failure("failed", "bad_answer", "answered without a result")
         return _answered(plan, reading, answer, reception)
 
     async def _read_stream(self, plan: Plan, response: Response, reception: Reception) -> Result:
-        endpoint = plan.target.endpoint
-        assert isinstance(endpoint, Generation)
+        endpoint = plan.target.generation
         reading, splitter = Reading(), sse.Splitter()
         memory, transcript = reception.memory, Transcript()
         reception.transcript = transcript
@@ -195,16 +215,17 @@ class Provider:
                 except _UNREADABLE:
                     raise Lost("an event that is not JSON") from None
                 endpoint.read(reading, parsed, streamed=True)
-                reception.tool_ran |= ran_a_tool(parsed)
+                reception.tool_ran |= endpoint.ran_a_tool(parsed)
                 if parsed.get("error") or reading.failed:
                     return data
             unsent.extend(event.decode(errors="replace").encode())
             return None
 
         async for chunk in response.small_chunks:
-            if (size := size + len(chunk)) > MAX_BODY_BYTES:
+            size += len(chunk)
+            if size > MAX_BODY_BYTES:
                 raise OverflowError
-            safe = 0
+            safe = 0  # How much of `unsent` may go to the waiters now.
             for event in splitter.feed(chunk):
                 if error := take(event):
                     return self._refused(response, error)
@@ -212,7 +233,8 @@ class Provider:
                 if not reading.closing and (transcript or sse.data_of(event)):
                     safe = len(unsent)
             if safe:
-                transcript.add(part := bytes(unsent[:safe]))
+                part = bytes(unsent[:safe])
+                transcript.add(part)
                 del unsent[:safe]
                 reception.emit(part, transcript)
             held = transcript.size + len(unsent) + len(splitter.rest)
@@ -229,7 +251,7 @@ class Provider:
 
 
 def _answered(plan: Plan, reading: Reading, answer: Answer, reception: Reception) -> Result:
-    result = Result("answered", answer)
+    result = Result(kind="answered", answer=answer)
     answer.reusable = not reading.cut
     if not reading.tokens_out:
         arguments = (text for _, text in reading.calls.values())
@@ -241,6 +263,7 @@ def _answered(plan: Plan, reading: Reading, answer: Answer, reception: Reception
 
 
 def _answer(body: bytes, status: int, content_type: str) -> Answer:
+    """An error body as an answer: JSON if it is that, or else text."""
     try:
         if isinstance(msgspec.json.decode(body), dict | list):
             return Answer(v=1, form="json", http_status=status, body=_one_line(body))

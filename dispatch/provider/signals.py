@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
 from ...schemas.bodies.fingerprint import Json
-from ...schemas.dialects.base import obj, objs, text_of
+from ...schemas.dialects import DIALECTS
+from ...schemas.dialects.refusals import (
+    DURATION_PART,
+    RateHeaders,
+    RefusalReader,
+    duration_s,
+    message_of,
+    number,
+)
 from ..call import Kind
 
-# Azure has been seen asking for a day. Longer than this, a hint means that the quota is gone.
+# Providers have been seen asking for a day. Longer than this, a hint means that the quota is gone.
 _LONGEST_WAIT_S = 3600
-_NO_MONEY = {
-    *("insufficient_quota", "billing_not_active", "organization_usage_limit_exceeded"),
-    "enforced_spend_limit_reached",
-}
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
-_SPAN = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)")
-_TRY_AGAIN = re.compile(rf"(?:try again|retry) in ((?:{_SPAN.pattern})+)", re.IGNORECASE)
-_SIZES = re.compile(r"Limit:? (\d{1,18}),.{0,40}?Requested:? (\d{1,18})")
-_NO_QUOTA = re.compile(r"limit: 0\b|credits are depleted")
+_TRY_AGAIN = re.compile(rf"(?:try again|retry) in ((?:{DURATION_PART.pattern})+)", re.IGNORECASE)
+
+
+def _readers() -> list[RefusalReader]:
+    """Every dialect's, since a proxy may pass on one provider's refusal through another's API."""
+    return [dialect.refusals for dialect in DIALECTS.values()]
+
+
+def rate_headers() -> list[RateHeaders]:
+    """The headers in which any provider states its limits."""
+    return [names for reader in _readers() for names in reader.rate_headers]
 
 
 def status_of(error: Json) -> int:
@@ -30,86 +39,63 @@ def status_of(error: Json) -> int:
     code = str(error.get("code"))
     if re.fullmatch(r"[45][0-9][0-9]", code):
         return int(code)
-    if code == "rate_limit_exceeded" or _no_money(error):
-        return 429
-    return 400 if "invalid" in f"{code} {error.get('type')}" else 502
+    for reader in _readers():
+        if status := reader.status_of(error):
+            return status
+    return 502
 
 
 def classify(
     status: int, headers: Mapping[str, str], error: Json, now: float
 ) -> tuple[Kind, float | None]:
-    message = text_of(error.get("message"))[:2000]
+    """What kind of refusal this is, and how many seconds to wait if the provider says."""
+    readers = _readers()
+    if any(reader.can_never_fit(status, error) for reader in readers):
+        return "rejected", None
+    if status == 402 and not any(reader.credit_is_only_held(error) for reader in readers):
+        return "exhausted", None
     wait_s = retry_hint(headers, error, now)
-    source = obj(error.get("metadata"))
-    if status == 402:
-        if source.get("reason") == "weight_exceeds_budget":
-            return "rejected", None
-        if source.get("limit_source") != "openrouter_in_flight_budget":
-            return "exhausted", None
     if status in (402, 429):
-        sizes = _SIZES.search(message)
-        if sizes and int(sizes[2]) > int(sizes[1]):
-            return "rejected", None
-        spent = _no_money(error) or _daily(error) or _NO_QUOTA.search(message)
+        spent = any(reader.quota_is_spent(error) for reader in readers)
         if spent or (wait_s or 0) > _LONGEST_WAIT_S:
             return "exhausted", None
         return "throttled", wait_s
-    # llama.cpp reports an input that can never fit as a server error.
-    if (status >= 500 and "too large to process" not in message) or status in (408, 409, 424):
+    if status >= 500 or status in (408, 409, 424):
         return "failed", wait_s and min(wait_s, _LONGEST_WAIT_S)
     return "rejected", None
 
 
 def is_our_key(status: int, error: Json) -> bool:
     """Whether the provider turned down the route's credential. Such bodies may quote it."""
-    reasons = [detail.get("reason") for detail in objs(error.get("details"))]
-    moderated = "flagged_input" in obj(error.get("metadata"))  # OpenRouter's 403.
-    return (status in (401, 403) and not moderated) or "API_KEY_INVALID" in reasons
-
-
-def _no_money(error: Json) -> bool:
-    names = error.get("type"), error.get("code"), obj(error.get("details")).get("error_code")
-    return not _NO_MONEY.isdisjoint(map(text_of, names))
-
-
-def _daily(error: Json) -> bool:
-    return any(
-        word in text_of(violation.get("quotaId"))
-        for detail in objs(error.get("details"))
-        for violation in objs(detail.get("violations"))
-        for word in ("PerDay", "Daily")
-    )
+    readers = _readers()
+    if any(reader.blames_key(error) for reader in readers):
+        return True
+    return status in (401, 403) and not any(reader.blames_prompt(error) for reader in readers)
 
 
 def retry_hint(headers: Mapping[str, str], error: Json, now: float) -> float | None:
-    """How long the provider asks us to wait, from its most precise statement."""
-    if (ms := number(headers.get("retry-after-ms"))) is not None:
-        return ms / 1000
-    if after := headers.get("retry-after"):
-        if (seconds := number(after)) is not None:
-            return seconds
-        with suppress(ValueError, OverflowError):
-            if date := parsedate_tz(after):
-                return max(0, mktime_tz(date) - now)
-    delays = [text_of(detail.get("retryDelay")) for detail in objs(error.get("details"))]
-    if said := _TRY_AGAIN.search(text_of(error.get("message"))[:2000]):
-        delays.append(said[1])
-    if not any(delays):
+    """How many seconds the provider asks us to wait, from its most precise statement."""
+    stated_s = _retry_after_s(headers, now)
+    if stated_s is not None:
+        return stated_s
+    waits_s = [wait_s for reader in _readers() for wait_s in reader.waits_s(error)]
+    if in_words := _TRY_AGAIN.search(message_of(error)):
+        waits_s.append(duration_s(in_words[1]))
+    if not waits_s:
         # A reset time is when the limit is whole again, so it is only a last resort.
-        delays = [
-            headers.get(f"x-ratelimit-reset-{unit}", "")
-            for unit in ("requests", "tokens")
-            if number(headers.get(f"x-ratelimit-remaining-{unit}")) == 0
-        ]
-    return max(map(_duration, delays), default=0) or None
+        waits_s = [wait_s for reader in _readers() for wait_s in reader.resets_s(headers)]
+    return max(waits_s, default=0) or None
 
 
-def number(text: str | None) -> float | None:
-    with suppress(ValueError):
-        if text and math.isfinite(value := float(text)) and value >= 0:
-            return value
-    return None
-
-
-def _duration(text: str) -> float:
-    return sum(float(amount) * _UNITS[unit] for amount, unit in _SPAN.findall(text[:100]))
+def _retry_after_s(headers: Mapping[str, str], now: float) -> float | None:
+    """The wait in `Retry-After-Ms`, or else in `Retry-After` as seconds or as a date."""
+    milliseconds = number(headers.get("retry-after-ms"))
+    if milliseconds is not None:
+        return milliseconds / 1000
+    text = headers.get("retry-after")
+    seconds = number(text)
+    if text and seconds is None:
+        with suppress(ValueError, OverflowError):
+            if date := parsedate_tz(text):
+                return max(0, mktime_tz(date) - now)
+    return seconds

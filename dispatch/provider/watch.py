@@ -11,10 +11,10 @@ import structlog
 
 from ...schemas.bodies.fingerprint import Json
 from ...schemas.dialects.base import obj, objs
+from ...schemas.dialects.refusals import number
 from ...schemas.settings.models import Balance
 from ...schemas.stored.control import Catalogue
 from .client import Provider
-from .signals import number
 
 log = structlog.get_logger()
 
@@ -25,6 +25,8 @@ _MAX_PAGES = 20
 
 
 class Watch:
+    """Polls one route's catalogue and balance, and publishes the catalogue when it changes."""
+
     def __init__(self, provider: Provider, publish: Callable[[Catalogue], None]) -> None:
         self._provider, self._publish = provider, publish
         self._route = provider.route
@@ -41,7 +43,7 @@ class Watch:
         return [*self._polling, *filter(None, [self._listing])]
 
     def start(self) -> list[asyncio.Task[None]]:
-        """Returns the first readings."""
+        """Begin to poll. Returns the tasks that take the first readings."""
         firsts = [self.refresh()]
         self._polling = [asyncio.create_task(self._keep_listing())]
         if balance := self._route.balance:
@@ -50,7 +52,7 @@ class Watch:
         return firsts
 
     def lacks(self, model: str) -> bool:
-        """An unknown catalogue lacks nothing."""
+        """Whether the provider is known not to have this model."""
         if not self._names or not self._route.check_models or model in self._route.models:
             return False
         # Ollama lists `name:latest` for `name`, and OpenRouter takes `name:variant` for `name`.
@@ -61,6 +63,7 @@ class Watch:
         return self._loop.time() - self._listed_at > _RECHECK_S
 
     def refresh(self) -> asyncio.Task[None]:
+        """Read the catalogue again, or join the reading that is under way."""
         if self._listing is None or self._listing.done():
             self._listing = asyncio.create_task(self._list())
         return self._listing
@@ -71,8 +74,7 @@ class Watch:
             await self.refresh()
 
     async def _list(self) -> None:
-        # Azure's catalogue names models, while callers name deployments.
-        if self._route.kind == "azure":
+        if not self._provider.dialect.kind(self._route.kind).lists_models:
             return
         provider, page = self._provider, ""
         models: dict[str, Json] = {}

@@ -12,14 +12,17 @@ from pydantic.alias_generators import to_camel, to_snake
 
 from ..bodies.fingerprint import Json
 from ..errors import Fault
-from ..settings.models import Route
 from .base import (
     Contract,
     Dialect,
     Embedding,
     Generation,
+    HttpRequest,
     Input,
     Reading,
+    RouteAddress,
+    RouteKind,
+    Service,
     Target,
     Traits,
     count_of,
@@ -33,8 +36,12 @@ from .base import (
     trim,
     unpack,
 )
+from .refusals import RefusalReader, duration_s, message_of
 
-_PATH = re.compile(r"/(v1|v1beta)/models/(\w[\w.-]*):(\w+)", re.ASCII)
+_PATH = re.compile(r"/(?P<version>v1|v1beta)/models/(?P<model>\w[\w.-]*):(?P<action>\w+)", re.ASCII)
+_KEY_HEADER = "x-goog-api-key"
+_NO_QUOTA = re.compile(r"limit: 0\b|credits are depleted")
+_WIDTH_FIELDS = ("outputDimensionality", "output_dimensionality")
 _READING_TOOLS = {"googleSearch", "googleSearchRetrieval", "googleMaps", "urlContext", "fileSearch"}
 _STATUSES = {
     400: "INVALID_ARGUMENT",
@@ -60,6 +67,7 @@ def _check_fields(holders: list[Json]) -> None:
 
 
 def _get(holder: Json, name: str) -> Any:
+    """The field with this camelCase name, in either spelling."""
     value = holder.get(name)
     return holder.get(_snake(name)) if value is None else value
 
@@ -93,6 +101,7 @@ def _from_openapi(node: object) -> Json:
 
 
 def _stored(body: Json) -> str:
+    """The field, if any, that refers to something stored at Google."""
     if body.get("cachedContent") or body.get("cached_content"):
         return "cachedContent"
     if any(_get(tool, "fileSearch") is not None for tool in objs(body.get("tools"))):
@@ -173,6 +182,13 @@ class Generate(Generation):
         reading.ended = reading.cut if not reading.texts else not reading.open_choices
         reading.closing |= reading.ended
 
+    def ran_a_tool(self, data: Json) -> bool:
+        return any(
+            "executableCode" in part or "codeExecutionResult" in part
+            for candidate in objs(data.get("candidates"))
+            for part in objs(obj(candidate.get("content")).get("parts"))
+        )
+
 
 class Embed(Embedding):
     """`embedContent` and `batchEmbedContents`: one is a batch of one."""
@@ -190,7 +206,8 @@ class Embed(Embedding):
         # Options such as the task type are per item here, so they are part of the input. Several
         # parts in one content make one vector, so an item is never split further.
         return [
-            Input(common, {_camel(k): v for k, v in item.items() if k != "model"}) for item in items
+            Input(options=common, value={_camel(k): v for k, v in item.items() if k != "model"})
+            for item in items
         ]
 
     def shape(self, body: Json) -> str:
@@ -199,7 +216,9 @@ class Embed(Embedding):
     def references(self, body: Json) -> str:
         return _stored(body)
 
-    def merge(self, options: Json, values: list[Any], model: str, route: Route | None) -> Json:
+    def merge(
+        self, options: Json, values: list[Any], model: str, route: RouteAddress | None
+    ) -> Json:
         # A value may be JSON already, so the model is spliced in rather than parsed and added.
         head = msgspec.json.encode({"model": f"models/{model}"})[:-1] + b","
         items = [msgspec.Raw(head + msgspec.json.encode(value)[1:]) for value in values]
@@ -216,39 +235,106 @@ class Embed(Embedding):
         usage = {"usageMetadata": {"promptTokenCount": tokens}}
         return ({"embedding": rows[0]} if shape == "one" else {"embeddings": rows}) | usage
 
+    def harmless_input(self, like: bytes) -> object:
+        return {"content": {"parts": [{"text": "a"}]}}
 
-_METHODS: dict[str, Generate | Embed] = {
-    "generateContent": Generate(),
-    "streamGenerateContent": Generate(),
-    "embedContent": Embed(),
-    "batchEmbedContents": Embed(),
+    def asked_width(self, value: object) -> str | None:
+        for node in descend(value):
+            for name in _WIDTH_FIELDS:
+                if name in node:
+                    return str(node[name])
+        return None
+
+
+class GeminiRefusals(RefusalReader):
+    def quota_is_spent(self, error: Json) -> bool:
+        quota_ids = [
+            text_of(violation.get("quotaId"))
+            for detail in objs(error.get("details"))
+            for violation in objs(detail.get("violations"))
+        ]
+        daily = any("PerDay" in name or "Daily" in name for name in quota_ids)
+        return daily or _NO_QUOTA.search(message_of(error)) is not None
+
+    def blames_key(self, error: Json) -> bool:
+        return any(each.get("reason") == "API_KEY_INVALID" for each in objs(error.get("details")))
+
+    def waits_s(self, error: Json) -> list[float]:
+        delays = [text_of(detail.get("retryDelay")) for detail in objs(error.get("details"))]
+        return [duration_s(delay) for delay in delays if delay]
+
+
+_GENERATE, _EMBED = Generate(), Embed()
+# By what follows the colon in a path.
+_ACTIONS: dict[str, Generate | Embed] = {
+    "generateContent": _GENERATE,
+    "streamGenerateContent": _GENERATE,
+    "embedContent": _EMBED,
+    "batchEmbedContents": _EMBED,
 }
 
 
 class Gemini(Dialect):
     name = "gemini"
-    served = tuple(f"/{{v1,v1beta}}/models/{{model}}:{method}" for method in _METHODS)
+    kinds = (RouteKind(name="gemini"),)
+    endpoints = (_GENERATE, _EMBED)
+    refusals = GeminiRefusals()
+    service = Service(
+        host="generativelanguage.googleapis.com",
+        base_url="https://generativelanguage.googleapis.com",
+        key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+    )
+    model_prefixes = ("gemini",)
+    key_headers = (_KEY_HEADER,)
+    key_parameters = ("key",)
+    timeout_headers = ("x-server-timeout",)
+    catalogue_paths = ("/v1/models", "/v1beta/models")
+
+    def served_paths(self) -> list[str]:
+        return [f"/{{v1,v1beta}}/models/{{model}}:{action}" for action in _ACTIONS]
 
     def resolve(self, path: str) -> Target | None:
         found = _PATH.fullmatch(path)
-        if not found or not (endpoint := _METHODS.get(found[3])):
+        if found is None or found["action"] not in _ACTIONS:
             return None
-        stream = found[3] == "streamGenerateContent"
-        method = found[3] if stream else endpoint.path
+        endpoint = _ACTIONS[found["action"]]
+        stream = found["action"] == "streamGenerateContent"
+        action = found["action"] if stream else endpoint.path
         return Target(
             dialect=self,
             endpoint=endpoint,
-            path=f"/{found[1]}/models/{{model}}:{method}",
-            model=found[2],
+            path=f"/{found['version']}/models/{{model}}:{action}",
+            model=found["model"],
             stream=stream,
         )
 
-    def address(self, route: Route, path: str, model: str, stream: bool) -> str:
+    def recognises(self, request: HttpRequest) -> bool:
+        path = request.path
+        if ":" in path and "/models/" in path and request.method == "POST":
+            return True
+        if path.startswith("/v1beta") or _KEY_HEADER in request.headers:
+            return True
+        # Others list their models at /v1/models too, so only the key says who is asking.
+        return bool(request.query_string) and "key" in request.query
+
+    def streams_as_array(self, request: HttpRequest) -> bool:
+        return request.query.get("alt") != "sse"
+
+    def is_service_path(self, path: str) -> bool:
+        return not path.rstrip("/").endswith("/openai")  # Google's copy of OpenAI's API.
+
+    def bad_key_statuses(self, route: RouteAddress) -> tuple[int, ...]:
+        return (400, 401)
+
+    def max_batch_inputs(self, route: RouteAddress) -> int:
+        return 100
+
+    def address(self, route: RouteAddress, path: str, model: str, stream: bool) -> str:
         path = path.format(model=quote(model, safe=""))
         return route.base_url.rstrip("/") + path + ("?alt=sse" if stream else "")
 
-    def credentials(self, route: Route, key: str) -> dict[str, str]:
-        return {"x-goog-api-key": key}
+    def credentials(self, route: RouteAddress, key: str) -> dict[str, str]:
+        return {_KEY_HEADER: key}
 
     def error(self, fault: Fault) -> Json:
         code = fault.http_status
@@ -272,7 +358,7 @@ class Gemini(Dialect):
         items = [{"content": {"parts": [{"text": text}]}, **width} for text in texts]
         return f"/v1beta/models/{model}:batchEmbedContents", {"requests": items}
 
-    def catalogue_address(self, route: Route, page: str) -> str:
+    def catalogue_address(self, route: RouteAddress, page: str) -> str:
         # v1beta lists every model of v1, and the previews too.
         token = f"&pageToken={quote(page, safe='')}" if page else ""
         return f"{route.base_url.rstrip('/')}/v1beta/models?pageSize=1000{token}"
@@ -286,4 +372,4 @@ class Gemini(Dialect):
         return entry | {"name": f"models/{name}"}
 
     def listing(self, models: dict[str, Json]) -> Json:
-        return {"models": [self.model(*each) for each in models.items()]}
+        return {"models": [self.model(name, entry) for name, entry in models.items()]}

@@ -1,4 +1,4 @@
-"""The events of `events.py` as bytes, on the path where every microsecond counts."""
+"""The events of `public.py` as bytes, on the path where every microsecond counts."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _moment = msgspec.json.Decoder(Annotated[datetime, Meta(tz=True)]).decode
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
-# Id, caller, options, body, deadline, traceparent.
+# Id, caller, options, body, deadline, traceparent. A plain tuple: one is made for every request.
 Event = tuple[str, str, bytes, bytes, float | None, str]
 
 
@@ -79,6 +79,7 @@ def sender_of(value: bytes) -> tuple[str, str, str]:
 
 
 def write_options(options: Mapping[str, Any]) -> bytes:
+    """Options as the JSON that the planner takes. Those that are None are left out."""
     return encode({"v": 1} | {name: value for name, value in options.items() if value is not None})
 
 
@@ -95,7 +96,10 @@ def write_event(
 
 
 class WireReply(msgspec.Struct, omit_defaults=True, gc=False):
-    """`events.Reply`, with the body left as bytes."""
+    """`public.Reply`, with the body left as bytes and no checks beyond the types.
+
+    `Reply` and `Error` are the definitions. A test holds this and `Fault` to them.
+    """
 
     v: int
     id: str
@@ -167,9 +171,11 @@ def encode_unaddressed(reply: WireReply) -> list[bytes]:
         records.append(encode(part)[_BLANK_HEAD:])
         at += len(chunk)
     content_type = reply.content_type or "application/json"
-    last = {"attempt": attempt, "at": at, "text": "", "body": NO_BODY, "content_type": content_type}
     if reply.status != "part":
-        records.append(encode(msgspec.structs.replace(reply, **last))[_BLANK_HEAD:])
+        last = msgspec.structs.replace(
+            reply, attempt=attempt, at=at, text="", body=NO_BODY, content_type=content_type
+        )
+        records.append(encode(last)[_BLANK_HEAD:])
     return records
 
 
@@ -184,6 +190,7 @@ def _chunks(data: memoryview) -> Iterator[memoryview]:
 
 
 def address(request_id: str, caller: str, tail: bytes, also: list[str] | None = None) -> bytes:
+    """One caller's reply, from a record that `encode_unaddressed` made."""
     more = b',"also":' + encode(also) if also else b""
     return b'{"v":1,"id":%b,"caller":%b%b%b' % (encode(request_id), encode(caller), more, tail)
 
@@ -214,7 +221,10 @@ class Parts:
             return None
         self.attempt = reply.attempt
         new = reply.content[self.size - reply.at :]
-        (self.chunks.append if self._transcript is None else self._transcript.add)(new)
+        if self._transcript is None:
+            self.chunks.append(new)
+        else:
+            self._transcript.add(new)
         self.size += len(new)
         return new
 
@@ -226,6 +236,6 @@ class Parts:
             return None
         content = b"".join(self.chunks) if self._transcript is None else self._transcript.read()
         if reply.content_type == "application/json":
-            changes = {"body": Raw(content), "text": None, "content_type": None}
-            return msgspec.structs.replace(reply, at=0, **changes)
+            body = Raw(content)
+            return msgspec.structs.replace(reply, at=0, body=body, text=None, content_type=None)
         return msgspec.structs.replace(reply, at=0, text=content.decode())

@@ -5,8 +5,10 @@ Duplicates usually have the same bytes, so each distinct request is worked out o
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from typing import NamedTuple
 
 import msgspec
 from pydantic import ValidationError
@@ -14,7 +16,7 @@ from pydantic import ValidationError
 from ..bodies import fingerprint
 from ..bodies.fingerprint import Json, canonical, digest
 from ..dialects import DIALECTS, resolve
-from ..dialects.base import Dialect, Embedding, Generation, Traits
+from ..dialects.base import BodyKind, Dialect, SharedAs, Traits
 from ..errors import Refusal, describe
 from ..events.public import MAX_BODY_BYTES, MAX_INPUTS, MAX_NAME_CHARS, Options
 from ..events.skimming import MAX_OPTIONS_BYTES, too_many_options
@@ -34,12 +36,24 @@ _BYTES_PER_TOKEN = 4
 # Images and audio are long but cheap, so an estimate from size alone must have a ceiling.
 _MAX_ESTIMATE = 100_000
 
+_BODY_PARSERS: dict[BodyKind, Callable[[bytes], Json]] = {BodyKind.JSON: fingerprint.parse}
+
+
+class _Content(NamedTuple):
+    """What a body comes to, once its endpoint has read it."""
+
+    hashed: bytes  # Equal for equivalent bodies.
+    traits: Traits
+    sharing: Sharing  # The rules that apply to it.
+
 
 def matches(model: str, patterns: list[str]) -> bool:
     return any(fnmatchcase(model, pattern) for pattern in patterns)
 
 
 class Planner:
+    """Plans requests under one policy. Callers and workers that have it get the same plans."""
+
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self._plans: dict[tuple[bytes, bytes], Plan] = {}
@@ -47,7 +61,12 @@ class Planner:
         self.resolve_options = lru_cache(maxsize=1024)(self._resolve_options)
         self.lane = lru_cache(maxsize=1024)(self._lane)
         self._rules = lru_cache(maxsize=1024)(self._rules_for)
-        self._contested = {
+        self._read_content: dict[SharedAs, Callable[[Plan, Json], _Content]] = {
+            SharedAs.WHOLE: self._read_whole,
+            SharedAs.SPLIT: self._read_inputs,
+        }
+        # Routes on whose account one tenant could read what another has stored.
+        self._multi_tenant_routes = {
             name
             for name, route in policy.routes.items()
             if route.shares_account
@@ -55,7 +74,7 @@ class Planner:
         }
 
     def plan(self, options: bytes, body: bytes) -> Plan:
-        """Raises Refusal. The result is shared between callers: never change it."""
+        """The plan for a request, or raises Refusal. Duplicates share it, so never change it."""
         plan = self._plans.get((options, body))
         if plan is None:
             plan = self._plan(self.resolve_options(options), body)
@@ -83,7 +102,8 @@ class Planner:
             raise Refusal("invalid_request", describe(error)) from None
         policy = self.policy
         name = options.tenant or "default"
-        if (tenant := policy.tenants.get(name)) is None:
+        tenant = policy.tenants.get(name)
+        if tenant is None:
             why = f"Unknown tenant {name!r}" if options.tenant else "tenant: Field required"
             raise Refusal("invalid_request", why)
         sharing, workload = self._rules(name, options.workload or tenant.workload)
@@ -105,7 +125,9 @@ class Planner:
         )
 
     def check_timeout(self, timeout_s: float) -> None:
-        if timeout_s > (limit := self.policy.retention_s):
+        """Raises Refusal if the request could outlive its record in Kafka."""
+        limit = self.policy.retention_s
+        if timeout_s > limit:
             why = f"The deadline is beyond the topics' retention of {limit:.0f} s"
             raise Refusal("invalid_request", why)
 
@@ -118,13 +140,14 @@ class Planner:
         return workload.over(self.policy.tenants[tenant].over(self.policy.sharing)), workload
 
     def _lane(self, tenant: str, dialect: str, asked: str, priority: int) -> Lane:
+        """The first route that serves the model to this tenant. Raises Refusal if none does."""
         model = self.policy.aliases.get(asked, asked)
         rules = self.policy.tenants[tenant]
         if not matches(model, rules.models) and not matches(asked, rules.models):
             raise Refusal("forbidden", f"This tenant may not use the model {asked!r}")
         for name, route in self.policy.routes.items():
             if route.dialect == dialect and rules.may_use(name) and matches(model, route.models):
-                return Lane(name, model, tenant, priority)
+                return Lane(route=name, model=model, tenant=tenant, priority=priority)
         raise Refusal("model_not_found", f"No {dialect} route serves the model {asked!r}")
 
     def dialect_for(self, tenant: str, model: str) -> Dialect:
@@ -139,16 +162,16 @@ class Planner:
                 refusals.append(refusal)
         if not served:
             raise refusals[0]
-        # Two routes may both take any model. Gemini's models carry its name.
+        # Two routes may both take any model. Then the model's name decides.
         pinned = self.policy.aliases.get(model, model)
-        return next((each for each in served if pinned.startswith(each.name)), served[0])
+        return next((each for each in served if pinned.startswith(each.model_prefixes)), served[0])
 
     def _plan(self, resolved: ResolvedOptions, raw: bytes) -> Plan:
         if len(raw) > MAX_BODY_BYTES:
             raise Refusal("too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB")
         options = resolved.options
         target = resolve(options.url)
-        body = fingerprint.parse(raw)
+        body = _BODY_PARSERS[target.endpoint.body_kind](raw)
         model = target.model or body.get("model")
         if not isinstance(model, str) or not 0 < len(model) <= MAX_NAME_CHARS:
             raise Refusal("invalid_request", "The body needs a model")
@@ -156,47 +179,64 @@ class Planner:
         route = self.policy.routes[lane.route]
         plan = Plan(resolved=resolved, body=raw, target=target, lane=lane)
 
-        if lane.route in self._contested and not route.allow_state:
+        if lane.route in self._multi_tenant_routes and not route.allow_state:
             if name := target.endpoint.references(body):
                 why = f"{name} refers to state in an account that tenants share; see allow_state"
                 raise Refusal("forbidden", why)
         elif len(self.policy.routes) > 1:
             plan.stateful = bool(target.endpoint.references(body))
         headers = plan.headers
-        if headers and (extra := set(headers) - {name.lower() for name in route.forward_headers}):
-            raise Refusal("invalid_request", f"headers: {min(extra)} is not in forward_headers")
+        if headers:
+            unlisted = set(headers) - {name.lower() for name in route.forward_headers}
+            if unlisted:
+                why = f"headers: {min(unlisted)} is not in forward_headers"
+                raise Refusal("invalid_request", why)
 
-        sharing = resolved.sharing
-        if isinstance(target.endpoint, Embedding):
-            traits = Traits()
-            content = self._embedding(plan, target.endpoint, body)
-            if resolved.ticket:  # A ticket keeps its answer as it was rendered.
-                content += plan.shape.encode()
-            if route.embedding_ttl_s is not None:
-                sharing = sharing.model_copy(update={"cache_ttl_s": route.embedding_ttl_s})
-                plan.kept = route.embedding_ttl_s > 0
-        else:
-            assert isinstance(target.endpoint, Generation)
-            pinned = body if model == lane.model else body | {"model": lane.model}
-            traits = target.endpoint.traits(pinned)
-            plan.changes_state = bool(traits.changes_state)
-            plan.has_contract = traits.has_schema or "tools" in body or "functions" in body
-            content = self._generation(plan, target.endpoint, body)
-            plan.tokens = min(len(content) // _BYTES_PER_TOKEN, _MAX_ESTIMATE)
-            plan.tokens += traits.max_output_tokens
-
-        plan.ttl_s, plan.unshared = decide(traits, options, sharing, resolved.workload)
+        content = self._read_content[target.endpoint.shared_as](plan, body)
+        plan.ttl_s, plan.unshared = decide(
+            content.traits, options, content.sharing, resolved.workload
+        )
         plan.ownership = _ownership(plan)
         plan.kept |= plan.ttl_s > SHORT_TTL_S or plan.changes_state or bool(resolved.ticket)
         plan.fingerprint = digest(
-            *(resolved.tenant, lane.route, route.identity, target.path, lane.model),
-            *(options.schema_version, options.retrieval_snapshot, options.files, headers),
-            content=content,
+            resolved.tenant,
+            lane.route,
+            route.identity,
+            target.path,
+            lane.model,
+            options.schema_version,
+            options.retrieval_snapshot,
+            options.files,
+            headers,
+            content=content.hashed,
         )
         plan.partition = partition_of(plan.fingerprint, self.policy.partitions)
         return plan
 
-    def _generation(self, plan: Plan, endpoint: Generation, body: Json) -> bytes:
+    def _read_whole(self, plan: Plan, body: Json) -> _Content:
+        """Fill in the plan of a request that is shared whole. This consumes the body."""
+        model = plan.lane.model
+        is_aliased = model != (plan.target.model or body["model"])
+        traits = plan.target.generation.traits(body | {"model": model} if is_aliased else body)
+        plan.changes_state = bool(traits.changes_state)
+        plan.has_contract = traits.has_schema or "tools" in body or "functions" in body
+        hashed = self._canonical_whole(plan, body)
+        plan.tokens = min(len(hashed) // _BYTES_PER_TOKEN, _MAX_ESTIMATE) + traits.max_output_tokens
+        return _Content(hashed=hashed, traits=traits, sharing=plan.resolved.sharing)
+
+    def _read_inputs(self, plan: Plan, body: Json) -> _Content:
+        """Fill in the plan of a request that is shared input by input. This consumes the body."""
+        hashed = self._canonical_inputs(plan, body)
+        if plan.resolved.ticket:  # A ticket keeps its answer as it was rendered.
+            hashed += plan.shape.encode()
+        sharing = plan.resolved.sharing
+        ttl_s = self.policy.routes[plan.lane.route].embedding_ttl_s
+        if ttl_s is not None:
+            sharing = sharing.model_copy(update={"cache_ttl_s": ttl_s})
+            plan.kept = ttl_s > 0
+        return _Content(hashed=hashed, traits=Traits(), sharing=sharing)
+
+    def _canonical_whole(self, plan: Plan, body: Json) -> bytes:
         plan.stream = plan.target.stream or body.get("stream") is True
         if body.get("stream") is False:
             del body["stream"]
@@ -205,10 +245,11 @@ class Planner:
         if plan.resolved.sharing.whitespace == "exact":
             # Unmarked, it would equal a trimmed prompt whose provider saw the whitespace.
             return b"exact" + canonical(self._without_ignored(plan, body))
-        endpoint.trim_prompts(body)
+        plan.target.generation.trim_prompts(body)
         return canonical(self._without_ignored(plan, body))
 
-    def _embedding(self, plan: Plan, endpoint: Embedding, body: Json) -> bytes:
+    def _canonical_inputs(self, plan: Plan, body: Json) -> bytes:
+        endpoint = plan.target.embedding
         inputs = endpoint.inputs(body)
         if not 0 < len(inputs) <= MAX_INPUTS:
             raise Refusal("invalid_request", f"A request takes 1 to {MAX_INPUTS:,} inputs")
@@ -238,6 +279,7 @@ class Planner:
         return canonical({"input": hashed, "options": self._without_ignored(plan, dict(options))})
 
     def _without_ignored(self, plan: Plan, body: Json) -> Json:
+        """Drop, in place, the fields that the route ignores or that hold its defaults."""
         route = self.policy.routes[plan.lane.route]
         for name in route.ignore_fields:
             body.pop(name, None)
@@ -260,6 +302,7 @@ def _ownership(plan: Plan) -> Ownership:
 
 
 def _ticket(tenant: str, options: Options) -> str:
+    """The key of the ticket that owns requests with these options, or nothing."""
     if source := options.source:
         owner = ("entity", source.entity) if source.entity else ("delivery", source.identity)
         return digest("webhook", tenant, source.webhook, *owner)

@@ -9,7 +9,7 @@ import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..bodies import fingerprint
-from ..dialects.base import Generation, Reading
+from ..dialects.base import Reading
 from ..errors import Refusal, describe
 from ..events import wire
 from ..events.public import Name
@@ -49,8 +49,9 @@ def plan_question(planner: Planner, question: Question, options: Mapping[str, An
 
 
 def answer_text(plan: Plan, body: bytes) -> str:
-    assert isinstance(plan.target.endpoint, Generation)
-    plan.target.endpoint.read(reading := Reading(), msgspec.json.decode(body), streamed=False)
+    """The text of a provider's answer. Raises Refusal if it refused or was cut off before any."""
+    reading = Reading()
+    plan.target.generation.read(reading, msgspec.json.decode(body), streamed=False)
     text = reading.texts.get(0, "")
     # A script would take an empty answer for "nothing to report".
     if not text and (reading.cut or not reading.ended):

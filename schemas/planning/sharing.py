@@ -32,6 +32,7 @@ REASONS = {
 
 
 def decide(traits: Traits, options: Options, sharing: Sharing, workload: Workload) -> Verdict:
+    """How long the request's answer may be reused, or else why it is not shared at all."""
     share = workload.share if options.share == "auto" else options.share
     if traits.changes_state:
         return Verdict(unshared="changes-state")
@@ -43,14 +44,14 @@ def decide(traits: Traits, options: Options, sharing: Sharing, workload: Workloa
     ttl_s = sharing.cache_ttl_s if asked is None else min(asked, cap)
     free_tools = any(tool not in sharing.read_only_tools for tool in traits.tools)
     if not traits.sampled and not free_tools:
-        return Verdict(ttl_s)
+        return Verdict(ttl_s=ttl_s)
 
     when = "any" if options.share == "always" else workload.when
     if share == "always" and (when == "any" or not free_tools):
         covered = {"any": True, "schema": traits.has_schema, "snapshot": options.retrieval_snapshot}
         if covered[when]:
             # One draw is reused only where someone has said for how long.
-            return Verdict(0 if asked is None and workload.cache_ttl_s is None else ttl_s)
+            return Verdict(ttl_s=0 if asked is None and workload.cache_ttl_s is None else ttl_s)
 
     if free_tools:
         return Verdict(unshared="tools")

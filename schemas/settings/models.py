@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from ..dialects.table import DIALECTS
 from .accounts import account_of
 from .policy import (
     BUILT_IN_WORKLOADS,
@@ -25,7 +26,8 @@ from .policy import (
 
 DAY_S = 86_400
 _BROKER = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w-]+(\.[\w-]+)*\.?)(:[0-6]?\d{1,4})?")
-_CREDENTIALS = {"authorization", "api-key", "x-api-key", "x-goog-api-key", "cookie"}
+# Headers that carry secrets in any API. Each dialect names its own as well.
+_CREDENTIALS = {"authorization", "x-api-key", "cookie"}
 
 
 def _web_address(url: str) -> str:
@@ -148,9 +150,9 @@ class Route(RouteRules, Limits):
     def _check(self) -> Self:
         from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-        if self.kind == "azure" and not self.api_version:
-            raise ValueError("an azure route needs api_version")
-        if leaked := _CREDENTIALS.intersection(name.lower() for name in self.forward_headers):
+        DIALECTS[self.dialect].check_route(self)
+        credentials = _CREDENTIALS.union(*(each.key_headers for each in DIALECTS.values()))
+        if leaked := credentials.intersection(name.lower() for name in self.forward_headers):
             raise ValueError(f"forward_headers must not hold a credential: {min(leaked)}")
         try:
             ZoneInfo(self.day_timezone)
@@ -164,10 +166,12 @@ class Route(RouteRules, Limits):
         return self.kind == "gemini" or self.base_url.rstrip("/").endswith("/v1beta/openai")
 
     def limits_for(self, model: str) -> Limits:
+        """The route's limits, with those that it sets for this model in their place."""
         own = self.limits.get(model, Limits()).model_dump(exclude_none=True)
         return Limits(**self.model_dump(include=set(Limits.model_fields)) | own)
 
     def policy(self, *, shares_account: bool = False) -> RoutePolicy:
+        """The part of the route that is published: its rules, and a digest of its address."""
         address = f"{self.kind} {self.base_url.rstrip('/')} {self.api_version}"
         return RoutePolicy(
             identity=hashlib.sha256(address.encode()).hexdigest()[:16],
@@ -307,7 +311,7 @@ class Settings(BaseSettings):
         *_: Any,
         **__: Any,
     ) -> tuple[PydanticBaseSettingsSource, ...]:
-        """Only `cli.config` reads the variables, so settings made in code are just as given."""
+        """Only `load_settings` reads the variables, so settings made in code are just as given."""
         return (init_settings,)
 
     @model_validator(mode="after")
@@ -385,6 +389,7 @@ class Settings(BaseSettings):
         return sum(any(map(tenant.may_use, twins)) for tenant in tenants) > 1
 
     def policy(self) -> Policy:
+        """The part of the settings that workers publish, so that callers plan as they do."""
         return Policy(
             partitions=self.kafka.partitions,
             sharing=self.sharing,

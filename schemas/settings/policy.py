@@ -5,11 +5,19 @@ Workers publish these on `control`, so they hold no address and no secret.
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from ..dialects.table import DEFAULT_DIALECT, DIALECTS, dialect_of_kind, route_kinds
 from ..events.public import Seconds, Share
+
+
+def _known_kind(name: object) -> object:
+    if name not in route_kinds():
+        *others, last = map(repr, route_kinds())
+        raise ValueError(f"Input should be {', '.join(others)} or {last}")
+    return name
 
 
 class Section(BaseModel):
@@ -43,6 +51,7 @@ class Overrides(Section):
     read_only_tools: list[str] | None = None
 
     def over(self, sharing: Sharing) -> Sharing:
+        """The given rules, with those that are set here in their place."""
         given = self.model_dump(include=set(Sharing.model_fields), exclude_none=True)
         return sharing.model_copy(update=given)
 
@@ -79,8 +88,10 @@ class TenantRules(Overrides):
 
 
 class RouteRules(Section):
-    kind: Literal["openai", "azure", "gemini"] = Field(
-        default="openai", description="The API that the provider speaks."
+    kind: Annotated[str, BeforeValidator(_known_kind)] = Field(
+        default=DEFAULT_DIALECT.kinds[0].name,
+        description="The API that the provider speaks.",
+        json_schema_extra={"enum": [*route_kinds()]},
     )
     models: list[str] = Field(
         default=["*"],
@@ -96,7 +107,8 @@ class RouteRules(Section):
         default={}, description="Top-level values that mean the same as leaving the field out."
     )
     forward_headers: list[str] = Field(
-        default=["openai-beta"], description="Caller headers that reach the provider."
+        default=[name for dialect in DIALECTS.values() for name in dialect.forward_headers],
+        description="Caller headers that reach the provider.",
     )
     allow_state: bool = Field(
         default=False,
@@ -105,7 +117,8 @@ class RouteRules(Section):
 
     @property
     def dialect(self) -> str:
-        return "gemini" if self.kind == "gemini" else "openai"
+        """The name of the dialect that it speaks."""
+        return dialect_of_kind(self.kind).name
 
 
 class RoutePolicy(RouteRules):

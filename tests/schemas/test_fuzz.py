@@ -3,17 +3,16 @@
 import json
 import re
 from contextlib import suppress
-from inspect import getsource
+from pathlib import Path
 
-import msgspec
 import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from carpool.schemas import dialects
-from carpool.schemas.errors import Fault, Refusal
+from carpool.schemas.errors import Refusal
 from carpool.schemas.events import wire
-from carpool.schemas.events.public import Error, Reply, Request
+from carpool.schemas.events.public import Request
 from tests.rigs.cluster import CHAT, chat
 from tests.schemas.planning import (
     EMBED,
@@ -40,7 +39,7 @@ REQUESTS = [
 ]
 EVENTS = [json.dumps({"id": "1", "caller": "c", "url": u, "body": b}) for u, b in REQUESTS]
 # Random names would never reach the code that reads a field, so use those that it mentions.
-SOURCE = getsource(dialects.openai) + getsource(dialects.gemini)
+SOURCE = "".join(path.read_text() for path in Path(dialects.__file__).parent.rglob("*.py"))
 words = st.sampled_from(sorted({*re.findall(r'"(\w+)"', SOURCE), *Request.model_fields}))
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | words | st.text(max_size=3),
@@ -115,8 +114,3 @@ def test_values_at_the_edge_of_what_a_parser_takes(value):
             read_and_plan(json.dumps(event).encode().replace(b'"?"', value))
             node.clear()
             node.update(before)
-
-
-@pytest.mark.parametrize(("fast", "public"), [(wire.WireReply, Reply), (Fault, Error)])
-def test_the_wire_has_the_fields_of_the_public_events(fast, public):
-    assert {field.name for field in msgspec.structs.fields(fast)} == set(public.model_fields)

@@ -14,30 +14,44 @@ from platformdirs import user_data_path
 from pydantic import BaseModel, ValidationError
 from pydantic_settings import EnvSettingsSource, SettingsError
 
-from ...schemas.dialects.base import obj
+from ...schemas.dialects.base import Dialect, Service, obj
+from ...schemas.dialects.table import DEFAULT_DIALECT, DIALECTS
 from ...schemas.errors import describe
 from ...schemas.settings.environment import SetupError, secret
 from ...schemas.settings.models import Settings
 
+
+def _services() -> list[tuple[Dialect, Service]]:
+    """Each dialect whose makers host it, with that service."""
+    return [(dialect, dialect.service) for dialect in DIALECTS.values() if dialect.service]
+
+
+def _service_route(dialect: Dialect, service: Service, key_variable: str | None) -> dict[str, Any]:
+    """The settings of a route to a dialect's own service."""
+    kind = {} if dialect is DEFAULT_DIALECT else {"kind": dialect.kinds[0].name}
+    return {**kind, "base_url": service.base_url, "api_key_env": key_variable}
+
+
 DEFAULT_FILE = Path("carpool.toml")
+_USUAL_KEYS = " or ".join(service.key_variables[0] for _, service in _services())
 NO_PROVIDER = (
-    "No provider is set. Pass --upstream URL, set OPENAI_API_KEY or GEMINI_API_KEY, or add a route "
+    f"No provider is set. Pass --upstream URL, set {_USUAL_KEYS}, or add a route "
     "to carpool.toml. `carpool demo` needs none."
 )
 UPSTREAM_KEY = "CARPOOL_UPSTREAM_KEY"
-_OPENAI = "api.openai.com"
-_GOOGLE = "generativelanguage.googleapis.com"
-_OPENAI_KEYS = ("OPENAI_API_KEY",)
-_GEMINI_KEYS = ("GEMINI_API_KEY", "GOOGLE_API_KEY")
 _LOOPBACKS = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+# What `carpool init` writes when no key is set.
 OPENAI_ROUTE: dict[str, Any] = {
-    "openai": {"base_url": f"https://{_OPENAI}/v1", "api_key_env": _OPENAI_KEYS[0]}
+    dialect.name: _service_route(dialect, service, service.key_variables[0])
+    for dialect, service in _services()
+    if dialect is DEFAULT_DIALECT
 }
 
 
 def load_settings(
     config: Path | None, upstream: str | None = None, workload: str | None = None
 ) -> Settings:
+    """Read and check the settings. Raises SetupError, which names what to change."""
     _check_variables()
     try:
         values = _merged(_read(config), EnvSettingsSource(Settings)())
@@ -121,6 +135,11 @@ def _read(config: Path | None) -> dict[str, Any]:
 
 
 def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """`base` with the values of `over`, table by table.
+
+    pydantic-settings merges only as it validates, and would merge `--upstream` into the other
+    routes. Here routes are replaced, or made from keys, between the two steps.
+    """
     return base | {
         name: _merged(obj(base.get(name)), obj(value)) if obj(value) else value
         for name, value in over.items()
@@ -151,31 +170,36 @@ def _first_set(variables: tuple[str, ...]) -> str | None:
 
 
 def upstream_route(url: str) -> dict[str, Any]:
+    """The `routes` table that `--upstream` stands for."""
     try:
         parts = urlsplit(url)
     except ValueError:
         parts = None
     if not parts or parts.scheme not in ("http", "https") or not parts.hostname:
         raise SetupError("--upstream must be an address such as http://127.0.0.1:11434/v1")
-    google, bare = parts.hostname == _GOOGLE, not parts.path.strip("/")
-    # One company's key must not go to another, or to a local program, because its variable is set.
-    usual = _OPENAI_KEYS if parts.hostname == _OPENAI else ()
-    key = _first_set((UPSTREAM_KEY, *(_GEMINI_KEYS if google else usual)))
-    if google and not parts.path.rstrip("/").endswith("/openai"):
-        return {"main": {"kind": "gemini", "base_url": f"https://{_GOOGLE}", "api_key_env": key}}
-    return {"main": {"base_url": f"{url.rstrip('/')}/v1" if bare else url, "api_key_env": key}}
+    key_variable = _first_set((UPSTREAM_KEY,))
+    for dialect, service in _services():
+        # One company's key must not go to another, or to a local program, because it is set.
+        if parts.hostname == service.host:
+            key_variable = key_variable or _first_set(service.key_variables)
+            if dialect.is_service_path(parts.path):
+                return {"main": _service_route(dialect, service, key_variable)}
+    base_url = url if parts.path.strip("/") else f"{url.rstrip('/')}/v1"
+    return {"main": {"base_url": base_url, "api_key_env": key_variable}}
 
 
 def routes_from_keys() -> dict[str, Any]:
-    # OPENAI_BASE_URL is not read: in a user's shell it is likely to name Carpool itself.
-    routes = dict(OPENAI_ROUTE) if _first_set(_OPENAI_KEYS) else {}
-    if key := _first_set(_GEMINI_KEYS):
-        routes["gemini"] = {"kind": "gemini", "base_url": f"https://{_GOOGLE}", "api_key_env": key}
+    """A `routes` table with a route to each service whose usual key is in the environment."""
+    # The SDKs' variables for a base URL are not read: in a shell they may name Carpool itself.
+    routes: dict[str, Any] = {}
+    for dialect, service in _services():
+        if key_variable := _first_set(service.key_variables):
+            routes[dialect.name] = _service_route(dialect, service, key_variable)
     return routes
 
 
 def need_routes(settings: Settings) -> None:
-    """What a worker would find only after the wait for a broker."""
+    """Raises SetupError unless there are routes with their keys, before the wait for a broker."""
     if not settings.routes:
         raise SetupError(NO_PROVIDER)
     for name, route in settings.routes.items():
@@ -184,7 +208,7 @@ def need_routes(settings: Settings) -> None:
 
 
 def check_not_itself(settings: Settings, host: str, port: int) -> None:
-    """The loop that can be seen without a call. A gateway finds the others by their Via header."""
+    """Raises SetupError if a route points here. A gateway finds longer loops by the Via header."""
     for name, route in settings.routes.items():
         address = urlsplit(route.base_url)
         here = address.hostname == host or (

@@ -4,17 +4,29 @@ from __future__ import annotations
 
 from typing import cast
 
-from ..bodies.fingerprint import Json
-from .base import obj, objs, text_of
+from ...bodies.fingerprint import Json
+from ..base import obj, objs, text_of
 
 # Tools that cannot act at the provider. Any other type might, so it is assumed to.
 CALLER_TOOLS = ("function", "custom", "namespace", "computer", "local_shell", "apply_patch")
 READING_TOOLS = ("web_search", "file_search", "clock")
 # `remove` lists tools that are taken away. The others hold the caller's own data or schemas.
 _NOT_DECLARATIONS = ("remove", "arguments", "input_schema", "parameters", "schema", "annotations")
+# The caller runs these, or they only read. Any other call might act, so it is assumed to.
+_HARMLESS_CALLS = (
+    *("function", "custom", "computer", "local_shell", "apply_patch"),
+    *("web_search", "file_search", "tool_search", "clock"),
+)
+
+
+def is_call_that_may_act(item: Json) -> bool:
+    """Whether an output item is the provider's own call of a tool that may change something."""
+    kind = text_of(item.get("type"))
+    return kind.endswith("_call") and not kind.startswith(_HARMLESS_CALLS)
 
 
 def may_act(tool: Json) -> bool:
+    """Whether the provider runs this tool itself, and it may change something."""
     return not text_of(tool.get("type")).startswith(CALLER_TOOLS + READING_TOOLS)
 
 

@@ -1,0 +1,130 @@
+"""Serving the dashboard. It reads nothing from Kafka until somebody opens it."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from contextlib import suppress
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from aiohttp import web
+from aiokafka.errors import KafkaError
+
+from ...client.caller import Caller
+from ...schemas.errors import Refusal
+from ...schemas.settings.environment import SetupError
+from ...schemas.settings.models import Settings
+from ...transport.tasks import end
+from ..access import Access
+from ..responses import json_response
+from .routes import route_rows
+from .search import filter_of, find
+from .watch import Watch
+from .window import STEPS_S
+
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/dashboard/app.js": ("app.js", "text/javascript"),
+    "/dashboard/views.js": ("views.js", "text/javascript"),
+    "/dashboard/style.css": ("style.css", "text/css"),
+    "/dashboard/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+_HEADERS = {
+    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-store",
+}
+_SPANS = {str(span_s): span_s for span_s in STEPS_S}
+# Requests have the loop to themselves for this long after each small run of records.
+_REST_S = 0.005
+_MAX_SEARCHES = 4
+_UNREADABLE = (
+    "The gateway cannot read the audit and dead-letters topics. Check that Kafka is up, and that "
+    "the gateway may read them."
+)
+
+
+class Dashboard:
+    def __init__(self, settings: Settings, caller: Caller, access: Access) -> None:
+        self._settings, self._caller, self._access = settings, caller, access
+        self._watches: dict[int, Watch] = {}
+        self._resting = asyncio.Lock()
+        self._searches = asyncio.Semaphore(_MAX_SEARCHES)
+
+    async def close(self) -> None:
+        await end(*(watch.task for watch in self._watches.values()))
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        if file := _FILES.get(request.path):
+            self._access.check_page(request)
+            name, kind = file
+            return web.Response(text=_read(name), content_type=kind, headers=_HEADERS)
+        self._access.check_admin(request)
+        if request.path == "/dashboard/state":
+            response = json_response(await self._state(request.query.get("span_s", "300")))
+        elif request.path == "/dashboard/look-up":
+            response = json_response(await self._look_up(request))
+        else:
+            raise Refusal("not_found", "The dashboard is at /")
+        response.headers.update(_HEADERS)
+        return response
+
+    async def _state(self, span: str) -> dict[str, Any]:
+        if span not in _SPANS:
+            raise Refusal("invalid_request", f"span_s must be one of {', '.join(_SPANS)}")
+        watch = self._watch(_SPANS[span])
+        with suppress(TimeoutError):  # A short history is worth the wait; a long one fills in.
+            await asyncio.wait_for(watch.loaded.wait(), 1)
+        if watch.failed:
+            raise Refusal("unavailable", _UNREADABLE)
+        caller, now = self._caller, time.time()
+        cluster, names = caller.control.cluster, caller.planner.policy.routes
+        workers = cluster.workers(now)
+        return watch.window.summary(now) | {
+            "loading": not watch.loaded.is_set(),
+            "behind_s": watch.behind_s(now),
+            "priced": bool(self._settings.prices),
+            "routes": route_rows(
+                names, self._settings, cluster, watch.window.last_minute(now), now
+            ),
+            "cluster": {
+                "workers": sum(bool(each.partitions) for each in workers),
+                "flights": sum(each.flights for each in workers),
+                "waiters": sum(each.waiters for each in workers),
+                "serving": caller.has_workers(),
+                "kafka_is_down": caller.kafka_is_down,
+            },
+        }
+
+    def _watch(self, span_s: int) -> Watch:
+        """Everyone who looks at one span shares its reading."""
+        if (watch := self._watches.get(span_s)) is None:
+            watch = self._watches[span_s] = Watch(self._caller.connection, span_s, self._pace)
+            watch.task.add_done_callback(lambda _: self._watches.pop(span_s))
+        watch.looked_at = time.monotonic()
+        return watch
+
+    async def _look_up(self, request: web.BaseRequest) -> dict[str, Any]:
+        wanted = filter_of(request.query)
+        if self._searches.locked():
+            raise Refusal("unavailable", "Too many look-ups are running", retry_after_s=5)
+        async with self._searches:
+            try:
+                return await find(self._caller.connection, wanted, self._pace)
+            except (SetupError, KafkaError):
+                raise Refusal("unavailable", _UNREADABLE) from None
+
+    async def _pace(self) -> None:
+        """Readers rest in turn, so that many of them take no more of the loop than one."""
+        async with self._resting:
+            await asyncio.sleep(_REST_S)
+
+
+@cache
+def _read(name: str) -> str:
+    return (files(str(__package__)) / "static" / name).read_text("utf-8")

@@ -1,0 +1,70 @@
+"""How OpenAI and the servers that copy it say no."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from ...bodies.fingerprint import Json
+from ..base import obj, text_of
+from ..refusals import RateHeaders, RefusalReader, duration_s, message_of, number
+
+_NO_MONEY = {
+    "insufficient_quota",
+    "billing_not_active",
+    "organization_usage_limit_exceeded",
+    "enforced_spend_limit_reached",
+}
+_SIZES = re.compile(r"Limit:? (?P<limit>\d{1,18}),.{0,40}?Requested:? (?P<requested>\d{1,18})")
+
+
+class OpenAIRefusals(RefusalReader):
+    """Everything under `metadata` is OpenRouter's."""
+
+    rate_headers = (
+        RateHeaders(
+            unit="requests",
+            limit="x-ratelimit-limit-requests",
+            remaining="x-ratelimit-remaining-requests",
+        ),
+        RateHeaders(
+            unit="tokens",
+            limit="x-ratelimit-limit-tokens",
+            remaining="x-ratelimit-remaining-tokens",
+        ),
+    )
+
+    def status_of(self, error: Json) -> int | None:
+        if error.get("code") == "rate_limit_exceeded" or self.quota_is_spent(error):
+            return 429
+        if "invalid" in f"{error.get('code')} {error.get('type')}":
+            return 400
+        return None
+
+    def can_never_fit(self, status: int, error: Json) -> bool:
+        if status >= 500:
+            # llama.cpp reports an input that can never fit as a server error.
+            return "too large to process" in message_of(error)
+        if status == 402 and obj(error.get("metadata")).get("reason") == "weight_exceeds_budget":
+            return True
+        if status == 429 or (status == 402 and self.credit_is_only_held(error)):
+            sizes = _SIZES.search(message_of(error))
+            return sizes is not None and int(sizes["requested"]) > int(sizes["limit"])
+        return False
+
+    def quota_is_spent(self, error: Json) -> bool:
+        names = error.get("type"), error.get("code"), obj(error.get("details")).get("error_code")
+        return any(text_of(name) in _NO_MONEY for name in names)
+
+    def credit_is_only_held(self, error: Json) -> bool:
+        return obj(error.get("metadata")).get("limit_source") == "openrouter_in_flight_budget"
+
+    def blames_prompt(self, error: Json) -> bool:
+        return "flagged_input" in obj(error.get("metadata"))
+
+    def resets_s(self, headers: Mapping[str, str]) -> list[float]:
+        return [
+            duration_s(headers.get(f"x-ratelimit-reset-{names.unit}", ""))
+            for names in self.rate_headers
+            if number(headers.get(names.remaining)) == 0
+        ]
