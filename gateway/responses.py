@@ -116,7 +116,7 @@ async def respond_streaming(
                 response.headers["content-type"] = _JSON if as_array else STREAM
                 response.headers.update({"cache-control": "no-cache", "x-accel-buffering": "no"})
             if reply.error:
-                chunk = dialect.error_event(reply.error, provider_body=reply.content)
+                chunk = error_event(reply, dialect)
                 chunk = array.end_with(chunk) if array else chunk
             try:
                 await sender.write(chunk)
@@ -152,3 +152,9 @@ class _HeldArray:
 
     def end_with(self, event: bytes) -> bytes:
         return self._array.feed(event)
+
+
+def error_event(reply: WireReply, dialect: Dialect) -> bytes:
+    """The event that ends a stream whose final reply is this failure."""
+    assert reply.error is not None
+    return dialect.error_event(reply.error, provider_body=reply.content)

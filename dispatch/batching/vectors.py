@@ -24,6 +24,8 @@ _read_numbers = msgspec.json.Decoder(list[float]).decode
 
 
 class VectorReader:
+    """`feed` it every chunk of one answer, and then call `parse`."""
+
     def __init__(self) -> None:
         self.text = bytearray()  # The answer so far, with a mark in place of each packed vector.
         self._scanned = 0  # Never inside a string.
@@ -58,7 +60,8 @@ class VectorReader:
     def _pack(self, start: int) -> int | None:
         """Where to scan on from, or None if the array has not all arrived."""
         text = self.text
-        if (first := _FIRST_ITEM.search(text, start + 1)) is None:
+        first = _FIRST_ITEM.search(text, start + 1)
+        if first is None:
             return None
         if text[first.start()] not in _NUMBER_STARTS:
             return start + 1

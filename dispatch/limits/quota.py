@@ -126,12 +126,16 @@ class Quota:
 
     def _follow_learnt(self, now: float) -> SharedRate | None:
         if per_s := self._learnt.per_s(now):
-            return self._limit("learnt", per_s * 60, max(1.5, per_s * _BURST_S / 2), now)
+            return self._limit(
+                "learnt", per_minute=per_s * 60, burst=max(1.5, per_s * _BURST_S / 2), now=now
+            )
         self._rates.pop("learnt", None)
         return None
 
     def _limit(self, name: str, per_minute: float, burst: float, now: float) -> SharedRate:
-        if (rate := self._rates.get(name)) is None:
+        """Add the named rate, or change its size."""
+        rate = self._rates.get(name)
+        if rate is None:
             rate = self._rates[name] = SharedRate(per_minute, burst, now)
             self._divide(now)
         elif rate.per_minute != per_minute:

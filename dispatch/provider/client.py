@@ -52,7 +52,9 @@ class Provider:
         try:
             async with (
                 asyncio.timeout(_GET_TIMEOUT_S),
-                self._http.open(url, self._headers, None, _GET_TIMEOUT_S, _GET_TIMEOUT_S) as got,
+                self._http.open(
+                    url, self._headers, body=None, connect_s=_GET_TIMEOUT_S, read_s=_GET_TIMEOUT_S
+                ) as got,
             ):
                 if got.status != 200:
                     raise OSError(f"HTTP {got.status}")
@@ -129,7 +131,11 @@ class Provider:
             async with (
                 asyncio.timeout(route.total_timeout_s) as reception.time_limit,
                 self._http.open(
-                    url, headers, body, route.connect_timeout_s, route.read_timeout_s
+                    url,
+                    headers,
+                    body,
+                    connect_s=route.connect_timeout_s,
+                    read_s=route.read_timeout_s,
                 ) as response,
             ):
                 if 200 <= response.status < 300:
@@ -197,6 +203,7 @@ class Provider:
         return _answered(plan, reading, answer, reception)
 
     async def _read_stream(self, plan: Plan, response: Response, reception: Reception) -> Result:
+        """Emit events as they come, but hold back those that would end the stream as a success."""
         endpoint = plan.target.generation
         reading, splitter = Reading(), sse.Splitter()
         memory, transcript = reception.memory, Transcript()
@@ -242,8 +249,10 @@ class Provider:
                 await reception.pause(room)
             if memory.unwritten.congested:
                 await reception.pause(memory.until_uncongested())
-        if splitter.rest.strip() and (error := take(bytes(splitter.rest) + b"\n\n")):
-            return self._refused(response, error)
+        if splitter.rest.strip():  # A last event that lacks its blank line.
+            error = take(bytes(splitter.rest) + b"\n\n")
+            if error:
+                return self._refused(response, error)
         if not reading.ended:
             raise Lost("the stream ended early")
         reception.ending = bytes(unsent)
@@ -254,8 +263,9 @@ def _answered(plan: Plan, reading: Reading, answer: Answer, reception: Reception
     result = Result(kind="answered", answer=answer)
     answer.reusable = not reading.cut
     if not reading.tokens_out:
-        arguments = (text for _, text in reading.calls.values())
-        result.written = sum(map(len, (*reading.texts.values(), *arguments)))
+        # The provider reported no usage, so the cost must be estimated from the length.
+        result.written = sum(len(text) for text in reading.texts.values())
+        result.written += sum(len(arguments) for _, arguments in reading.calls.values())
     if plan.has_contract and not reading.cut:
         reception.unchecked = reading
     answer.tokens_in, answer.tokens_out = reading.tokens_in, reading.tokens_out

@@ -64,12 +64,15 @@ class Response:
         return self._response.content.iter_chunked(_BUFFER_BYTES)
 
     async def read(self, max_bytes: int) -> bytes:
-        """Raises OverflowError if there is more."""
+        """The whole body. Raises OverflowError if it is over `max_bytes`."""
         content = self._response.content
         chunks: list[bytes] = []
+        size = 0
         while not content.at_eof():
-            chunks.append(chunk := await content.readany())
-            if (max_bytes := max_bytes - len(chunk)) < 0:
+            chunk = await content.readany()
+            chunks.append(chunk)
+            size += len(chunk)
+            if size > max_bytes:
                 raise OverflowError
         return b"".join(chunks)
 
@@ -94,6 +97,7 @@ class Http:
         connect_s: float,
         read_s: float,
     ) -> Response:
+        """A POST of the body, or a GET if there is none. `read_s` is the longest silence."""
         if self._session is None:
             connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
             jar = aiohttp.DummyCookieJar()
@@ -101,7 +105,8 @@ class Http:
                 connector=connector, cookie_jar=jar, read_bufsize=_BUFFER_BYTES
             )
         address, proxy = self._target(url)
-        request = (self._session.get if body is None else self._session.post)(
+        send = self._session.get if body is None else self._session.post
+        request = send(
             address,
             headers=headers,
             data=body,
@@ -122,6 +127,7 @@ def proxy_for(url: URL) -> URL | None:
 
 
 def _target(url: str) -> tuple[URL, URL | None]:
+    """The parsed address, and the proxy to reach it through."""
     address = URL(url)
     return address, proxy_for(address)
 

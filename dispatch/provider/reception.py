@@ -32,7 +32,8 @@ class Reception:
         body = BytesIO()  # Unlike a list of chunks, it gives up its bytes without a copy.
         async for chunk in response.chunks:
             body.write(chunk)
-            if (size := body.tell()) > max_bytes:
+            size = body.tell()
+            if size > max_bytes:
                 raise OverflowError
             if room := self.memory.room_to_read(self, size):
                 await self.pause(room)

@@ -40,7 +40,7 @@ class Watch:
 
     @property
     def tasks(self) -> list[asyncio.Task[None]]:
-        return [*self._polling, *filter(None, [self._listing])]
+        return self._polling + ([self._listing] if self._listing else [])
 
     def start(self) -> list[asyncio.Task[None]]:
         """Begin to poll. Returns the tasks that take the first readings."""

@@ -60,6 +60,7 @@ class Dashboard:
         await end(*(watch.task for watch in self._watches.values()))
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Serve one of the page's files, or its data. Raises Refusal."""
         if file := _FILES.get(request.path):
             self._access.check_page(request)
             name, kind = file
@@ -103,7 +104,8 @@ class Dashboard:
 
     def _watch(self, span_s: int) -> Watch:
         """Everyone who looks at one span shares its reading."""
-        if (watch := self._watches.get(span_s)) is None:
+        watch = self._watches.get(span_s)
+        if watch is None:
             watch = self._watches[span_s] = Watch(self._caller.connection, span_s, self._pace)
             watch.task.add_done_callback(lambda _: self._watches.pop(span_s))
         watch.looked_at = time.monotonic()

@@ -31,14 +31,18 @@ class _Key:
 
 
 class _Keys:
+    """Counts by fingerprint. When there are too many, only the highest are kept."""
+
     def __init__(self) -> None:
         self.keys: dict[str, _Key] = {}
 
     def add(self, record: AuditRecord, count: int) -> None:
-        if (key := self.keys.get(name := record.fingerprint)) is None:
+        name = record.fingerprint
+        key = self.keys.get(name)
+        if key is None:
             if len(self.keys) >= 4 * _KEYS_KEPT:
                 self.keys = {each.fingerprint: each for each in _top([self], _KEYS_KEPT)}
-            key = self.keys[name] = _Key(name, record.tenant, record.model)
+            key = self.keys[name] = _Key(fingerprint=name, tenant=record.tenant, model=record.model)
         key.count += count
         key.tokens += count * (record.tokens_in + record.tokens_out)
 
@@ -71,6 +75,8 @@ class Use:
 
 
 class Window:
+    """The figures of the last `span_s` seconds, from the audit records that it is given."""
+
     def __init__(self, span_s: int) -> None:
         self._step_s = STEPS_S[span_s]
         self._length = span_s // self._step_s
@@ -80,12 +86,12 @@ class Window:
         # By second, route and model, for the last minute.
         self._uses = defaultdict[tuple[int, str, str], Use](Use)
 
-    def _numbers(self, now: float) -> range:
+    def _step_numbers(self, now: float) -> range:
         last = int(now // self._step_s)
         return range(last + 1 - self._length, last + 1)
 
     def start(self, now: float) -> float:
-        return self._numbers(now)[0] * self._step_s
+        return self._step_numbers(now)[0] * self._step_s
 
     def _step(self, at: float, now: float) -> _Step:
         # Another machine's clock may be ahead of ours.
@@ -126,7 +132,8 @@ class Window:
         return sums
 
     def summary(self, now: float) -> dict[str, Any]:
-        numbers, start = self._numbers(now), self.start(now)
+        """What the page shows, ready to be encoded. Steps that have left the span are dropped."""
+        numbers, start = self._step_numbers(now), self.start(now)
         for number in [each for each in self._steps if each < numbers[0]]:
             del self._steps[number]
         steps = [self._steps[number] for number in numbers]

@@ -58,7 +58,9 @@ class Hook:
         self._hidden = {*_CREDENTIALS, self.sender.header.lower()}
         signed = not self._from_headers(self._id) if self._id else self.sender.signs_id
         self._trusts_id = signed or self.sender.vouches_for_headers
-        self._varies = self._from_headers(self._body) or self._from_headers(self._entity)
+        self._depends_on_headers = self._from_headers(self._body) or self._from_headers(
+            self._entity
+        )
 
     def _check(self, hook: Webhook) -> None:
         try:
@@ -100,14 +102,17 @@ class Hook:
             shown = ((name.lower(), _clean(value)) for name, value in headers.items())
             variables["headers"] = {name: text for name, text in shown if name not in self._hidden}
         own_id = _clean(self.sender.delivery_id(headers))
-        return Event(variables, own_id, sha256(body).hexdigest()[:32])
+        return Event(
+            variables=variables, delivery_id=own_id, body_hash=sha256(body).hexdigest()[:32]
+        )
 
     def split(self, whole: Event) -> list[Event]:
-        """Up to one more than `MAX_EVENTS`. Raises Refusal if the array of events is missing."""
+        """A delivery's events, up to `MAX_EVENTS` + 1. Raises Refusal if their array is missing."""
         variables = whole.variables
         found, name = variables["payload"], variables["event"]
         if self._events and name not in _PINGS:
-            if not isinstance(found := self._events(variables), list):
+            found = self._events(variables)
+            if not isinstance(found, list):
                 raise self._events.misfit("The events are not an array")
         elif not isinstance(found, list):
             return [whole]
@@ -120,7 +125,7 @@ class Hook:
         ]
 
     def request(self, event: Event) -> Request | None:
-        """Nothing for an event of no interest. Raises Refusal for one that cannot be rendered."""
+        """The event's request, or None to ignore it. Raises Refusal if it cannot be rendered."""
         variables = event.variables
         if variables["event"] in _PINGS or (self._filter and not self._filter(variables)):
             return None
@@ -140,11 +145,12 @@ class Hook:
         if not (own_id and self._trusts_id):
             # Whoever replays a body can give it any id, so only what is signed may identify it.
             # Unsigned headers count only as far as the operator has made the request hang on them.
-            if self._varies:
+            if self._depends_on_headers:
                 hashed = digest(hashed, source.get("entity"), content=body)[:32]
             source["digest"] = hashed
             request_id = _short(f"{own_id}@{hashed}") if own_id else hashed
-        return Request(request_id, wire.write_options(self._options | {"source": source}), body)
+        options = wire.write_options(self._options | {"source": source})
+        return Request(id=request_id, options=options, body=body)
 
     def _own_id(self, event: Event) -> str:
         """An id that all the events of an array have in common gets each one's place."""

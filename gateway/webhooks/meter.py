@@ -46,7 +46,8 @@ class Meter:
         kept: list[str] = []
         length = 0
         for piece in pieces:
-            _check_length(length := length + len(piece))
+            length += len(piece)
+            _check_length(length)
             kept.append(piece)
         return "".join(kept)
 

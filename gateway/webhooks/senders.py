@@ -79,7 +79,7 @@ class Sender:
         if not self._hook.timestamp_header:
             return Claim(proofs)
         timestamp = _required(headers, self._hook.timestamp_header)
-        return Claim(proofs, f"{timestamp}.", timestamp)
+        return Claim(proofs=proofs, signed=f"{timestamp}.", timestamp=timestamp)
 
     def _proof(self, key: bytes, signed: bytes) -> bytes:
         digest = hmac.digest(key, signed, self._hook.algorithm)
@@ -90,30 +90,36 @@ class Sender:
 
 
 class GitHub(Sender):
-    id_headers, event_header = ("x-github-delivery",), "x-github-event"
+    id_headers = ("x-github-delivery",)
+    event_header = "x-github-event"
 
 
 class Shopify(Sender):
-    id_headers, event_header = ("x-shopify-webhook-id", "x-shopify-event-id"), "x-shopify-topic"
+    id_headers = ("x-shopify-webhook-id", "x-shopify-event-id")
+    event_header = "x-shopify-topic"
 
 
 class Stripe(Sender):
-    id_headers, id_field, signs_id = (), "id", True
+    id_headers = ()
+    id_field = "id"
+    signs_id = True
 
     def _claim(self, headers: Headers) -> Claim:
         items = [item.strip().partition("=") for item in _required(headers, self.header).split(",")]
         timestamp = next((value for name, _, value in items if name == "t"), "")
         proofs = [value for name, _, value in items if name == "v1"]
-        return Claim(proofs, f"{timestamp}.", timestamp)
+        return Claim(proofs=proofs, signed=f"{timestamp}.", timestamp=timestamp)
 
 
 class Standard(Sender):
     """Standard Webhooks, and Svix, which has other names for the same headers."""
 
-    id_headers, signs_id = ("webhook-id", "svix-id"), True
+    id_headers = ("webhook-id", "svix-id")
+    signs_id = True
 
     def answer_challenge(self, headers: Headers) -> dict[str, str] | None:
-        if not (challenge := headers.get("webhook-challenge")) or not challenge.isascii():
+        challenge = headers.get("webhook-challenge")
+        if not challenge or not challenge.isascii():
             return None
         response = Signer(self._keys[0]).endpoint_verification_response(challenge)
         return {"webhook-challenge-response": response}
@@ -127,7 +133,7 @@ class Standard(Sender):
             _required(headers, f"{family}-{name}") for name in ("signature", "id", "timestamp")
         )
         proofs = [each.removeprefix("v1,") for each in signatures.split() if each.startswith("v1,")]
-        return Claim(proofs, f"{message_id}.{timestamp}.", timestamp)
+        return Claim(proofs=proofs, signed=f"{message_id}.{timestamp}.", timestamp=timestamp)
 
 
 class Token(Sender):
@@ -150,8 +156,8 @@ class GitLab(Token):
     event_header = "x-gitlab-event"
 
 
-# Each scheme's class, and the settings that it fixes.
-_SCHEMES: dict[str, tuple[type[Sender], dict[str, str]]] = {
+# Each scheme's class, and the settings that it fixes. `Webhook.scheme` lists the same names.
+SCHEMES: dict[str, tuple[type[Sender], dict[str, str]]] = {
     "hmac": (Sender, {}),
     "token": (Token, {}),
     "github": (GitHub, {"header": "x-hub-signature-256", "prefix": "sha256="}),
@@ -164,7 +170,7 @@ _SCHEMES: dict[str, tuple[type[Sender], dict[str, str]]] = {
 
 def sender_for(name: str, hook: Webhook) -> Sender:
     """Raises SetupError if a secret is missing or unusable."""
-    kind, fixed = _SCHEMES[hook.scheme]
+    kind, fixed = SCHEMES[hook.scheme]
     return kind(hook.model_copy(update=fixed), f"webhooks.{name}.secret_env")
 
 

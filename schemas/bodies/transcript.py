@@ -29,7 +29,8 @@ class Transcript:
         self._length += len(data)
         self.size += len(data)
         if len(self._latest) >= _BLOCK_BYTES:
-            self._blocks.append(block := zlib.compress(self._latest, level=1))
+            block = zlib.compress(self._latest, level=1)
+            self._blocks.append(block)
             self.size += len(block) - len(self._latest)
             self._latest = bytearray()
 

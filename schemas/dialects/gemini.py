@@ -85,7 +85,8 @@ def _from_openapi(node: object) -> Json:
     """The checkable part of Gemini's own schema language, as JSON Schema."""
     given = obj(node)
     schema: Json = {}
-    if (kind := text_of(given.get("type")).lower()) and kind != "type_unspecified":
+    kind = text_of(given.get("type")).lower()
+    if kind and kind != "type_unspecified":
         schema["type"] = kind
     if kind == "string" and given.get("enum"):
         schema["enum"] = given["enum"]
@@ -140,7 +141,8 @@ class Generate(Generation):
 
     def trim_prompts(self, body: Json) -> None:
         for content in objs(body.get("contents")) + objs(_get(body, "systemInstruction")):
-            if content.get("role") != "model" and len(parts := objs(content.get("parts"))) == 1:
+            parts = objs(content.get("parts"))
+            if content.get("role") != "model" and len(parts) == 1:
                 trim(parts[0], "text")
 
     def contract(self, body: Json) -> Contract:

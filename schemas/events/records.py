@@ -42,6 +42,7 @@ def header(record: Record, name: str) -> bytes | None:
 
 
 def cut(value: bytes, headers: Headers) -> list[tuple[bytes, Headers]]:
+    """The value in pieces that each fit in a record, with the headers that `Joiner` needs."""
     name = os.urandom(12).hex().encode()
     starts = range(0, len(value), PIECE_BYTES)
     return [
@@ -69,7 +70,8 @@ class Joiner:
         self._open: dict[bytes, dict[int, bytes]] = {}
 
     def add(self, record: Record) -> Record | None:
-        if not record.headers or (piece := piece_of(record)) is None:
+        piece = piece_of(record) if record.headers else None
+        if piece is None:
             return record
         name, index, count = piece
         pieces = self._open.setdefault(name, {})

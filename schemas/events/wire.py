@@ -47,9 +47,10 @@ def read_event(value: bytes) -> Event:
         field = "caller"
         caller = _name(fields.pop("caller", NO_BODY))
         deadline, trace = None, ""
-        if "deadline" in fields and (moment := fields.pop("deadline")) != NO_BODY:
+        if "deadline" in fields:
             field = "deadline"
-            deadline = _moment(moment).timestamp()
+            moment = fields.pop("deadline")
+            deadline = None if moment == NO_BODY else _moment(moment).timestamp()
         if "traceparent" in fields:
             trace = valid_trace(bytes(fields.pop("traceparent"))[1:-1].decode())
     except (*_UNREADABLE, OverflowError) as error:

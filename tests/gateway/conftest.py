@@ -16,14 +16,14 @@ BOLT = {"authorization": f"Bearer {KEYS['bolt']}"}
 
 
 def settings(upstream):
-    own = {"api_key_env": "TEST_KEY_provider", "max_attempts": 2}
+    common = {"api_key_env": "TEST_KEY_provider", "max_attempts": 2}
     azure = {"kind": "azure", "api_version": "2024-10-21", "models": ["my-deployment"]}
     return {
         "routes": {
-            "azure": {"base_url": upstream, **azure, **own},
-            "compat": {"base_url": f"{upstream}/v1beta/openai", "models": ["gemini-*"], **own},
-            "gemini": {"kind": "gemini", "base_url": upstream, "models": ["gemini-*"], **own},
-            "main": {"base_url": f"{upstream}/v1", **own},
+            "azure": {"base_url": upstream, **azure, **common},
+            "compat": {"base_url": f"{upstream}/v1beta/openai", "models": ["gemini-*"], **common},
+            "gemini": {"kind": "gemini", "base_url": upstream, "models": ["gemini-*"], **common},
+            "main": {"base_url": f"{upstream}/v1", **common},
         },
         "aliases": {"fast": "sim-chat"},
         "tenants": {
@@ -44,6 +44,7 @@ async def running(kafka, tmp_path_factory):
 
 @pytest_asyncio.fixture(loop_scope="module")
 async def sim(running):
+    """The provider, with no calls so far. Any that a test leaves held are let go after it."""
     _, sim = running
     sim.reset()
     sim.release = asyncio.Event()

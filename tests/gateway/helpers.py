@@ -18,23 +18,27 @@ FLASH = "gemini-2.5-flash"
 
 
 def closed_with(cluster, sdk):
+    """The SDK, which will be closed when the cluster is."""
     # An SDK left to the garbage collector closes descriptors that other sockets have by then.
     cluster._stack.push_async_exit(sdk)
     return sdk
 
 
 def openai_sdk(cluster, gateway=0, key=KEYS["acme"], **options):
+    """OpenAI's SDK on one of the gateways. `gateway` wraps around, so any index will do."""
     url = cluster.gateways[gateway % len(cluster.gateways)].url
     return closed_with(cluster, openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=key, **options))
 
 
 def gemini_sdk(cluster, key=KEYS["acme"], **options):
+    """Google's SDK on the first gateway. `options` are its `http_options`."""
     sdk = genai.Client(api_key=key, http_options={"base_url": cluster.url, **options})
     cluster._stack.callback(sdk.close)
     return closed_with(cluster, sdk.aio)
 
 
 def text_of(chunks):
+    """The text of a streamed chat completion."""
     return "".join(each.choices[0].delta.content or "" for each in chunks if each.choices)
 
 
@@ -65,6 +69,8 @@ def hold_after(sim, count, frames_of=stream_frames):
 
 
 def answer_with(sim, make):
+    """The provider answers each call with the response `make(call)`."""
+
     async def hook(call, request):
         return make(call)
 
@@ -72,7 +78,8 @@ def answer_with(sim, make):
 
 
 def stream_with(sim, frames_of):
-    hold_after(sim, 0, frames_of).set()
+    """The provider streams `frames_of(call)` for each call, without a pause."""
+    hold_after(sim, count=0, frames_of=frames_of).set()
 
 
 def waiters(cluster):
@@ -93,6 +100,7 @@ async def finished(cluster, job, gateway=0):
 
 
 def code_in(page, language):
+    """The code blocks in this language on a page of the docs."""
     text = (ROOT / "docs" / f"{page}.md").read_text()
     blocks = re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
     assert blocks
@@ -100,6 +108,14 @@ def code_in(page, language):
 
 
 async def output_of(*command, **options):
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "text": True}
-    ran = await asyncio.to_thread(subprocess.run, command, check=True, **pipes, **options)
+    """What a command prints. It must succeed."""
+    ran = await asyncio.to_thread(
+        subprocess.run,
+        command,
+        check=True,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        text=True,
+        **options,
+    )
     return ran.stdout

@@ -1,15 +1,18 @@
 """The public models are the definitions. What repeats their fields must agree with them."""
 
-from typing import get_type_hints
+from typing import get_args, get_type_hints
 
 import msgspec
 import pytest
+from msgspec import NODEFAULT
 
 from carpool.client.api import RequestOptions
 from carpool.gateway.headers import OPTION_HEADERS
+from carpool.gateway.webhooks.senders import SCHEMES
 from carpool.schemas.errors import Fault
 from carpool.schemas.events import wire
 from carpool.schemas.events.public import Error, Options, Reply, Request
+from carpool.schemas.settings.models import Webhook
 
 # Carpool fills these in, or the client takes them as arguments of their own.
 SET_FOR_THE_CALLER = {
@@ -44,8 +47,15 @@ def test_the_wire_has_the_fields_of_the_public_events(fast, public):
 
 @pytest.mark.parametrize(("fast", "public"), COPIES)
 def test_the_wire_has_the_types_and_defaults_of_the_public_events(fast, public):
-    on_wire = msgspec.json.schema(fast)["$defs"][fast.__name__]["properties"]
-    for name, defined in public.model_json_schema()["properties"].items():
-        assert json_types(on_wire[name]) == json_types(defined), name
-        if name not in ("v", "body"):  # `v` is always written, and `body` stays bytes.
-            assert on_wire[name].get("default") == defined.get("default"), name
+    defined = public.model_json_schema()["properties"]
+    for field in msgspec.structs.fields(fast):
+        on_wire = msgspec.json.schema(field.type)
+        assert json_types(on_wire) == json_types(defined[field.name]), field.name
+        # `v` is always written, and `body` stays bytes.
+        if field.name not in ("v", "body") and not public.model_fields[field.name].is_required():
+            default = field.default_factory() if field.default is NODEFAULT else field.default
+            assert default == defined[field.name]["default"], field.name
+
+
+def test_every_webhook_scheme_has_a_sender():
+    assert set(get_args(Webhook.model_fields["scheme"].annotation)) == set(SCHEMES)

@@ -29,6 +29,7 @@ class Scrape:
         self.samples = [sample for family in families for sample in family.samples]
 
     def total(self, name, **labels):
+        """The sum of a metric's samples that have these labels. There must be one."""
         found = [s for s in self.named(name) if labels.items() <= s.labels.items()]
         assert found, f"There is no {name} with {labels}"
         return sum(sample.value for sample in found)
@@ -37,6 +38,7 @@ class Scrape:
         return [sample for sample in self.samples if sample.name == f"carpool_{name}"]
 
     def by(self, name, label):
+        """A metric's totals for each value of a label, without those that are zero."""
         counts = Counter()
         for sample in self.named(name):
             counts[sample.labels[label]] += sample.value
@@ -53,13 +55,18 @@ async def scrape(cluster, parts=None):
 
 
 async def scrape_until(cluster, check):
+    """The first scrape that passes the check."""
+
     async def passes():
-        return check(found := await scrape(cluster)) and found
+        found = await scrape(cluster)
+        return check(found) and found
 
     return await eventually(passes)
 
 
 async def state_until(cluster, check, span_s=300, gateway=0):
+    """The dashboard's first fully loaded state that passes the check."""
+
     async def passes():
         state = (await cluster.get(f"/dashboard/state?span_s={span_s}", gateway=gateway)).json
         return not state["loading"] and check(state) and state
@@ -72,6 +79,8 @@ def event(id, body, url=CHAT, **fields):
 
 
 class MixedRun:
+    """Sends the requests, and keeps what the metrics and the dashboard should then show."""
+
     def __init__(self, cluster, provider):
         self.cluster, self.provider = cluster, provider
         # A request that a gateway splits is counted once for each of its inputs.
