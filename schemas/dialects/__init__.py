@@ -1,5 +1,5 @@
 """The providers' APIs. `base.py` says what a dialect must know, and `table.py` lists them."""
 
-from .table import DIALECTS, resolve
+from .table import DEFAULT_DIALECT, DIALECTS, resolve
 
-__all__ = ["DIALECTS", "resolve"]
+__all__ = ["DEFAULT_DIALECT", "DIALECTS", "resolve"]

@@ -9,7 +9,7 @@ from functools import lru_cache
 import msgspec
 
 from ..bodies import fingerprint
-from ..dialects.base import Embedding, Vector, descend
+from ..dialects.base import Embedding, Vector
 from ..errors import Fault, fault
 from ..events.wire import NO_BODY, WireReply, change_options, encode, failure
 from .plan import Plan
@@ -17,7 +17,6 @@ from .planner import Planner
 
 _read_vector = msgspec.json.Decoder(Vector).decode
 _INPUT_ID = re.compile(r"(.*)#(\d+)/(\d+)", re.DOTALL)
-_DIMENSIONS = ("outputDimensionality", "output_dimensionality")
 # A step of rendering takes a few milliseconds: this is about 50,000 floats.
 _STEP_BYTES = 200_000
 # Stands for the rows in an answer. JSON itself never holds this byte.
@@ -33,15 +32,9 @@ UNSETTLED = fault(
 )
 
 
-def _endpoint(plan: Plan) -> Embedding:
-    endpoint = plan.target.endpoint
-    assert isinstance(endpoint, Embedding)
-    return endpoint
-
-
 def split(plan: Plan) -> list[bytes]:
     """A body for each input. Send them with the option `packed` set to the plan's shape."""
-    endpoint = _endpoint(plan)
+    endpoint = plan.target.embedding
     if plan.inputs == 1:
         return [plan.body]
     body = fingerprint.parse(plan.body)
@@ -136,14 +129,8 @@ def widths_agree(widths: list[int], asked: Callable[[], list[str | None]]) -> bo
 
 
 def asked_widths(plan: Plan) -> list[str | None]:
-    inputs = _endpoint(plan).inputs(fingerprint.parse(plan.body))
-    return [asked_width(each.value) for each in inputs]
-
-
-def asked_width(value: object) -> str | None:
-    """Gemini sets the width input by input."""
-    nodes = descend(value)
-    return next((str(node[name]) for node in nodes for name in _DIMENSIONS if name in node), None)
+    inputs = plan.target.embedding.inputs(fingerprint.parse(plan.body))
+    return [plan.target.embedding.asked_width(each.value) for each in inputs]
 
 
 def gather(plan: Plan, replies: list[WireReply]) -> WireReply:
@@ -154,7 +141,7 @@ def gather(plan: Plan, replies: list[WireReply]) -> WireReply:
     for reply in replies:
         if reply.error:
             return reply
-    endpoint = _endpoint(plan)
+    endpoint = plan.target.embedding
     vectors = checked_vectors(plan, replies)
     if vectors is None:
         return failure(MIXED, plan.fingerprint)
@@ -171,7 +158,7 @@ def gather_in_steps(
     The body goes to `write`, piece by piece, so the reply that is returned has none. If that reply
     is a failure, nothing was written.
     """
-    endpoint = _endpoint(plan)
+    endpoint = plan.target.embedding
     if plan.shape.startswith("packed:"):
         write(encode(vector_of(replies[0])))
         return summarise(plan, replies)

@@ -160,11 +160,6 @@ class Route(RouteRules, Limits):
             raise ValueError("day_timezone is not a known time zone") from None
         return self
 
-    @property
-    def is_google(self) -> bool:
-        """Whether this is Gemini, in its own dialect or through its OpenAI-compatible endpoint."""
-        return self.kind == "gemini" or self.base_url.rstrip("/").endswith("/v1beta/openai")
-
     def limits_for(self, model: str) -> Limits:
         """The route's limits, with those that it sets for this model in their place."""
         own = self.limits.get(model, Limits()).model_dump(exclude_none=True)

@@ -5,13 +5,13 @@ from collections import Counter
 
 import pytest
 
-from carpool.schemas.dialects import openai
+from carpool.schemas.dialects.openai import embeddings
 
 
 @pytest.mark.parametrize("way", ["gateway", "client"])
 async def test_others_get_turns_while_vectors_are_rendered(carpool, monkeypatch, way):
     cluster, loop = await carpool(), asyncio.get_running_loop()
-    turn, rendered, unpack = 0, Counter(), openai.unpack
+    turn, rendered, unpack = 0, Counter(), embeddings.unpack
 
     def tick():
         nonlocal turn, ticking
@@ -21,7 +21,7 @@ async def test_others_get_turns_while_vectors_are_rendered(carpool, monkeypatch,
         rendered[turn] += 1
         return unpack(packed)
 
-    monkeypatch.setattr(openai, "unpack", counted)
+    monkeypatch.setattr(embeddings, "unpack", counted)
     ask = cluster.post if way == "gateway" else (await cluster.client()).request
     body = {"model": "sim-embed", "dimensions": 3072, "input": list(map(str, range(100)))}
     ticking = loop.call_soon(tick)

@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
+from ..draft import Draft
 from .errors import BrokerError
 
 PIN_FILE = Path(__file__).with_name("jars.txt")
@@ -113,9 +114,9 @@ def _keep(jar: Jar, content: bytearray) -> None:
             "discarded. A proxy or mirror may have altered it; try again, or set "
             "CARPOOL_MAVEN_URL to another Maven repository."
         )
-    partial = jar.path.with_suffix(".part")
-    partial.write_bytes(content)
-    partial.replace(jar.path)
+    with Draft(jar.path) as draft:
+        draft.file.write(content)
+        draft.publish()
 
 
 def _unavailable(jar: Jar, reason: str) -> BrokerError:

@@ -152,14 +152,14 @@ async def _route(name: str, route: Route, http: Http) -> str:
         why = f"{route.base_url} does not answer ({error}). Start the provider, or fix base_url."
         raise SetupError(why) from None
     # The body is never shown: providers quote the key in it.
-    if status == 401 or (status == 400 and route.is_google):
+    if status in dialect.bad_key_statuses(route):
         fix = (
             f"Check {variable}." if key else f"Set api_key_env, or with --upstream {UPSTREAM_KEY}."
         )
         raise SetupError(f"{route.base_url} wants a valid key (HTTP {status}). {fix}")
     if status == 403:
         raise Doubt(f"{route.base_url} does not let this key list models. Check its permissions.")
-    if route.kind == "azure" and status == 404:
+    if status == 404 and not dialect.kind(route.kind).lists_models:
         return f"{route.base_url} answers. Azure's deployments and key show only in a paid call"
     if 300 <= status < 400:
         raise SetupError(f"{route.base_url} redirects. Set base_url to the final address.")
@@ -167,7 +167,7 @@ async def _route(name: str, route: Route, http: Http) -> str:
         if status == 200:
             models, more = dialect.catalogue_page(obj(msgspec.json.decode(body)))
             return f"{route.base_url} lists {len(models)}{' or more' if more else ''} models"
-    usual = "has no version segment" if route.kind != "openai" else "usually ends in /v1"
+    usual = dialect.kind(route.kind).base_url_hint
     raise Doubt(f"{url} gave HTTP {status} and no list of models. Check base_url, which {usual}.")
 
 

@@ -10,6 +10,7 @@ import msgspec
 
 from ...schemas.bodies import fingerprint
 from ...schemas.bodies.fingerprint import Json
+from ...schemas.dialects import DIALECTS
 from ...schemas.dialects.base import obj, text_of
 from ...schemas.errors import Refusal
 from ...schemas.events import wire
@@ -26,7 +27,8 @@ from .samples import Sample
 _OWN_FIELDS = ("id", "caller", "deadline", "traceparent", "custom_id", "method")
 _MAX_CHANGES = 30
 _STAND_INS = {
-    kind: Route(kind=kind, base_url="https://provider.invalid") for kind in ("openai", "gemini")
+    name: Route(kind=dialect.kinds[0].name, base_url="https://provider.invalid")
+    for name, dialect in DIALECTS.items()
 }
 
 

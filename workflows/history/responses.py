@@ -8,7 +8,7 @@ import msgspec
 
 from ...gateway.responses import error_event
 from ...schemas.bodies import sse
-from ...schemas.dialects import DIALECTS, resolve
+from ...schemas.dialects import DEFAULT_DIALECT, DIALECTS, resolve
 from ...schemas.dialects.base import Embedding, Generation, Reading, Target, Vector
 from ...schemas.errors import CODES, Fault, Refusal
 from ...schemas.events import wire
@@ -87,7 +87,7 @@ def _precedence(entry: Entry) -> tuple[int, float]:
 def _render(response: RecordedResponse, entry: Entry, answers: list[Answer]) -> None:
     """As the gateway does. A Kafka caller has the same bytes in its reply's `body` or `text`."""
     answer, outcome, target = answers[0], entry.outcome, _target(entry.record.url)
-    dialect = DIALECTS.get(outcome.rendered or "", DIALECTS["openai"])
+    dialect = DIALECTS.get(outcome.rendered or "", DEFAULT_DIALECT)
     if target and outcome.rendered in (None, "array"):
         dialect = target.dialect
     endpoint = target and target.endpoint
