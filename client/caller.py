@@ -42,7 +42,7 @@ _KAFKA_DOWN_S = 4
 _MAX_UNSENT_BYTES = 2**26
 # Longer than it takes to replace a dead worker.
 NO_WORKER_S = 6 * ALIVE_S
-# Others get a turn after this many inputs. Those that are sent together can share a provider call.
+# Other tasks get a turn after this many inputs. Inputs sent together can share a provider call.
 _PLANNED_AT_ONCE, _SENT_AT_ONCE = 128, 2048
 _EXPIRED = fault("expired", "The deadline passed with no word from a worker")
 _UNAVAILABLE = fault("unavailable", "Kafka is not accepting requests", retry_after_s=2)
@@ -57,7 +57,7 @@ def new_id() -> str:
 class Caller:
     """Use it in `async with`. It hears the replies that `tenants` get under its `name`.
 
-    With `repeats`, it answers what it has seen lately by itself.
+    With `repeats`, a cache of recent answers, it answers a repeated request without Kafka.
     """
 
     def __init__(
@@ -309,7 +309,7 @@ class Caller:
             self.repeats.keep(answered, arrival.whole)
 
     async def _watch(self) -> None:
-        """Fail the calls that an outage of Kafka or of the workers has left with no hope."""
+        """Flush the audit, and fail the calls that an outage of Kafka or workers has stranded."""
         while True:
             await asyncio.sleep(0.25)
             self.flush_audit()
@@ -318,7 +318,7 @@ class Caller:
                     if pending.exchange.outbox_round > self.outbox.acknowledged_round:
                         pending.exchange.fail(_UNAVAILABLE)
             if time.time() > self.control.cluster.heard_at + NO_WORKER_S:
-                # Other requests can wait for a worker, but none could go on with these.
+                # Other requests can wait for a new worker. A stream that has begun cannot.
                 for pending in self._pending.values():
                     if pending.exchange.stream_head:
                         pending.exchange.fail(BROKEN)

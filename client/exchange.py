@@ -1,4 +1,8 @@
-"""One call from its sending to its last reply. A many-input call is many requests."""
+"""Collecting the replies that one `Caller.call` or `Caller.stream` waits for.
+
+A "call" here is the caller's, not a provider call. It is one request, or one for each
+input to embed.
+"""
 
 from __future__ import annotations
 

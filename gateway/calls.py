@@ -1,4 +1,4 @@
-"""The provider APIs, jobs and `/model`: each is one request to Kafka and its reply."""
+"""Handlers for the provider APIs, jobs and `/model`: plan, send through the caller, respond."""
 
 from __future__ import annotations
 
@@ -180,7 +180,10 @@ class Calls:
 
 
 async def _send(incoming: Incoming, reply: WireReply) -> web.StreamResponse:
-    """Send a reply that was stowed. Keep no other hold on its bytes: they may never be read."""
+    """Send a reply from `Spools.stow`.
+
+    Keep no other reference to its bytes, or a client that never reads would pin them in memory.
+    """
     if isinstance(reply, SpooledReply):
         return await respond_spooled(incoming.request, incoming.hold, reply, incoming.id)
     return respond(reply, incoming.dialect, incoming.id)

@@ -26,7 +26,7 @@ _ALSO_SERVED = f"/v1/models, {_QUESTION}, {JOBS}{{id}}, {_WEBHOOKS}{{name}}, {_B
 
 class Resource(Enum):
     API = auto()  # An endpoint of a dialect.
-    QUESTION = auto()
+    QUESTION = auto()  # `POST /model`.
     JOB = auto()
     MODELS = auto()
     BALANCE = auto()

@@ -1,4 +1,4 @@
-"""The HTTP server that every part runs, with `/healthz`, `/readyz` and `/metrics`."""
+"""The HTTP server of a gateway or a worker, with `/healthz`, `/readyz` and `/metrics`."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """One prompt, and its answer as text.
 
-Loading Kafka's client takes longer than a cached answer does, so each way imports its own needs.
+Loading Kafka's client takes longer than a cached answer does, so imports are made where needed.
 """
 
 from __future__ import annotations

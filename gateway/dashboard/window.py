@@ -1,4 +1,4 @@
-"""The recent past in steps of time, in memory that does not grow with traffic."""
+"""Recent activity in time buckets, in memory that does not grow with traffic."""
 
 from __future__ import annotations
 

@@ -156,7 +156,7 @@ class GitLab(Token):
     event_header = "x-gitlab-event"
 
 
-# Each scheme's class, and the settings that it fixes. `Webhook.scheme` lists the same names.
+# Each scheme's class, and the settings it overrides. `Webhook.scheme` lists the same names.
 SCHEMES: dict[str, tuple[type[Sender], dict[str, str]]] = {
     "hmac": (Sender, {}),
     "token": (Token, {}),

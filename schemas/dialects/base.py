@@ -1,7 +1,7 @@
 """What Carpool needs to know about a provider's API.
 
-A `Dialect` is one API, and an `Endpoint` is one of its operations. Nothing outside a dialect's
-own module knows its paths, keys, errors or defaults.
+A `Dialect` is one API, and an `Endpoint` is one of its operations. The gateway, the planner
+and the dispatcher learn an API's paths, keys, errors and defaults only through these.
 """
 
 from __future__ import annotations
@@ -175,7 +175,7 @@ class SharedAs(Enum):
 class Endpoint(ABC):
     """One operation of an API. The gateway and the planner act on what it declares here."""
 
-    path: ClassVar[str]
+    path: ClassVar[str]  # The URL's path, or the part of it that its dialect's `resolve` needs.
     method: ClassVar[str] = "POST"
     body_kind: ClassVar[BodyKind] = BodyKind.JSON
     shared_as: ClassVar[SharedAs]

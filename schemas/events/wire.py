@@ -1,4 +1,4 @@
-"""The events of `public.py` as bytes, on the path where every microsecond counts."""
+"""The events of `public.py` as bytes, read and written with msgspec on the hot path."""
 
 from __future__ import annotations
 

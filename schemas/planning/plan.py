@@ -65,16 +65,16 @@ class Plan:
     work: Work = Work.WHOLE
     fingerprint: str = ""
     partition: int = 0  # Of the fingerprint.
-    unshared: str = ""
+    unshared: str = ""  # Why it may not share a call, if it may not.
     ttl_s: float = 0
-    kept: bool = False  # Its answer goes to disk.
+    kept: bool = False  # Its answer goes to `results.kept`, and so to the index on disk.
     changes_state: bool = False
     stream: bool = False
     has_contract: bool = False
     stateful: bool = False  # It refers to something that only its own route holds.
     tokens: int = 0  # An estimate.
     shape: str = ""  # How the caller wants its vectors.
-    inputs: int = 0
+    inputs: int = 0  # How many it has to embed.
     batch_key: bytes = b""  # For one input: what others must equal to go out in the same call.
     input_json: bytes = b""  # For one input: its JSON.
 

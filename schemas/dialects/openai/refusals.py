@@ -1,4 +1,4 @@
-"""How OpenAI and the servers that copy it say no."""
+"""Reading the refusals of OpenAI and the servers that copy it."""
 
 from __future__ import annotations
 
