@@ -11,6 +11,8 @@ from ....schemas.stored.cache import Cache, Cached
 from ....schemas.stored.control import Purge
 from ....schemas.stored.results import Mark
 
+_LARGE_BYTES = 2**16
+
 
 class IndexLost(Exception):
     """The index was damaged. Every partition is cold until it has been loaded again."""
@@ -52,7 +54,8 @@ class Store:
         """With `kept`, the index is asked too, which may raise IndexLost."""
         entry = self.cache.get(key)
         if entry is None and kept and isinstance(answer := self.index.get(key), Answer):
-            return Cached(answer)
+            # Those who ask for a large answer together must share one copy of it.
+            return self.cache.put(answer) if len(answer.body) > _LARGE_BYTES else Cached(answer)
         return entry
 
     def find_mark(self, key: str) -> Mark | None:
