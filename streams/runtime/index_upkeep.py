@@ -18,6 +18,7 @@ from .checkpoints import Checkpoints
 from .index import SqliteIndex
 from .supervisor import run_steps
 
+_WRITE_S = 0.25
 _SWEEP_S = 0.25
 _EXPIRE_S = 10
 
@@ -55,8 +56,13 @@ class IndexUpkeep:
                     await self._loader.save_positions(reader, self._checkpoints.confirm_ownership)
 
     async def keep_writing(self) -> None:
+        """Apart from the sweep, which may be long: what is not written yet is held in memory."""
         while True:
+            await asyncio.sleep(_WRITE_S)
             self._index.write()
+
+    async def keep_sweeping(self) -> None:
+        while True:
             await run_steps(self._index.sweep())
             await asyncio.sleep(_SWEEP_S)
 

@@ -189,6 +189,7 @@ class Worker:
         spawn(self._heartbeat.run(self.dispatcher))
         spawn(self._keep_checkpointing(group))
         spawn(self._index_upkeep.keep_writing())
+        spawn(self._index_upkeep.keep_sweeping())
         spawn(self._index_upkeep.keep_expiring(self.context.store.cache, self._is_serving))
         # The heartbeat may be waiting for the echo of a report that was lost.
         spawn(self._announcer.keep_control_whole(partial(self._heartbeat.beat, self.dispatcher)))
