@@ -12,8 +12,6 @@ from collections.abc import Generator, Iterator
 from io import BytesIO
 from typing import Protocol
 
-import msgspec
-
 from ....schemas.errors import Refusal, fault
 from ....schemas.events import wire
 from ....schemas.events.records import Record
@@ -77,6 +75,8 @@ class Children:
         self.fingerprint = plan.fingerprint  # The ticket's, when they were first sent.
         self.sent = False
         self.done = False  # Once set, nothing more is sent.
+        # The joined vectors. They are kept out of the result, whose body would have to be copied.
+        self.gathered = b""
         self._is_source_event = plan.ownership is Ownership.SOURCE_EVENT
         # A source event is asked for whole, since its child can be a ticket in turn.
         self._count = plan.inputs if plan.work is Work.SPLIT and not self._is_source_event else 1
@@ -229,8 +229,7 @@ class Children:
             return wire.failure(embeddings.UNSETTLED)
         body = BytesIO()
         whole = yield from embeddings.gather_in_steps(plan, replies, body.write)
-        if not whole.error:
-            whole.body = msgspec.Raw(body.getvalue())
+        self.gathered = body.getvalue()
         return whole
 
     def _run(self, steps: _Steps, *, at: float, now: float) -> None:
@@ -254,7 +253,7 @@ class Children:
         for held in self._held:
             self._state.journal.finish(held, urgent)
         # A timer may hold this for a while yet.
-        self._held, self._parts = [], {}
+        self._held, self._parts, self.gathered = [], {}, b""
         self._replies.clear()
 
 

@@ -31,7 +31,7 @@ _VECTOR_BYTES = 4000  # Set aside for each input that a ticket will gather.
 
 
 class Flights:
-    """It is the listener of its flights' calls, and the parent of its tickets' children."""
+    """The `CallListener` of its flights' calls, and the `Parent` of its tickets' children."""
 
     def __init__(self, state: PartitionState, responder: Responder) -> None:
         self._state, self._context, self._responder = state, state.context, responder
@@ -452,4 +452,7 @@ class Flights:
             self._stream(flight, attempt, data, text=None)
 
     def on_child_result(self, ticket: str, result: WireReply, at: float, now: float) -> None:
-        self.finish(self.by_key[ticket], from_reply(result), now, result.served or "called")
+        flight, answer = self.by_key[ticket], from_reply(result)
+        if flight.children and flight.children.gathered:
+            answer.form, answer.body = "json", flight.children.gathered
+        self.finish(flight, answer, now, result.served or "called")
