@@ -1,7 +1,8 @@
 """What is remembered of webhook deliveries, and the place that it gives each among its entity's.
 
 A delivery is given its order when it is first read, and keeps it however often it is read or sent
-again. That is its offset, unless Kafka has lost records and used their offsets again.
+again. That is its offset, unless Kafka has lost records and used their offsets again. An order is
+changed only if it puts the delivery behind an event that was surely sent before it.
 """
 
 from __future__ import annotations
@@ -58,7 +59,11 @@ class Latest(msgspec.Struct, array_like=True):
         return request.sent_at <= self.sent_at
 
     def surely_precedes(self, request: Waiter) -> bool:
-        """Also when Kafka has lost this one, and given a later delivery a lower offset."""
+        """Whether this event was sent before that delivery.
+
+        Kafka may have lost this one, and given a later delivery a lower offset. Only the clocks
+        can then tell, so they must differ by more than their skew.
+        """
         margin_s = 0 if request.offset > self.offset else _MAX_SKEW_S
         return request.sent_at > self.sent_at + margin_s
 
