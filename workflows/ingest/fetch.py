@@ -188,6 +188,9 @@ class Fetcher:
                     self._on_reply(reply.id, whole)
                 if self._parts:
                     continue  # The next run would need the first parts too.
+            elif record.key == self._name and self._pending:
+                # It may be a row's only reply, which the run would wait for without end.
+                raise SetupError(f"A reply on {self._topic} cannot be read")
             self._work.next_offset = record.offset + 1
 
     def _on_reply(self, key: str, reply: WireReply) -> None:
