@@ -12,7 +12,7 @@ from typing import Any, Self, TypedDict, Unpack
 import msgspec
 
 from ..schemas.bodies import sse
-from ..schemas.dialects.base import unpack
+from ..schemas.dialects.embedding import unpack
 from ..schemas.errors import Refusal, fault
 from ..schemas.events import wire
 from ..schemas.events.public import Reply, Share

@@ -10,7 +10,7 @@ import structlog
 
 from ..schemas.bodies import fingerprint
 from ..schemas.bodies.transcript import Transcript
-from ..schemas.dialects.base import Generation, Reading
+from ..schemas.dialects.generation import Generation, Reading
 from ..schemas.errors import fault
 from ..schemas.stored.answer import Answer, failed
 from ..schemas.stored.audit import Attempt

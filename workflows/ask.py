@@ -91,6 +91,6 @@ async def ask_through_kafka(
 
 
 def _message(body: bytes) -> str:
-    from ..schemas.dialects.base import error_in
+    from ..schemas.dialects.values import error_in
 
     return str(error_in(body).get("message") or body[:500].decode(errors="replace"))

@@ -13,8 +13,9 @@ import msgspec
 from ...schemas.bodies import fingerprint
 from ...schemas.bodies.fingerprint import Json
 from ...schemas.dialects import DIALECTS
-from ...schemas.dialects.base import Embedding, error_in, text_of
+from ...schemas.dialects.embedding import Embedding
 from ...schemas.dialects.refusals import message_of
+from ...schemas.dialects.values import error_in, text_of
 from ...schemas.planning.plan import Plan
 from ...schemas.settings.models import Limits, Route
 from ...schemas.stored.answer import Answer

@@ -11,7 +11,8 @@ import re
 import msgspec
 
 from ...schemas.bodies.fingerprint import Json
-from ...schemas.dialects.base import descend, obj, pack
+from ...schemas.dialects.embedding import pack
+from ...schemas.dialects.values import descend, obj
 
 _STRING_OR_ARRAY = re.compile(rb'["\[]')
 _FIRST_ITEM = re.compile(rb"\S")

@@ -9,7 +9,7 @@ from typing import cast
 import msgspec
 
 from ...schemas.bodies.fingerprint import Json
-from ...schemas.dialects.base import descend, obj
+from ...schemas.dialects.values import descend, obj
 
 _MAX_SCHEMA_BYTES = 2**16
 _MAX_WEIGHT = 2000

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import msgspec
 
 from ...schemas.bodies.fingerprint import Json
-from ...schemas.dialects.base import Contract, Reading
+from ...schemas.dialects.generation import Contract, Reading
 from .checkers import Checkers
 from .schema_check import Check, problems
 from .schema_cost import weight

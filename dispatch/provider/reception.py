@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from io import BytesIO
 
 from ...schemas.bodies.transcript import Transcript
-from ...schemas.dialects.base import Reading
+from ...schemas.dialects.generation import Reading
 from .http import Response
 from .memory import AnswerMemory
 

@@ -10,8 +10,8 @@ from typing import cast
 import structlog
 
 from ...schemas.bodies.fingerprint import Json
-from ...schemas.dialects.base import obj, objs
 from ...schemas.dialects.refusals import number
+from ...schemas.dialects.values import obj, objs
 from ...schemas.settings.models import Balance
 from ...schemas.stored.control import Catalogue
 from .client import Provider

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from ...schemas.bodies.fingerprint import digest
 from ...schemas.dialects import resolve
-from ...schemas.dialects.base import obj
+from ...schemas.dialects.values import obj
 from ...schemas.errors import Refusal
 from ...schemas.events import wire
 from ...schemas.events.public import MAX_NAME_CHARS

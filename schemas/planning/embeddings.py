@@ -9,7 +9,7 @@ from functools import lru_cache
 import msgspec
 
 from ..bodies import fingerprint
-from ..dialects.base import Embedding, Vector
+from ..dialects.embedding import Embedding, Vector
 from ..errors import Fault, fault
 from ..events.wire import NO_BODY, WireReply, change_options, encode, failure
 from .plan import Plan

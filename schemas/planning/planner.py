@@ -16,7 +16,9 @@ from pydantic import ValidationError
 from ..bodies import fingerprint
 from ..bodies.fingerprint import Json, canonical, digest
 from ..dialects import DIALECTS, resolve
-from ..dialects.base import BodyKind, Dialect, SharedAs, Traits
+from ..dialects.base import Dialect
+from ..dialects.endpoint import BodyKind, SharedAs
+from ..dialects.generation import Traits
 from ..errors import Refusal, describe
 from ..events.public import MAX_BODY_BYTES, MAX_INPUTS, MAX_NAME_CHARS, Options
 from ..events.skimming import MAX_OPTIONS_BYTES, too_many_options

@@ -9,7 +9,7 @@ import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..bodies import fingerprint
-from ..dialects.base import Reading
+from ..dialects.generation import Reading
 from ..errors import Refusal, describe
 from ..events import wire
 from ..events.public import Name

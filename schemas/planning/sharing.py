@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..dialects.base import Traits
+from ..dialects.generation import Traits
 from ..events.public import Options
 from ..settings.policy import Sharing, Workload
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from ..dialects.base import Embedding, Vector
+from ..dialects.embedding import Embedding, Vector
 from ..errors import Fault
 from ..events.wire import WireReply
 from ..planning.embeddings import render_vectors

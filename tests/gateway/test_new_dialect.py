@@ -7,14 +7,8 @@ from pydantic import ValidationError
 
 from carpool.dispatch.provider.signals import classify
 from carpool.schemas.dialects import DIALECTS, resolve
-from carpool.schemas.dialects.base import (
-    Contract,
-    Dialect,
-    Generation,
-    RouteKind,
-    Service,
-    Traits,
-)
+from carpool.schemas.dialects.base import Dialect, RouteKind, Service
+from carpool.schemas.dialects.generation import Contract, Generation, Traits
 from carpool.schemas.dialects.refusals import RefusalReader
 from carpool.schemas.dialects.table import dialect_of_kind
 from carpool.schemas.settings.models import Route

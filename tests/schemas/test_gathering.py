@@ -7,7 +7,7 @@ from array import array
 import msgspec
 import pytest
 
-from carpool.schemas.dialects.base import Vector
+from carpool.schemas.dialects.embedding import Vector
 from carpool.schemas.events import wire
 from carpool.schemas.planning import embeddings
 from tests.schemas.planning import EMBED, EMBED_CONTENT, plan

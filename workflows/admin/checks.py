@@ -19,7 +19,7 @@ from ...gateway.access import Access
 from ...gateway.server import METRICS_REFUSED, Server, tls_context
 from ...gateway.webhooks import Webhooks
 from ...schemas.dialects import DIALECTS
-from ...schemas.dialects.base import obj
+from ...schemas.dialects.values import obj
 from ...schemas.events.public import MAX_BODY_BYTES
 from ...schemas.settings.environment import SetupError, secret
 from ...schemas.settings.models import Kafka, Route, Settings

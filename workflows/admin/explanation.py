@@ -11,7 +11,7 @@ import msgspec
 from ...schemas.bodies import fingerprint
 from ...schemas.bodies.fingerprint import Json
 from ...schemas.dialects import DIALECTS
-from ...schemas.dialects.base import obj, text_of
+from ...schemas.dialects.values import obj, text_of
 from ...schemas.errors import Refusal
 from ...schemas.events import wire
 from ...schemas.planning import embeddings

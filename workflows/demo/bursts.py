@@ -13,7 +13,9 @@ import orjson
 
 from ...schemas.bodies.fingerprint import Json
 from ...schemas.dialects import DIALECTS, resolve
-from ...schemas.dialects.base import Embedding, Generation, Reading, obj
+from ...schemas.dialects.embedding import Embedding
+from ...schemas.dialects.generation import Generation, Reading
+from ...schemas.dialects.values import obj
 from ...schemas.settings.models import Route
 from ..simulator import answer_for, vector_for
 

@@ -14,7 +14,9 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from ...dispatch.money.accounts import Accounts
-from ...schemas.dialects.base import Embedding, Generation, obj, unpack
+from ...schemas.dialects.embedding import Embedding, unpack
+from ...schemas.dialects.generation import Generation
+from ...schemas.dialects.values import obj
 from ...schemas.errors import Refusal
 from ...schemas.planning import embeddings
 from ...schemas.planning.plan import Plan

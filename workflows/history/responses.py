@@ -9,7 +9,9 @@ import msgspec
 from ...gateway.responses import error_event
 from ...schemas.bodies import sse
 from ...schemas.dialects import DEFAULT_DIALECT, DIALECTS, resolve
-from ...schemas.dialects.base import Embedding, Generation, Reading, Target, Vector
+from ...schemas.dialects.base import Target
+from ...schemas.dialects.embedding import Embedding, Vector
+from ...schemas.dialects.generation import Generation, Reading
 from ...schemas.errors import CODES, Fault, Refusal
 from ...schemas.events import wire
 from ...schemas.planning import embeddings

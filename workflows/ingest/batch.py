@@ -9,7 +9,8 @@ from typing import Any, BinaryIO, Literal
 import msgspec
 
 from ...schemas.dialects import resolve
-from ...schemas.dialects.base import Embedding, Vector, invalid
+from ...schemas.dialects.embedding import Embedding, Vector
+from ...schemas.dialects.values import invalid
 from ...schemas.errors import Fault, Refusal
 from ...schemas.events import wire
 from ...schemas.planning import embeddings

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from ...schemas.dialects.base import unpack
+from ...schemas.dialects.embedding import unpack
 from ...schemas.errors import Fault, Refusal
 from ...schemas.events import wire
 from ...schemas.planning.planner import Planner

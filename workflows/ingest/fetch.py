@@ -17,7 +17,7 @@ import msgspec
 from ...client.caller import Caller
 from ...client.replies import PartialReplies, next_reply_position, reply_in
 from ...schemas.bodies import fingerprint
-from ...schemas.dialects.base import error_in, text_of
+from ...schemas.dialects.values import error_in, text_of
 from ...schemas.errors import Fault
 from ...schemas.events import wire
 from ...schemas.events.records import Record

@@ -14,8 +14,9 @@ from platformdirs import user_data_path
 from pydantic import BaseModel, ValidationError
 from pydantic_settings import EnvSettingsSource, SettingsError
 
-from ...schemas.dialects.base import Dialect, Service, obj
+from ...schemas.dialects.base import Dialect, Service
 from ...schemas.dialects.table import DEFAULT_DIALECT, DIALECTS
+from ...schemas.dialects.values import obj
 from ...schemas.errors import describe
 from ...schemas.settings.environment import SetupError, secret
 from ...schemas.settings.models import Settings

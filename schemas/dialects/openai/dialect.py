@@ -7,7 +7,9 @@ from urllib.parse import quote
 
 from ...bodies.fingerprint import Json
 from ...errors import Fault
-from ..base import Alias, Dialect, RouteAddress, RouteKind, Service, objs, text_of
+from ..base import Alias, Dialect, RouteKind, Service
+from ..endpoint import RouteAddress
+from ..values import objs, text_of
 from .embeddings import Embeddings, is_google
 from .generation import Chat, Images, Responses
 from .refusals import OpenAIRefusals

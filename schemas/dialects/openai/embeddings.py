@@ -7,18 +7,9 @@ from typing import Any, cast
 import msgspec
 
 from ...bodies.fingerprint import Json
-from ..base import (
-    Embedding,
-    Input,
-    RouteAddress,
-    count_of,
-    invalid,
-    obj,
-    objs,
-    pack,
-    text_of,
-    unpack,
-)
+from ..embedding import Embedding, Input, pack, unpack
+from ..endpoint import RouteAddress
+from ..values import count_of, invalid, obj, objs, text_of
 
 
 def is_google(route: RouteAddress) -> bool:

@@ -6,19 +6,8 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from ...bodies.fingerprint import Json
-from ..base import (
-    Contract,
-    Generation,
-    Reading,
-    Traits,
-    count_of,
-    descend,
-    is_zero,
-    obj,
-    objs,
-    text_of,
-    trim,
-)
+from ..generation import Contract, Generation, Reading, Traits
+from ..values import count_of, descend, is_zero, obj, objs, text_of, trim
 from . import tools as declared
 
 _STORED_ID_FIELDS = (

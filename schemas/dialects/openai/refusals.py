@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 
 from ...bodies.fingerprint import Json
-from ..base import obj, text_of
 from ..refusals import RateHeaders, RefusalReader, duration_s, message_of, number
+from ..values import obj, text_of
 
 _NO_MONEY = {
     "insufficient_quota",

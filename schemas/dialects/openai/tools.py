@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import cast
 
 from ...bodies.fingerprint import Json
-from ..base import obj, objs, text_of
+from ..values import obj, objs, text_of
 
 # Tools that cannot act at the provider. Any other type might, so it is assumed to.
 CALLER_TOOLS = ("function", "custom", "namespace", "computer", "local_shell", "apply_patch")

@@ -6,7 +6,7 @@ import pytest
 
 from carpool.dispatch.batching.vectors import VectorReader
 from carpool.schemas.dialects import resolve
-from carpool.schemas.dialects.base import pack
+from carpool.schemas.dialects.embedding import pack
 
 VECTORS = [[(n - row) / 7 for n in range(64)] for row in range(3)]
 # What looks like a vector within a string is none.

@@ -7,7 +7,7 @@ import pytest
 from carpool.dispatch.contracts import violations as contracts
 from carpool.dispatch.contracts.checkers import Checkers
 from carpool.schemas.dialects import resolve
-from carpool.schemas.dialects.base import Contract, Reading
+from carpool.schemas.dialects.generation import Contract, Reading
 from tests.dispatch.limiters import script
 from tests.dispatch.rig import Provider, Reply, Rig, codes, completion, simulated
 

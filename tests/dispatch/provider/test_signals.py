@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from carpool.dispatch.provider.signals import classify, is_our_key, retry_hint, status_of
 from carpool.dispatch.provider.watch import amount_in
-from carpool.schemas.dialects.base import error_in
+from carpool.schemas.dialects.values import error_in
 
 NOW = 1_900_000_000  # Sunday 17 March 2030, 17:46:40 UTC.
 fuzz = settings(max_examples=150, deadline=None, derandomize=True, database=None)

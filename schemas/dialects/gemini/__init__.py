@@ -1,0 +1,5 @@
+"""Google's Gemini API."""
+
+from .dialect import Gemini
+
+__all__ = ["Gemini"]

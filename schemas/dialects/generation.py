@@ -1,0 +1,76 @@
+"""Endpoints whose requests are sent and shared whole."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+
+from ..bodies.fingerprint import Json
+from .endpoint import Endpoint, SharedAs
+
+
+@dataclass(slots=True)
+class Traits:
+    """The facts about a request that decide whether it may be shared."""
+
+    sampled: bool = False
+    has_schema: bool = False
+    tools: list[str] = field(default_factory=list[str])  # Those the model may choose to use.
+    changes_state: str = ""  # What makes it change state, if anything.
+    max_output_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Contract:
+    """What the caller asked the answer to look like."""
+
+    json: bool = False
+    schema: Json | None = None
+    tools: dict[str, Json | None] = field(default_factory=dict[str, Json | None])
+
+
+@dataclass(slots=True)
+class Reading:
+    """What a provider has said so far, in a whole answer or in the events of a stream."""
+
+    ended: bool = False  # It gave a reason for stopping, so nothing is missing.
+    cut: bool = False  # It marked the answer as cut off or refused.
+    failed: bool = False  # It reported an error, in spite of HTTP 200.
+    closing: bool = False  # From here on, an SDK would take the stream for a success.
+    other_calls: bool = False  # It called a tool that takes no JSON, in place of answering.
+    tokens_in: int = 0
+    tokens_out: int = 0
+    texts: dict[int, str] = field(default_factory=dict[int, str])  # By choice.
+    calls: dict[object, list[str]] = field(default_factory=dict[object, list[str]])  # Name, JSON.
+    # The number and id of the call that a fragment continues, by its choice and index.
+    last_calls: dict[object, tuple[int, str]] = field(default_factory=dict[object, tuple[int, str]])
+    open_choices: set[int] = field(default_factory=set[int])
+
+
+class Generation(Endpoint):
+    """An endpoint whose request is sent whole, and answered whole or as a stream."""
+
+    shared_as = SharedAs.WHOLE
+
+    @abstractmethod
+    def traits(self, body: Json) -> Traits:
+        """The facts that decide whether this request may be shared."""
+
+    @abstractmethod
+    def trim_prompts(self, body: Json) -> None:
+        """Drop the whitespace at the edges of system and user text, in place."""
+
+    @abstractmethod
+    def contract(self, body: Json) -> Contract:
+        """What this request asks its answer to look like."""
+
+    @abstractmethod
+    def read(self, reading: Reading, data: Json, streamed: bool) -> None:
+        """Add a whole answer, or one event of a stream, with the usage that it reports."""
+
+    def ran_a_tool(self, data: Json) -> bool:
+        """Whether an answer or event shows that the provider ran a tool that may act.
+
+        It may have done so whatever the request seemed to offer it.
+        """
+        return False

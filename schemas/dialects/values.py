@@ -1,0 +1,70 @@
+"""Reading JSON whose shape nobody has checked."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import cast
+
+import msgspec
+
+from ..bodies.fingerprint import Json, trim_edges
+from ..errors import Refusal
+
+
+def obj(value: object) -> Json:
+    """The value if it is a JSON object, or else an empty one.
+
+    Only the provider validates bodies, so these helpers must read any shape without raising.
+    """
+    return cast(Json, value) if isinstance(value, dict) else {}
+
+
+def objs(value: object) -> list[Json]:
+    """The objects in a JSON array. A lone object counts as an array of one."""
+    items = cast(list[object], value) if isinstance(value, list) else [value]
+    return [cast(Json, item) for item in items if isinstance(item, dict)]
+
+
+def text_of(value: object) -> str:
+    return value if isinstance(value, str) else ""
+
+
+def count_of(value: object) -> int:
+    """The value if it is a believable count, or else 0."""
+    return value if isinstance(value, int) and 0 <= value < 2**40 else 0
+
+
+def is_zero(value: object) -> bool:
+    return value == 0 and value is not False
+
+
+def trim(holder: Json, key: str) -> None:
+    """Drop the whitespace at the edges of a field, in place, if it is text."""
+    if isinstance(text := holder.get(key), str):
+        holder[key] = trim_edges(text)
+
+
+def error_in(body: bytes) -> Json:
+    """The error object, wherever this server puts it."""
+    try:
+        data = next(iter(objs(msgspec.json.decode(body))), obj(None))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return {}
+    error = data.get("error") or obj(data.get("response")).get("error")
+    return {"message": error} if isinstance(error, str) else obj(error) or data
+
+
+def descend(node: object) -> Iterator[Json]:
+    """Every object in a JSON value."""
+    pending = [node]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, dict):
+            yield cast(Json, item)
+            pending.extend(cast(Json, item).values())
+        elif isinstance(item, list):
+            pending.extend(cast(list[object], item))
+
+
+def invalid(message: str) -> Refusal:
+    return Refusal("invalid_request", message)
