@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple, Protocol
 
 from ....schemas.events.landmarks import Landmark, thin
@@ -46,13 +46,16 @@ class _Snapshot(NamedTuple):
 
 
 async def checkpoint(
-    partitions: Iterable[Partition],
+    partitions: Collection[Partition],
     group: Group,
     outbox: Outbox,
     now: float,
     exact: bool = False,
 ) -> bool:
     """Must not be cancelled or run twice at once. `exact` leaves no finished work in the rows."""
+    if not await _commit_losses(partitions, group):
+        return False
+
     # 1. Take a snapshot. Whatever it counts as finished has its replies in the outbox.
     snapshots = [_snapshot(each, now, exact) for each in partitions if each.owned]
 
@@ -80,6 +83,16 @@ async def checkpoint(
         if commit := commits.get(snapshot.partition):
             position = snapshot.partition.position
             position.committed, position.committed_landmarks = commit, snapshot.landmarks
+    return True
+
+
+async def _commit_losses(partitions: Collection[Partition], group: Group) -> bool:
+    """After a loss of rows, a crash between steps 3 and 4 would otherwise hide that loss."""
+    due = {p.number: p.position for p in partitions if p.owned and p.position.commit_first}
+    if due and not await group.commit({number: due[number].committed for number in due}):
+        return False
+    for position in due.values():
+        position.commit_first = False
     return True
 
 

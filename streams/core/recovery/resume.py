@@ -45,7 +45,7 @@ def resume(context: WorkerContext, number: int, stored: Stored, now: float) -> P
     It is not `owned` if a record raised meanwhile. The next try answers that one with an error.
     """
     partition, rows = Partition(context, number, stored.commit), stored.rows.values()
-    lost_rows = stored.journal_end < partition.position.journal_end
+    lost_rows = partition.position.rows_lost or stored.journal_end < partition.position.journal_end
     _go_back_past_losses(partition, stored, lost_rows, now)
 
     entries = [(entry, row) for row in rows for entry in row.flights.values()]
@@ -83,6 +83,7 @@ def _go_back_past_losses(partition: Partition, stored: Stored, lost_rows: bool, 
             each for each in position.landmarks if (each.journal_end or 0) <= stored.journal_end
         ]
         partition.read_again_after(covered, stored.survey.restart_at)
+        position.note_lost_rows()
 
 
 class _StoredFlight:

@@ -26,6 +26,7 @@ class Bookmark(msgspec.Struct, array_like=True, kw_only=True):
     kept_end: int = 0
     at: float = 0
     marks_since: float = 0  # Kafka may have lost webhooks' marks that were written before this.
+    rows_lost: bool = False  # The journal lost its end, so `requests` must be read again.
 
     def commit(self, offset: int) -> Commit:
         return Commit(offset, b64encode(msgspec.msgpack.encode(self)).decode())
@@ -46,6 +47,8 @@ class Position:
         self.committed, self.committed_landmarks = commit, list(self.landmarks)
         self.journal_end, self.kept_end = bookmark.journal_end, bookmark.kept_end
         self.marks_since = bookmark.marks_since
+        self.rows_lost = bookmark.rows_lost
+        self.commit_first = False  # `committed` must reach Kafka before any row does.
         # What had been committed, and when, before a loss made it go back.
         self._handled_offset, self._handled_at = 0, 0.0
 
@@ -58,6 +61,12 @@ class Position:
         else:
             self.next_offset = min(or_else_to, self.next_offset)
             self.landmarks = _unchecked_before(self.next_offset)
+
+    def note_lost_rows(self) -> None:
+        """New rows will fill the journal's lost offsets, so the commit must say what happened."""
+        bookmark = Bookmark.of(self.committed)
+        bookmark.landmarks, bookmark.rows_lost = list(self.landmarks), True
+        self.committed, self.commit_first = bookmark.commit(self.committed.offset), True
 
     def may_have_handled(self, offset: int, sent_at: float) -> bool:
         """Whether a request is being read again after a loss, which may have taken its outcome.

@@ -18,7 +18,7 @@ from ....schemas.stored.results import Mark
 from ..flights.flight import Waiter
 from ..state.partition_state import PartitionState
 
-# Their senders are home-made, and may send the same bytes twice and mean it.
+# Schemes whose senders may send identical bytes for two different events.
 _MAY_REPEAT_BYTES = ("hmac", "token")
 _MAX_SKEW_S = 5  # Between the clocks of two gateways.
 
