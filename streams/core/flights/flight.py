@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain
+
+import msgspec
 
 from ....schemas.bodies.fingerprint import digest
 from ....schemas.bodies.transcript import Transcript
@@ -36,8 +38,7 @@ _NEXT_STATES: dict[State, tuple[State, ...]] = {
 _UNSTARTED = (State.PENDING, State.LEASED)
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class Waiter(Member):
+class Waiter(Member, kw_only=True):
     """One request, from when it is read until it has its final reply."""
 
     offset: int
@@ -86,8 +87,7 @@ class Waiter(Member):
         return self.flight.write_waiter(data, entry, self.resolved.raw)
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class Keeper(Member):
+class Keeper(Member, kw_only=True):
     """Keeps a keyed ticket going after its callers have left, so that a retry finds the answer."""
 
     offset: int
@@ -118,8 +118,7 @@ class Stream:
     charged: int = 0  # Of the flight's memory.
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class Flight:
+class Flight(msgspec.Struct, eq=False, kw_only=True):
     """One answer that is being got, for everyone who asks under the same key meanwhile."""
 
     key: str
@@ -141,12 +140,12 @@ class Flight:
     lease_until: float = 0  # Whoever runs its attempt finishes it, even if the partition moves.
 
     # Who waits, by priority and then by arrival.
-    ranks: dict[int, dict[Waiter, None]] = field(default_factory=dict[int, dict[Waiter, None]])
+    ranks: dict[int, dict[Waiter, None]] = {}
     keeper: Keeper | None = None
     count: int = 0  # Of its waiters and its keeper.
     empty_since: float = 0
     joined: int = 0  # Everyone who ever waited.
-    left: list[Outcome] = field(default_factory=list[Outcome])
+    left: list[Outcome] = []
 
     # What its waiters want done with the answer.
     ttl_s: float = 0  # The longest that any wants it reused.

@@ -8,7 +8,9 @@ that wakes up can bring finished work back, but cannot erase any.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+import msgspec
 
 from .rows import HeldEntry, RowData, write_row
 
@@ -19,19 +21,18 @@ _SMALL_BYTES = 16_000
 _STALE_S = 5
 
 
-@dataclass(slots=True, eq=False)
-class Member:
+# A Struct, since one is made for every request, and that is several times as quick as a dataclass.
+class Member(msgspec.Struct, eq=False, kw_only=True):
     """Something that must survive a crash until it is done."""
 
-    row: Row | None = field(default=None, kw_only=True)
-    done: bool = field(default=False, kw_only=True)
+    row: Row | None = None
+    done: bool = False
 
     def write(self, data: RowData) -> int:
         """Add this to a row, and say about how many bytes that takes."""
         raise NotImplementedError
 
 
-@dataclass(slots=True, eq=False)
 class Held(Member):
     """A record that a ticket has taken in, and will be given again after a crash."""
 

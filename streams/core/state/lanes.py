@@ -5,7 +5,6 @@ from __future__ import annotations
 from array import array
 from collections import Counter, deque
 from collections.abc import Collection
-from dataclasses import dataclass
 from enum import Enum
 from itertools import chain, islice
 from typing import NamedTuple
@@ -96,7 +95,6 @@ class Memory:
         return 1 + self._used.get(lane, 0) // 16
 
 
-@dataclass(slots=True, eq=False)
 class Parked(Member):
     lane: ParkingLane
     offsets: array[int]

@@ -99,7 +99,7 @@ def test_a_folder_has_one_broker_and_others_can_find_it(tmp_path: Path):
 
 PARENT = """
 import asyncio, pathlib, sys
-from carpool.streams.broker import Broker
+from carpool.transport.broker import Broker
 broker = Broker(pathlib.Path(sys.argv[1]))
 asyncio.run(asyncio.to_thread(broker.start))  # the starting thread ends here
 try:
@@ -202,7 +202,7 @@ def mirror(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Mirror]:
 
 
 def test_processes_that_fetch_at_once_download_each_jar_once(mirror: Mirror):
-    script = "from carpool.streams.broker import jars; jars.fetch(lambda: None)"
+    script = "from carpool.transport.broker import jars; jars.fetch(lambda: None)"
     processes = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(2)]
 
     assert [process.wait() for process in processes] == [0, 0]
