@@ -26,6 +26,11 @@ class Failures:
         """A failure in Carpool's words. `what` completes "The route <name> ..."."""
         return Result(kind=kind, answer=failed(fault(code, f"The route {self._route} {what}")))
 
+    def without_key(self, body: bytes) -> bytes:
+        if self._key and len(self._key) >= 8:  # A placeholder such as "x" is everywhere.
+            return body.replace(self._key.encode(), b"[redacted]")
+        return body
+
     def refused(self, response: Response, body: bytes) -> Result:
         """The provider's own error, to be passed on without the route's key."""
         error = error_in(body)
@@ -36,8 +41,7 @@ class Failures:
         if status < 400:
             return self.own("rejected", "bad_answer", "redirects elsewhere; check base_url")
         kind, wait_s = signals.classify(status, response.headers, error, time.time())
-        if self._key and len(self._key) >= 8:  # A placeholder such as "x" is everywhere.
-            body = body.replace(self._key.encode(), b"[redacted]")
+        body = self.without_key(body)
         answer = _answer(body, status, response.headers.get("content-type", "text/plain"))
         why = f"The route {self._route} answered HTTP {status}"
         if status != response.status:
