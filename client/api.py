@@ -23,6 +23,7 @@ from ..schemas.settings.environment import SetupError
 from ..schemas.settings.models import Kafka
 from ..transport.connection import Connection
 from .caller import Caller, new_id
+from .encoding import as_json
 from .errors import error_for
 
 Body = Mapping[str, Any] | bytes
@@ -166,8 +167,10 @@ class AsyncClient:
         if deadline := options.pop("deadline", None):
             left_s = max(0, deadline.timestamp() - time.time())
             options["timeout_s"] = min(left_s, options.get("timeout_s", left_s))
-        raw = wire.write_options({"tenant": self._tenant, "url": url, "grouped": True, **options})
-        content = body if isinstance(body, bytes) else wire.encode(dict(body))
+        given = {name: value for name, value in options.items() if value is not None}
+        own = {"v": 1, "tenant": self._tenant, "url": url, "grouped": True}
+        raw = as_json(own | given, name="request")
+        content = body if isinstance(body, bytes) else as_json(body, name="body")
         return self._caller.planner.plan(raw, content), trace
 
     def _checked(self, reply: WireReply, request_id: str = "") -> Reply:

@@ -92,6 +92,7 @@ class RunningAttempt(Generic[C]):
 
         def emit(data: bytes, transcript: Transcript) -> None:
             call.streamed, call.transcript = True, transcript
+            call.provider_request_id = reception.request_id
             self._stream_events += data.count(b"data:")
             owner.on_part(call, attempt.id, data)
 
@@ -156,6 +157,7 @@ class RunningAttempt(Generic[C]):
     def end(self, result: Result | None) -> None:
         """Record how the attempt ended, once it is settled."""
         record = self._record
+        record.provider_request_id = self._reception.request_id if self._reception else ""
         if result is None:
             record.result = "cancelled"
             return
@@ -233,6 +235,8 @@ class RunningAttempt(Generic[C]):
                 answer = result.answer if alone else msgspec.structs.replace(result.answer)
                 if own.first:
                     own.tokens_in, own.tokens_out = answer.tokens_in, answer.tokens_out
+            if answer:
+                answer.provider_request_id = own.provider_request_id
             _add_to_history(call, own)
             yield call, own, answer
 

@@ -104,6 +104,7 @@ class Call:
     active: bool = False  # Queued, backing off or running.
     running: Task[Result] | None = None
     route: str = ""  # Of its latest attempt.
+    provider_request_id: str = ""  # Of the attempt that is being streamed.
     attempts: list[Attempt] = field(default_factory=list[Attempt])
     usd: float = 0  # Of all its attempts.
     validation: str = ""  # `passed` or `failed`, if it had a contract to check.

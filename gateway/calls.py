@@ -30,6 +30,7 @@ from ..schemas.settings.models import Settings
 from . import headers
 from .access import Identity
 from .bodies import Hold
+from .keep_alive import LONGEST_SILENCE_S
 from .responses import json_response, respond, respond_spooled, respond_streaming
 from .routing import JOBS
 
@@ -80,8 +81,10 @@ class Calls:
             body = fingerprint.outgoing(body, model)
         found = headers.relevant(request, _relevant_names(planner))
         as_array = target.stream and target.dialect.streams_as_array(cast(HttpRequest, request))
+        silence_s = LONGEST_SILENCE_S
         if target.stream or _ASKS_FOR_STREAM.search(body):
             # For a stream, an SDK's timeout is the longest silence, not a deadline.
+            silence_s = _longest_silence_s(found)
             found = tuple(
                 (name, value) for name, value in found if name not in headers.SDK_TIMEOUTS
             )
@@ -106,6 +109,7 @@ class Calls:
             dialect=incoming.dialect,
             request_id=incoming.id,
             as_array=as_array,
+            longest_silence_s=silence_s,
         )
 
     async def question(self, incoming: Incoming, identity: Identity) -> web.StreamResponse:
@@ -187,6 +191,12 @@ async def _send(incoming: Incoming, reply: WireReply) -> web.StreamResponse:
     if isinstance(reply, SpooledReply):
         return await respond_spooled(incoming.request, incoming.hold, reply, incoming.id)
     return respond(reply, incoming.dialect, incoming.id)
+
+
+def _longest_silence_s(found: headers.Found) -> float:
+    """Well within the time for which the caller's SDK says that it will wait."""
+    given = (headers.seconds_in(value) for name, value in found if name in headers.SDK_TIMEOUTS)
+    return min([LONGEST_SILENCE_S, *(max(0.1, each / 3) for each in given if each)])
 
 
 def _as_plain_text(plan: Plan, reply: WireReply) -> WireReply:

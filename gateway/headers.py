@@ -75,6 +75,11 @@ def relevant(request: BaseRequest, names: frozenset[bytes]) -> Found:
     )
 
 
+def seconds_in(sdk_timeout: bytes) -> float:
+    """0 if the header's value is no number, as when the SDK has no timeout."""
+    return float(sdk_timeout) if sdk_timeout.strip().replace(b".", b"", 1).isdigit() else 0
+
+
 def options_of(identity: Identity, found: Found, policy: Policy) -> dict[str, Any]:
     """The options that these headers ask for. Raises Refusal for an unknown or invalid one.
 
@@ -89,8 +94,7 @@ def options_of(identity: Identity, found: Found, policy: Policy) -> dict[str, An
             field, parsed = _read_option(name, value)
             options[field] = parsed
         elif raw_name in SDK_TIMEOUTS:
-            if value.replace(".", "", 1).isdecimal():
-                sdk_timeout_s = min(float(value), policy.retention_s) or None
+            sdk_timeout_s = min(seconds_in(raw_value), policy.retention_s) or sdk_timeout_s
         elif name == "idempotency-key":
             options["idempotency_key"] = value
         elif name == "cache-control":

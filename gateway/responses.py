@@ -17,6 +17,7 @@ from ..schemas.events import wire
 from ..schemas.events.wire import WireReply
 from ..schemas.stored.answer import STREAM
 from .bodies import Hold
+from .keep_alive import KeepAlive
 from .sending import Sender
 
 _JSON = "application/json"
@@ -36,6 +37,8 @@ def reply_headers(reply: WireReply, request_id: str) -> dict[str, str]:
         headers["x-carpool-served"] = reply.served
     if reply.route:
         headers["x-carpool-route"] = reply.route
+    if reply.provider_request_id:
+        headers["x-carpool-provider-request-id"] = reply.provider_request_id
     if reply.fingerprint:
         headers["x-carpool-fingerprint"] = reply.fingerprint
     if reply.unshared:
@@ -93,39 +96,49 @@ async def respond_streaming(
     dialect: Dialect,
     request_id: str,
     as_array: bool,
+    longest_silence_s: float,
 ) -> web.StreamResponse:
     """Pass a stream on as it comes. `runs` gives each reply with the bytes that it adds.
 
-    A failure before the first byte is an ordinary error response. A later one is an error event,
-    after which the connection is cut.
+    A failure before the first byte or keep-alive is an ordinary error response. A later one is an
+    error event, after which the connection is cut.
     """
     sender = Sender(request, hold)
     array = _HeldArray(hold) if as_array else None
     response = sender.response
-    async with aclosing(runs):
-        async for reply, chunk in runs:
-            if array and not reply.error:
-                try:
-                    chunk = array.feed(chunk)
-                except Refusal as refusal:
-                    reply = wire.failure(refusal.fault)
-            if not response.prepared:
+
+    def set_headers(first: WireReply | None = None) -> None:
+        response.headers["x-request-id"] = request_id
+        if first:
+            response.headers.update(reply_headers(first, request_id))
+        response.headers["content-type"] = _JSON if as_array else STREAM
+        response.headers.update({"cache-control": "no-cache", "x-accel-buffering": "no"})
+
+    with KeepAlive(
+        sender, gap_s=longest_silence_s, as_array=as_array, set_headers=set_headers
+    ) as writer:
+        async with aclosing(runs):
+            async for reply, chunk in runs:
+                if array and not reply.error:
+                    try:
+                        chunk = array.feed(chunk)
+                    except Refusal as refusal:
+                        reply = wire.failure(refusal.fault)
+                if not response.prepared:
+                    if reply.error:
+                        return respond(reply, dialect, request_id)
+                    set_headers(reply)
                 if reply.error:
-                    return respond(reply, dialect, request_id)
-                response.headers.update(reply_headers(reply, request_id))
-                response.headers["content-type"] = _JSON if as_array else STREAM
-                response.headers.update({"cache-control": "no-cache", "x-accel-buffering": "no"})
-            if reply.error:
-                chunk = error_event(reply, dialect)
-                chunk = array.end_with(chunk) if array else chunk
-            try:
-                await sender.write(chunk)
-            except ConnectionError:
-                return response
-            if reply.error and request.transport:
-                # Without its last chunk, even a client that ignores the event sees a failure.
-                request.transport.close()
-                return response
+                    chunk = error_event(reply, dialect)
+                    chunk = array.end_with(chunk) if array else chunk
+                try:
+                    await writer.write(chunk)
+                except ConnectionError:
+                    return response
+                if reply.error and request.transport:
+                    # Without its last chunk, even a client that ignores the event sees a failure.
+                    request.transport.close()
+                    return response
     with suppress(ConnectionError):
         await sender.finish(sse.Array.END if array else b"")
     return response

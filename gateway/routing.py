@@ -51,7 +51,7 @@ class Match(NamedTuple):
         if self.resource is not Resource.UNKNOWN:
             raise Refusal("method_not_allowed", f"This path takes {' or '.join(self.methods)}")
         hint = "" if self.path.startswith("/v1") else ". An OpenAI SDK's base URL ends in /v1"
-        raise Refusal("not_found", f"{unknown_url()}, {_ALSO_SERVED}{hint}")
+        raise Refusal("not_found", f"{unknown_url(self.path)}, {_ALSO_SERVED}{hint}")
 
 
 class Router:

@@ -22,6 +22,11 @@ class Sender:
         self._request, self._hold = request, hold
         self._buffering = False
 
+    @property
+    def is_drained(self) -> bool:
+        transport = self._request.transport
+        return transport is not None and not transport.get_write_buffer_size()
+
     async def write(self, data: bytes) -> None:
         await self.response.prepare(self._request)
         transport = self._request.transport

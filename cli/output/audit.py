@@ -110,7 +110,8 @@ def _facts(record: AuditRecord) -> Iterator[tuple[str, str]]:
     for number, attempt in enumerate(record.attempts, 1):
         status = f"HTTP {attempt.status}" if attempt.status else "no status"
         times = f"waited {attempt.waited_s:.3f} s, took {attempt.took_s:.3f} s"
-        yield f"attempt {number}", f"{attempt.result} on {attempt.route}, {status}, {times}"
+        named = f", id {attempt.provider_request_id}" if attempt.provider_request_id else ""
+        yield f"attempt {number}", f"{attempt.result} on {attempt.route}, {status}, {times}{named}"
     yield "validation", record.validation
     if record.tokens_in or record.tokens_out:
         yield "usage", _usage(record.tokens_in, record.tokens_out, record.usd)

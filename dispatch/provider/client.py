@@ -110,6 +110,7 @@ class Provider:
                     read_s=route.read_timeout_s,
                 ) as response,
             ):
+                reception.request_id = response.request_id
                 if 200 <= response.status < 300:
                     reception.accepted = True
                     result = await read(response)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from functools import lru_cache
 from typing import NoReturn
@@ -15,6 +16,10 @@ from yarl import URL
 _KEEP_ALIVE_S = 4
 # A call that is not being read holds twice this, and one read from its socket.
 _BUFFER_BYTES = 2**15
+# NATs and load balancers drop a connection that is silent for some minutes, as a long call is.
+_TCP_PROBE_S = 30
+_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id")
+_MAX_ID_CHARS = 200
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _FAILURES = (aiohttp.ClientError, HttpProcessingError)
 _BEFORE_SENDING = (
@@ -53,6 +58,14 @@ class Response:
         self._response.release()
         if isinstance(error, _FAILURES):
             _translate(error)
+
+    @property
+    def request_id(self) -> str:
+        """The server's name for this call, if it gives one that is safe to put in a header."""
+        for name in _REQUEST_ID_HEADERS:
+            if (given := self.headers.get(name)) and given.isascii() and given.isprintable():
+                return given[:_MAX_ID_CHARS]
+        return ""
 
     @property
     def chunks(self) -> AsyncIterator[bytes]:
@@ -99,7 +112,9 @@ class Http:
     ) -> Response:
         """A POST of the body, or a GET if there is none. `read_s` is the longest silence."""
         if self._session is None:
-            connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S)
+            connector = aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=_KEEP_ALIVE_S, socket_factory=_probed_socket
+            )
             jar = aiohttp.DummyCookieJar()
             self._session = aiohttp.ClientSession(
                 connector=connector, cookie_jar=jar, read_bufsize=_BUFFER_BYTES
@@ -115,6 +130,17 @@ class Http:
             timeout=_timeouts(connect_s, read_s),
         )
         return Response(request)
+
+
+def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A socket with TCP keep-alive."""
+    family, kind, protocol, _, _ = address
+    made = socket.socket(family, kind, protocol)
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL"):  # macOS has the second.
+        if hasattr(socket, name):
+            made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _TCP_PROBE_S)
+    return made
 
 
 def proxy_for(url: URL) -> URL | None:

@@ -20,6 +20,7 @@ class Reception:
     memory: AnswerMemory
     # Takes a stream's events as they come, except those that end it, and all of them so far.
     emit: Callable[[bytes, Transcript], None]
+    request_id: str = ""  # The provider's name for the call.
     accepted: bool = False  # The status was 2xx.
     tool_ran: bool = False  # The answer shows that the provider ran a tool that may act.
     time_limit: asyncio.Timeout | None = None

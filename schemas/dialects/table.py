@@ -40,10 +40,11 @@ def resolve(url: str) -> Target:
     for dialect in DIALECTS.values():
         if target := dialect.resolve(path):
             return target
-    raise Refusal("not_found", unknown_url())
+    raise Refusal("not_found", unknown_url(path))
 
 
-def unknown_url() -> str:
+def unknown_url(asked: str) -> str:
     """What to tell a caller whose URL no dialect serves."""
     served = ", ".join(path for dialect in DIALECTS.values() for path in dialect.served_paths())
-    return f"Unknown url. Carpool serves {served}"
+    path = asked.partition("?")[0][:200]  # A query may hold a key.
+    return f"Unknown url {path!r}. Carpool serves {served}"

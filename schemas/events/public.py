@@ -113,10 +113,10 @@ class Options(BaseModel):
 
 
 class Request(Options):
-    """An event on `<prefix>.requests`."""
+    """An event on `<prefix>.requests`. A field that is `null` counts as absent."""
 
-    id: Name = Field(description="Chosen by the caller, and repeated in the reply.")
-    caller: Name = Field(description="The key of the reply.")
+    id: Name | int = Field(description="Chosen by the caller, and repeated in the reply as text.")
+    caller: Name | int = Field(description="The key of the reply.")
     body: dict[str, Any] | None = Field(default=None, description="The provider's request body.")
     deadline: AwareDatetime | None = Field(default=None, description="In place of `timeout_s`.")
     traceparent: str | None = Field(default=None, description="W3C trace context.")
@@ -162,6 +162,9 @@ class Reply(BaseModel):
     also: list[str] = Field(default=[], description="More ids that this answers, with `grouped`.")
     source: Source | None = Field(default=None, description="The webhook delivery, if any.")
     content_type: str | None = Field(default=None, description="Of `text`.")
+    provider_request_id: str | None = Field(
+        default=None, description="The provider's id for the call that answered."
+    )
     attempt: str | None = Field(
         default=None, description="The provider call. Parts of different attempts never join up."
     )

@@ -26,7 +26,10 @@ TICKET = "carpool:"
 
 encode = msgspec.json.Encoder().encode
 _fields = msgspec.json.Decoder(dict[str, Raw]).decode
-_name = msgspec.json.Decoder(Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]).decode
+_name = msgspec.json.Decoder(
+    Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
+    | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+).decode
 _moment = msgspec.json.Decoder(Annotated[datetime, Meta(tz=True)]).decode
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -43,9 +46,9 @@ def read_event(value: bytes) -> Event:
             skimming.check_options(value)
         fields = _fields(value)
         field = "id"
-        request_id = _name(fields.pop("id", NO_BODY))
+        request_id = str(_name(fields.pop("id", NO_BODY)))
         field = "caller"
-        caller = _name(fields.pop("caller", NO_BODY))
+        caller = str(_name(fields.pop("caller", NO_BODY)))
         deadline, trace = None, ""
         if "deadline" in fields:
             field = "deadline"
@@ -56,7 +59,10 @@ def read_event(value: bytes) -> Event:
     except (*_UNREADABLE, OverflowError) as error:
         raise Refusal("invalid_request", f"{field}: {error}") from None
     body = bytes(fields.pop("body", NO_BODY))
-    return request_id, caller, encode(fields), body, deadline, trace
+    options = encode(fields)
+    if b"null" in options:  # Many encoders write an absent field so.
+        options = encode({name: given for name, given in fields.items() if given != NO_BODY})
+    return request_id, caller, options, body, deadline, trace
 
 
 def valid_trace(traceparent: str) -> str:
@@ -70,12 +76,12 @@ def sender_of(value: bytes) -> tuple[str, str, str]:
     # Unlike msgspec, json reads past NaN and half an emoji, which common encoders do write.
     with suppress(ValueError, RecursionError):
         text = skimming.shortened(value).decode(errors="surrogateescape")
-        event = json.loads(text, parse_int=float)
+        event = json.loads(text, parse_int=str)
         for name, given in cast(dict[str, Any], event).items() if isinstance(event, dict) else ():
             if name in found and given is not None:
                 found[name] = ""
                 with suppress(*_UNREADABLE):
-                    found[name] = _name(json.dumps(given))
+                    found[name] = str(_name(json.dumps(given)))
     return found["tenant"], found["caller"], found["id"]
 
 
@@ -120,6 +126,7 @@ class WireReply(msgspec.Struct, omit_defaults=True, gc=False):
     also: list[str] = []
     source: dict[str, Any] | None = None
     content_type: str | None = None
+    provider_request_id: str | None = None
     attempt: str | None = None
     at: int = 0
     text: str | None = None
@@ -167,7 +174,7 @@ def encode_unaddressed(reply: WireReply) -> list[bytes]:
             v=1, id="", caller="", status="part", attempt=attempt, at=at, text=str(chunk, "utf-8")
         )
         if not at:  # A stream's response headers are made from its first part.
-            about = ("served", "route", "fingerprint", "flight", "unshared")
+            about = ("served", "route", "fingerprint", "flight", "unshared", "provider_request_id")
             part = msgspec.structs.replace(part, **{k: getattr(reply, k) for k in about})
         records.append(encode(part)[_BLANK_HEAD:])
         at += len(chunk)

@@ -27,6 +27,7 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
     model: str = ""  # The one that answered, which after a fallback is not the one asked for.
     reported_model: str = ""  # The provider's own name for it, with a vector.
     attempt: str = ""
+    provider_request_id: str = ""
     tokens_in: int = 0
     tokens_out: int = 0
     usd: float = 0
@@ -77,6 +78,7 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
             tokens=(self.tokens_in, self.tokens_out),
             usd=self.usd or None,
             attempt=self.attempt or None,
+            provider_request_id=self.provider_request_id or None,
         )
         if self.form == "text":
             reply.content_type = self.content_type
@@ -103,6 +105,7 @@ def from_reply(reply: WireReply) -> Answer:
         error=reply.error,
         route=reply.route or "",
         attempt=reply.attempt or "",
+        provider_request_id=reply.provider_request_id or "",
         tokens_in=tokens_in,
         tokens_out=tokens_out,
         usd=reply.usd or 0,

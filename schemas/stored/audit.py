@@ -25,7 +25,8 @@ class Attempt(msgspec.Struct, omit_defaults=True, gc=False):
     waited_s: float  # In the queue or in backoff, before this call.
     took_s: float = 0
     status: int = 0  # The provider's; 0 if it gave none.
-    result: str = ""  # A `dispatch.signals.Kind`.
+    result: str = ""  # A `dispatch.call.Kind`.
+    provider_request_id: str = ""
     inputs: int = 1
     first: bool = True  # True on exactly one of the flights that shared the call.
     # This flight's part of what the provider billed.

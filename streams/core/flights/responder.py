@@ -218,5 +218,7 @@ def _encode_part(flight: Flight, data: bytes, *, at: int, served: str | None = N
     if not at:  # A gateway makes its response's headers from the first part.
         reply.content_type, reply.flight, reply.served = STREAM, flight.id, served
         reply.unshared, reply.fingerprint = flight.plan.unshared or None, flight.plan.fingerprint
-        reply.route = (flight.call.route or None) if flight.call else None
+        if call := flight.call:
+            reply.route = call.route or None
+            reply.provider_request_id = call.provider_request_id or None
     return wire.encode_unaddressed(reply)
