@@ -46,6 +46,7 @@ class Result:
     headers: Mapping[str, str] | None = None
     checked: bool = False  # There was a contract to check.
     may_have_acted: bool = False  # It failed, but state may have changed, whatever `kind` says.
+    in_doubt: bool = False  # The refusal may be this request's alone, or the first of many.
     vectors: list[Answer] | None = None
     written: int = 0  # Characters of answer, to guess from if the provider reports no usage.
 

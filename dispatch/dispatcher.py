@@ -1,7 +1,7 @@
 """Takes calls from their owner, and starts attempts as the quotas allow.
 
 `placement.py` chooses the queue that a call waits in, `attempts.py` makes one attempt, and
-`retries.py` decides what follows it.
+`retries.py` decides what follows it. `verdicts.py` tells one request's refusal from everyone's.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count, islice
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 import msgspec
 
@@ -33,6 +33,7 @@ from .provider.http import Http
 from .provider.memory import POLL_S, AnswerMemory
 from .provider.watch import Watch
 from .retries import Retries
+from .verdicts import Probe, Verdicts
 
 # Past this many embedding calls at once, another starts only with enough inputs to be worth it.
 _MAX_PART_BATCHES = 8
@@ -89,6 +90,7 @@ class Dispatcher(Generic[C]):
             on_queued=self._wake,
         )
         self._retries = Retries(settings=settings, owner=owner, placement=self._placement)
+        self._verdicts = Verdicts[C](clock=clock, wake=self._wake)
         self._attempt_ids = (f"{worker}-a{number}" for number in count(1))
         self._attempts: dict[asyncio.Task[Result], RunningAttempt[C]] = {}
         self._calling = 0  # Attempts that the provider is not done with.
@@ -109,6 +111,7 @@ class Dispatcher(Generic[C]):
     async def close(self) -> None:
         """Cancel the running attempts. Calls that are queued stay unanswered."""
         self._held = True
+        self._verdicts.close()
         tasks: list[asyncio.Task[Any]] = list(self._attempts)
         tasks += (task for watch in self._watches.values() for task in watch.tasks)
         for task in tasks:
@@ -148,14 +151,14 @@ class Dispatcher(Generic[C]):
         scheduling.ready_at = scheduling.ready_at or self.clock()
         lane = call.plan.lane
         watch = self._watches[lane.route]
-        if scheduling.place or not call.wanted or not watch.lacks(lane.model):
+        if scheduling.place or not call.wanted or not watch.lacks(call.plan):
             self._placement.enqueue(call, first=first)
         elif watch.stale:
             watch.refresh().add_done_callback(lambda _: self._resubmit(call))
         else:
             why = (
-                f"The route {lane.route} does not list the model {lane.model!r}. If it serves it "
-                "anyway, name it in the route's models, or set check_models = false"
+                f"The route {lane.route} does not list the model {lane.model!r}, and has just "
+                "refused a call for it. To send every call, set check_models = false"
             )
             finish(self._owner, call, failed(fault("model_not_found", why)))
 
@@ -204,7 +207,9 @@ class Dispatcher(Generic[C]):
         """If only time must pass before more may start, this sets a timer."""
         quota = quota_queue.quota
         for _ in range(_STARTS_PER_TURN):
-            if self._held or not quota_queue.queue.size:
+            probe = self._verdicts.probes.get(quota_queue)
+            probe = probe if probe and not probe.started else None
+            if self._held or not (probe or quota_queue.queue.size):
                 return
             # While Kafka is behind, more answers would only pile up in memory.
             ready_at = now + POLL_S if self._memory.unwritten.congested else quota.ready_at(now)
@@ -212,6 +217,11 @@ class Dispatcher(Generic[C]):
                 if ready_at != math.inf:
                     wait_s = ready_at - now + 0.001
                     quota_queue.timer = self._loop.call_later(wait_s, self._serve, quota_queue)
+                return
+            if probe:
+                self._start_probe(quota_queue, probe, now)
+                continue
+            if self._verdicts.holds_up(quota_queue):
                 return
             calls = self._take_calls(quota_queue, now)
             if not calls:
@@ -248,9 +258,33 @@ class Dispatcher(Generic[C]):
         bill = self._bill(quota_queue, tenant, now) if self._settings.prices else None
         refusal = _known_refusal(calls[0], bill)
         if refusal:
+            refusal = self._verdicts.as_known(quota_queue, refusal)
             for call in calls:
                 finish(self._owner, call, msgspec.structs.replace(refusal))
             return
+        self._begin_attempt(quota_queue, calls, bill=bill, on_end=self._end, now=now)
+
+    def _start_probe(self, quota_queue: QuotaQueue[C], probe: Probe, now: float) -> None:
+        """It counts against the quota, and the tenant whose request was refused pays for it."""
+        probe.started = True
+        tenant = probe.call.plan.lane.tenant
+        bill = self._bill(quota_queue, tenant, now) if self._settings.prices else None
+        if bill and bill.refusal():
+            self._verdicts.give_up(quota_queue)
+            return
+        # It neither streams nor changes state, so the owner is never shown it.
+        calls = [cast(C, probe.call)]
+        self._begin_attempt(quota_queue, calls, bill=bill, on_end=self._end_probe, now=now)
+
+    def _begin_attempt(
+        self,
+        quota_queue: QuotaQueue[C],
+        calls: list[C],
+        *,
+        bill: Bill | None,
+        on_end: Callable[[asyncio.Task[Result]], None],
+        now: float,
+    ) -> None:
         attempt = RunningAttempt(
             id=next(self._attempt_ids), quota_queue=quota_queue, calls=calls, bill=bill, now=now
         )
@@ -267,7 +301,7 @@ class Dispatcher(Generic[C]):
         self._calling += 1
         self._attempts[task] = attempt
         # A callback, unlike `finally`, also runs if the task is cancelled before its first step.
-        task.add_done_callback(self._end)
+        task.add_done_callback(on_end)
         for call in calls:
             call.running, call.route = task, route
 
@@ -286,9 +320,17 @@ class Dispatcher(Generic[C]):
         """An answer that waits for its check or for memory must not keep another call waiting."""
         if not attempt.settled:
             self._calling -= 1
+            if result and (result.kind != "answered" or attempt.quota_queue.quota.doubts.refusals):
+                self._learn_from(attempt, result)
             attempt.settle(result, self.clock())
             # If it does not wait, its end comes first, and may put its calls back at the front.
             self._loop.call_soon(self._wake_if_waiting, attempt)
+
+    def _learn_from(self, attempt: RunningAttempt[C], result: Result) -> None:
+        self._verdicts.weigh(attempt.quota_queue, attempt.calls, result)
+        if result.status == 404:
+            route, model = attempt.quota_queue.quota.step
+            self._watches[route].note_not_found(attempt.calls[0].plan, model=model, result=result)
 
     def _wake_if_waiting(self, attempt: RunningAttempt[C]) -> None:
         task = attempt.calls[0].running
@@ -306,6 +348,10 @@ class Dispatcher(Generic[C]):
         self._settle(attempt, result)
         attempt.end(result)
         self._hand_on(task, result, attempt.outcomes(result), left=len(attempt.calls))
+
+    def _end_probe(self, task: asyncio.Task[Result]) -> None:
+        self._settle(self._attempts[task], None if task.cancelled() else task.result())
+        self._hand_on(task, result=None, outcomes=iter(()), left=0)
 
     def _hand_on(
         self,
@@ -326,6 +372,10 @@ class Dispatcher(Generic[C]):
                 self._placement.enqueue(call, first=True)
             else:
                 answer.route, answer.model, answer.attempt = record.route, record.model, record.id
+                if result.in_doubt and self._waits_for_probe(
+                    call, used=quota_queue, result=result, answer=answer
+                ):
+                    continue
                 self._retries.decide(call, used=quota_queue, result=result, answer=answer, now=now)
         if left > this_turn:
             self._loop.call_soon(self._hand_on, task, result, outcomes, left - this_turn)
@@ -335,6 +385,24 @@ class Dispatcher(Generic[C]):
         if quota_queue.quota.down:
             self._placement.report_outage(quota_queue, now)
         self._wake_with_stuck(quota_queue)
+
+    def _waits_for_probe(
+        self, call: C, *, used: QuotaQueue[C], result: Result, answer: Answer
+    ) -> bool:
+        """A 402 or 403 that would be final waits for the probe, which may show what it means."""
+        probe = self._verdicts.probes.get(used)
+        if not probe or result.kind != "rejected":
+            return False
+        if routing.may_try_again(self._settings, call, used.quota.step, result):
+            return False
+
+        def go_on() -> None:
+            known = self._verdicts.as_known(used, answer)
+            known.route, known.model, known.attempt = answer.route, answer.model, answer.attempt
+            self._retries.decide(call, used=used, result=result, answer=known, now=self.clock())
+
+        probe.waiting.append(go_on)
+        return True
 
 
 def _known_refusal(call: Call, bill: Bill | None) -> Answer | None:

@@ -68,9 +68,10 @@ def may_try_again(settings: Settings, call: Call, step: Step, result: Result) ->
     """Whether another attempt, on any step, is both safe and of some use."""
     if result.kind == "answered" or call.streamed or result.may_have_acted:
         return False
-    # Another route has another key, but would refuse a bad request just the same.
+    # Another route has another key and other money, but would refuse a bad request just the same.
     error = result.answer.error
-    if result.kind == "rejected" and not (error and error.code == "provider_auth"):
+    may_be_the_routes = result.in_doubt or (error and error.code == "provider_auth")
+    if result.kind == "rejected" and not may_be_the_routes:
         return False
     if call.plan.changes_state and result.kind not in ("unsent", "throttled"):
         return False

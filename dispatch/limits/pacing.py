@@ -158,12 +158,15 @@ class Breaker:
         if self.open:
             self.probe_at = now + self._LONGEST_GAP_S
 
-    def failed(self, started: float, wait_s: float, now: float) -> None:
-        """Count a failed attempt. `wait_s` is how long the provider asked us to stay away."""
+    def failed(self, started: float, wait_s: float, now: float, *, in_doubt: bool = False) -> None:
+        """Count a failed attempt. `wait_s` is how long the provider asked us to stay away.
+
+        A failure that is `in_doubt` may be its request's own, so it does not open the breaker.
+        """
         if not self._failures or started - self._last_failed_at > self._FORGET_S:
             self._first_failed_at = now
         self._failures, self._last_failed_at = self._failures + 1, now
-        if self._failures >= self._FAILURES:
+        if self._failures >= self._FAILURES and (self.open or not in_doubt):
             gap_s = min(self._LONGEST_GAP_S, max(0.25, (now - self._first_failed_at) / 2))
             self.open, self.probe_at = True, now + max(gap_s, wait_s)
 

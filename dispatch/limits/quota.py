@@ -16,6 +16,7 @@ from ..call import Result, Step
 from ..money.accounts import Accounts
 from ..provider.signals import rate_headers
 from .claims import Claim, fair_share
+from .doubts import Doubts
 from .learning import LearntRate, TokenScale
 from .pacing import FIRST_WINDOW, Breaker, SharedRate, Window
 
@@ -40,6 +41,7 @@ class Quota:
         self.limits = limits = route.limits_for(step.model)
         self.batch_limits = BatchLimits.of(route, limits)
         self.breaker, self.scale = Breaker(), TokenScale()
+        self.doubts = Doubts()
         self.running = 0
         self.used_at = now
         self._accounts, self._worker = accounts, worker
@@ -187,7 +189,7 @@ class Quota:
         if result.headers:
             self._read_limits(result.headers, now)
         if kind in ("unsent", "failed"):
-            self.breaker.failed(attempt.at, result.wait_s or 0, now)
+            self.breaker.failed(attempt.at, result.wait_s or 0, now, in_doubt=result.in_doubt)
             if self.down:
                 self._window.shut()
             return

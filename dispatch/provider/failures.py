@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
+import re
 import time
+from urllib.parse import quote
 
 import msgspec
 
@@ -14,6 +17,10 @@ from . import signals
 from .http import Response
 
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+_REDACTED = b"[redacted]"
+_MIN_KEY_CHARS = 8  # A placeholder such as "x" is everywhere.
+_MASK = rb"(?:\*{2,200}|\.{3}|\xe2\x80\xa6|\\u2026)"
 
 
 class Failures:
@@ -27,8 +34,8 @@ class Failures:
         return Result(kind=kind, answer=failed(fault(code, f"The route {self._route} {what}")))
 
     def without_key(self, body: bytes) -> bytes:
-        if self._key and len(self._key) >= 8:  # A placeholder such as "x" is everywhere.
-            return body.replace(self._key.encode(), b"[redacted]")
+        if self._key and len(self._key) >= _MIN_KEY_CHARS:
+            return _without_key(body, self._key.encode())
         return body
 
     def refused(self, response: Response, body: bytes) -> Result:
@@ -36,8 +43,7 @@ class Failures:
         error = error_in(body)
         status = response.status if response.status >= 300 else signals.status_of(error)
         if signals.is_our_key(status, error):
-            what = f"refused Carpool's call with HTTP {status}; check its key and permissions"
-            return self.own("rejected", "provider_auth", what)
+            return Result(kind="rejected", answer=key_refused(route=self._route, status=status))
         if status < 400:
             return self.own("rejected", "bad_answer", "redirects elsewhere; check base_url")
         kind, wait_s = signals.classify(status, response.headers, error, time.time())
@@ -52,7 +58,35 @@ class Failures:
             retryable=kind in ("throttled", "failed"),
             retry_after_s=wait_s,
         )
-        return Result(kind=kind, answer=answer, wait_s=wait_s)
+        in_doubt = signals.is_in_doubt(status, kind, error)
+        return Result(kind=kind, answer=answer, wait_s=wait_s, in_doubt=in_doubt)
+
+
+def key_refused(*, route: str, status: int) -> Answer:
+    why = f"refused Carpool's call with HTTP {status}; check its key and permissions"
+    return failed(fault("provider_auth", f"The route {route} {why}"))
+
+
+def _without_key(body: bytes, key: bytes) -> bytes:
+    """Remove the key, also where it is escaped, cut short, or masked as in `sk-ab****wxyz`."""
+    for spelling in (key, key.replace(b"/", b"\\/"), quote(key, safe="").encode()):
+        body = body.replace(spelling, _REDACTED)
+
+    def if_ours(found: re.Match[bytes]) -> bytes:
+        return _REDACTED if key.startswith(found[1]) else found[0]
+
+    body = re.sub(rb"(%b[\w-]{0,40})%b[\w-]*" % (re.escape(key[:3]), _MASK), if_ours, body)
+    if key[-4:] in body:
+        body = re.sub(rb"%b[\w-]{0,8}%b" % (_MASK, re.escape(key[-4:])), _REDACTED, body)
+    return re.sub(rb"%b[\w-]*" % re.escape(key[:16]), _REDACTED, body)
+
+
+def _is_loose_json(body: bytes) -> bool:
+    """Whether SDKs would read it, as they do a lone surrogate or NaN, though msgspec does not."""
+    try:
+        return isinstance(json.loads(body.decode(errors="replace")), dict | list)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _answer(body: bytes, status: int, content_type: str) -> Answer:
@@ -62,7 +96,9 @@ def _answer(body: bytes, status: int, content_type: str) -> Answer:
             return Answer(v=1, form="json", http_status=status, body=one_line(body))
     except UNREADABLE:
         pass
-    if "json" in content_type or not (content_type.isascii() and content_type.isprintable()):
+    if _is_loose_json(body):
+        content_type = "application/json"  # Carried as text, so that any reader takes the reply.
+    elif "json" in content_type or not (content_type.isascii() and content_type.isprintable()):
         content_type = "text/plain"
     return Answer(
         v=1,

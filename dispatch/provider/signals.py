@@ -53,7 +53,7 @@ def classify(
     if any(reader.can_never_fit(status, error) for reader in readers):
         return "rejected", None
     if status == 402 and not any(reader.credit_is_only_held(error) for reader in readers):
-        return "exhausted", None
+        return "rejected", None  # Until a smaller request is refused too.
     wait_s = retry_hint(headers, error, now)
     if status in (402, 429):
         spent = any(reader.quota_is_spent(error) for reader in readers)
@@ -70,7 +70,16 @@ def is_our_key(status: int, error: Json) -> bool:
     readers = _readers()
     if any(reader.blames_key(error) for reader in readers):
         return True
-    return status in (401, 403) and not any(reader.blames_prompt(error) for reader in readers)
+    return status == 401 and not any(reader.blames_prompt(error) for reader in readers)
+
+
+def is_in_doubt(status: int, kind: Kind, error: Json) -> bool:
+    """Whether only another request can show if this refusal is about all of them."""
+    if (status, kind) not in ((402, "rejected"), (403, "rejected"), (500, "failed")):
+        return False
+    return not any(
+        reader.blames_prompt(error) or reader.can_never_fit(status, error) for reader in _readers()
+    )
 
 
 def retry_hint(headers: Mapping[str, str], error: Json, now: float) -> float | None:

@@ -12,8 +12,10 @@ import structlog
 from ...schemas.bodies.fingerprint import Json
 from ...schemas.dialects.refusals import number
 from ...schemas.dialects.values import obj, objs
+from ...schemas.planning.plan import Plan
 from ...schemas.settings.models import Balance
 from ...schemas.stored.control import Catalogue
+from ..call import Result
 from .client import Provider
 
 log = structlog.get_logger()
@@ -22,6 +24,9 @@ _CATALOGUE_S = 300
 # A model that was just pulled or released is found at its first request after this long.
 _RECHECK_S = 10
 _MAX_PAGES = 20
+# A model that is never listed may be deployed at any time, so a call is tried again after this.
+_REFUSED_S = 60
+_MAX_NAMES = 1000  # Callers choose the names, so those that are remembered must not pile up.
 
 
 class Watch:
@@ -32,6 +37,8 @@ class Watch:
         self._route = provider.route
         self._models: dict[str, Json] = {}
         self._names: set[str] = set()
+        # For unlisted models, by name and endpoint: until when a call's refusal stands.
+        self._refused_until: dict[tuple[str, str], float] = {}
         self._listed_at = -math.inf
         self._listing: asyncio.Task[None] | None = None
         self._polling: list[asyncio.Task[None]] = []
@@ -51,8 +58,24 @@ class Watch:
             self._polling += firsts[-1], asyncio.create_task(self._keep_balance(balance))
         return firsts
 
-    def lacks(self, model: str) -> bool:
-        """Whether the provider is known not to have this model."""
+    def lacks(self, plan: Plan) -> bool:
+        """Whether the provider does not list the model, and has just refused a call for it."""
+        if not self._refused_until:
+            return False
+        until = self._refused_until.get((plan.lane.model, plan.target.path), -math.inf)
+        return self._loop.time() < until and self._is_unlisted(plan.lane.model)
+
+    def note_not_found(self, plan: Plan, *, model: str, result: Result) -> None:
+        """Learn from a call that got HTTP 404."""
+        # The 404 may be for something else that the request names, such as a file.
+        body = result.answer.body
+        about_model = b"model_not_found" in body or model.encode(errors="replace") in body
+        if about_model and not plan.stateful and self._is_unlisted(model):
+            if len(self._refused_until) >= _MAX_NAMES:
+                del self._refused_until[next(iter(self._refused_until))]
+            self._refused_until[model, plan.target.path] = self._loop.time() + _REFUSED_S
+
+    def _is_unlisted(self, model: str) -> bool:
         if not self._names or not self._route.check_models or model in self._route.models:
             return False
         # Ollama lists `name:latest` for `name`, and OpenRouter takes `name:variant` for `name`.

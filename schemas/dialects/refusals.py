@@ -13,6 +13,8 @@ from ..bodies.fingerprint import Json
 DURATION_PART = re.compile(r"(\d{1,9}(?:\.\d{1,9})?)(ms|s|m|h)")
 _SECONDS_PER_UNIT = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
 _MAX_MESSAGE_CHARS = 2000
+HARMLESS_PROMPT = "Say OK."
+HARMLESS_OUTPUT_TOKENS = 16  # The least that OpenAI's Responses takes.
 
 
 class RateHeaders(NamedTuple):
@@ -21,6 +23,13 @@ class RateHeaders(NamedTuple):
     unit: Literal["requests", "tokens"]
     limit: str
     remaining: str
+
+
+class HarmlessRequest(NamedTuple):
+    """A request whose refusal must be about the key, the money or the route. It is no stream."""
+
+    path: str
+    body: Json
 
 
 class RefusalReader:
@@ -55,6 +64,13 @@ class RefusalReader:
     def blames_prompt(self, error: Json) -> bool:
         """Whether an HTTP 401 or 403 is about what was asked, and not about the key."""
         return False
+
+    def harmless_request(self, *, path: str, refused: Json) -> HarmlessRequest | None:
+        """A request to this endpoint that costs next to nothing and that nobody would refuse.
+
+        Only the request's own dialect is asked. None if the endpoint has no such request.
+        """
+        return None
 
     def waits_s(self, error: Json) -> list[float]:
         """The waits that the error's own fields ask for."""

@@ -138,7 +138,7 @@ async def test_a_large_body_and_answer(sim, client, prompt):
         (CHAT, b"{", {}, "invalid_request"),
         (CHAT, chat("a"), {"timeout": 1}, "invalid_request"),
         (CHAT, chat("a"), {"priority": 10}, "invalid_request"),
-        (CHAT, chat("a", model="sim-chta"), {}, "model_not_found"),
+        ("/v1beta/models/sim-chat:generateContent", {"contents": []}, {}, "model_not_found"),
     ],
 )
 async def test_invalid_requests(sim, client, url, body, options, code):

@@ -265,4 +265,5 @@ async def test_a_fallback_keeps_to_the_tenants_routes_and_its_own_headers():
     async with Rig(provider, 1, main, {}, tenants=tenants) as rig:
         assert (await rig.send(tenant="free")).http_status == 500
         assert (await rig.send(tenant="paid", headers={"X-Org": "o1"})).route == "backup"
-    assert [call.headers.get("x-org") for call in provider.calls] == [None, "o1", None]
+    # The fourth call is the probe that follows two different failures.
+    assert [call.headers.get("x-org") for call in provider.calls] == [None, "o1", None, None]

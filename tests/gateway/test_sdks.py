@@ -260,7 +260,12 @@ async def test_models_are_listed_for_each_tenant_and_dialect(cluster, sim):
     assert sim.stats.listings == listings
 
 
-async def test_an_unavailable_model_costs_no_call(cluster, sim, prompt):
+async def test_an_unavailable_model_costs_one_call(cluster, sim, prompt):
+    async def not_found(call, request):
+        return error_for(call, 404, f"The model {call.model} does not exist.")
+
+    sim.hook = not_found
+    assert (await cluster.post(CHAT, chat(prompt, model="sim-chta"), ACME)).status == 404
     with pytest.raises(openai.NotFoundError) as raised:
         await openai_sdk(cluster).chat.completions.create(**chat(prompt, model="sim-chta"))
     sdk = gemini_sdk(cluster)
@@ -270,7 +275,7 @@ async def test_an_unavailable_model_costs_no_call(cluster, sim, prompt):
         assert (googles.value.code, googles.value.status) == (404, "NOT_FOUND")
 
     assert raised.value.code == "model_not_found"
-    assert not sim.calls
+    assert [call.model for call in sim.calls] == ["sim-chta", "gemini-0"]
 
 
 async def test_other_paths_say_what_is_served(cluster):

@@ -42,10 +42,9 @@ async def test_a_callers_key_reaches_no_provider_and_no_topic(cluster, sim, prom
     assert not any(each in str(events) for each in KEYS.values())
 
 
-@pytest.mark.parametrize("status", [401, 403])
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_providers_word_on_our_key_reaches_no_caller(cluster, sim, prompt, status, stream):
-    answer_with(sim, lambda call: error_for(call, status, "Incorrect key: prov****6789"))
+async def test_a_providers_word_on_our_key_reaches_no_caller(cluster, sim, prompt, stream):
+    answer_with(sim, lambda call: error_for(call, 401, "Incorrect key: prov****6789"))
     got = await cluster.post(CHAT, chat(prompt, stream=stream), ACME)
 
     assert (got.status, got.json["error"]["code"]) == (502, "provider_auth")

@@ -7,6 +7,7 @@ topic has been read. So what is answered after an interruption waits in Kafka fo
 from __future__ import annotations
 
 import asyncio
+import json
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -215,7 +216,7 @@ class Fetcher:
         """Whether the rows still to come would fail in the same way."""
         down = why.code == "provider_unavailable" and why.retry_after_s is not None
         no_model = status == 404 and "model_not_found" in self._fatal_codes
-        return down or no_model or status == 402 or why.code in self._fatal_codes
+        return down or no_model or why.code in self._fatal_codes
 
     def _count(self, reply: WireReply, stored: StoredReply) -> None:
         summary = self._summary
@@ -248,5 +249,14 @@ def _stored(reply: WireReply, is_vector: bool) -> StoredReply:
             status=status, tokens=tokens, model=vector.model, error="", body=vector.packed
         )
     error = wire.encode(_explained(reply, reply.error)).decode() if reply.error else ""
-    body = reply.content if reply.text is None else wire.encode(reply.text)
-    return StoredReply(status=status, tokens=tokens, model="", error=error, body=body)
+    return StoredReply(status=status, tokens=tokens, model="", error=error, body=_json_of(reply))
+
+
+def _json_of(reply: WireReply) -> bytes:
+    """The provider's body as one line of JSON, or as a JSON string if it is anything else."""
+    if reply.text is None:
+        return reply.content
+    if "json" in (reply.content_type or ""):  # With a lone surrogate, JSON travels as text.
+        with suppress(ValueError, RecursionError):
+            return json.dumps(json.loads(reply.text), allow_nan=False).encode()
+    return wire.encode(reply.text)

@@ -5,7 +5,14 @@ from __future__ import annotations
 import re
 
 from ...bodies.fingerprint import Json
-from ..refusals import RefusalReader, duration_s, message_of
+from ..refusals import (
+    HARMLESS_OUTPUT_TOKENS,
+    HARMLESS_PROMPT,
+    HarmlessRequest,
+    RefusalReader,
+    duration_s,
+    message_of,
+)
 from ..values import objs, text_of
 
 _NO_QUOTA = re.compile(r"limit: 0\b|credits are depleted")
@@ -23,6 +30,15 @@ class GeminiRefusals(RefusalReader):
 
     def blames_key(self, error: Json) -> bool:
         return any(each.get("reason") == "API_KEY_INVALID" for each in objs(error.get("details")))
+
+    def harmless_request(self, *, path: str, refused: Json) -> HarmlessRequest | None:
+        if "contents" not in refused:
+            return None
+        body = {
+            "contents": [{"role": "user", "parts": [{"text": HARMLESS_PROMPT}]}],
+            "generationConfig": {"maxOutputTokens": HARMLESS_OUTPUT_TOKENS},
+        }
+        return HarmlessRequest(path=path.replace(":streamGenerate", ":generate"), body=body)
 
     def waits_s(self, error: Json) -> list[float]:
         delays = [text_of(detail.get("retryDelay")) for detail in objs(error.get("details"))]

@@ -6,7 +6,16 @@ import re
 from collections.abc import Mapping
 
 from ...bodies.fingerprint import Json
-from ..refusals import RateHeaders, RefusalReader, duration_s, message_of, number
+from ..refusals import (
+    HARMLESS_OUTPUT_TOKENS,
+    HARMLESS_PROMPT,
+    HarmlessRequest,
+    RateHeaders,
+    RefusalReader,
+    duration_s,
+    message_of,
+    number,
+)
 from ..values import obj, text_of
 
 _NO_MONEY = {
@@ -61,6 +70,20 @@ class OpenAIRefusals(RefusalReader):
 
     def blames_prompt(self, error: Json) -> bool:
         return "flagged_input" in obj(error.get("metadata"))
+
+    def harmless_request(self, *, path: str, refused: Json) -> HarmlessRequest | None:
+        model = {"model": refused.get("model")}
+        if path.endswith("/responses"):
+            cap = {"max_output_tokens": HARMLESS_OUTPUT_TOKENS}
+            body = model | cap | {"input": HARMLESS_PROMPT, "store": False}
+            return HarmlessRequest(path=path, body=body)
+        if path.endswith("/chat/completions"):
+            # Some models take only the newer name, and some servers only the older.
+            name = "max_completion_tokens" if "max_completion_tokens" in refused else "max_tokens"
+            messages = [{"role": "user", "content": HARMLESS_PROMPT}]
+            body = model | {"messages": messages, name: HARMLESS_OUTPUT_TOKENS}
+            return HarmlessRequest(path=path, body=body)
+        return None
 
     def resets_s(self, headers: Mapping[str, str]) -> list[float]:
         return [
