@@ -154,6 +154,9 @@ class Caller:
         self, plan: Plan, request_id: str, trace: str = ""
     ) -> list[WireReply] | WireReply:
         """Each input's reply, for `embeddings.vector_of`, or else the first failure."""
+        if not plan.inputs:
+            whole = in_memory(await self.call(plan, request_id, trace))
+            return embeddings.input_replies(plan, whole)
         plans: list[Plan] = []
         for each in embeddings.plan_inputs(self.planner, plan):
             plans.append(each)

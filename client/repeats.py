@@ -62,7 +62,7 @@ class Repeats:
         ):
             return
         known = self._cache.get(plan.fingerprint)
-        if plan.kept and plan.batch_key:  # A corpus would only flush the cache.
+        if plan.kept and plan.embeds:  # A corpus would only flush the cache.
             return
         if known and known.answer.at >= (reply.answered_at or 0):
             return

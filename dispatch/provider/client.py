@@ -19,6 +19,7 @@ from ...schemas.settings.models import Route
 from ..batching import batches
 from ..call import Result
 from .embedded import EmbeddedAnswers
+from .encodings import Encodings
 from .failures import UNREADABLE, Failures
 from .generated import GeneratedAnswers
 from .http import Http, Lost, NotSent, Response
@@ -29,7 +30,10 @@ _MAX_ERROR_BYTES = 2**20
 
 
 class Provider:
-    """Makes single calls on one route. It never retries: a failed call is a `Result` too."""
+    """Makes single calls on one route. A failed call is a `Result` too.
+
+    It never retries, except to ask for floats where a first try of base64 has failed.
+    """
 
     def __init__(self, name: str, route: Route, http: Http, via: str) -> None:
         self.name = name
@@ -44,6 +48,7 @@ class Provider:
         self._failures = Failures(route=name, key=self._key)
         self._generated = GeneratedAnswers(self._failures)
         self._embedded = EmbeddedAnswers(self._failures)
+        self._encodings = Encodings()
 
     async def get(self, url: str) -> Json:
         """Raises OSError unless the provider answers with JSON."""
@@ -66,8 +71,12 @@ class Provider:
         The caller must still check the answer against its contract, and fill in a stream's body
         from `reception`.
         """
-        body = fingerprint.outgoing(plan.body, None if plan.target.model else model)
-        read = partial(self._generated.read, plan=plan, reception=reception)
+        if plan.embeds:
+            body = plan.target.embedding.with_model(plan.body, model)
+            read = partial(self._embedded.read_whole, plan=plan, reception=reception)
+        else:
+            body = fingerprint.outgoing(plan.body, None if plan.target.model else model)
+            read = partial(self._generated.read, plan=plan, reception=reception)
         return await self._post(
             plan, model=model, trace=trace, body=body, read=read, reception=reception
         )
@@ -78,9 +87,15 @@ class Provider:
         endpoint = plan.target.embedding
         read = partial(self._embedded.read, plans=plans, reception=reception)
         body = batches.body(endpoint, plans, self.route)
-        return await self._post(
-            plan, model=plan.lane.model, trace=trace, body=body, read=read, reception=reception
-        )
+
+        def post(body: bytes) -> Awaitable[Result]:
+            return self._post(
+                plan, model=plan.lane.model, trace=trace, body=body, read=read, reception=reception
+            )
+
+        if endpoint.may_try_base64(self.route):
+            return await self._encodings.call(plans, body, post)
+        return await post(body)
 
     async def _post(
         self,

@@ -48,6 +48,7 @@ class Target(NamedTuple):
     path: str  # For the fingerprint and the provider. Holds `{model}` if the model goes there.
     model: str | None = None  # If the URL names it, and not the body.
     stream: bool = False  # If the URL asks for a stream, and not the body.
+    own_path: str = ""  # For a request that goes whole, if `path` is that of merged ones.
 
     @property
     def generation(self) -> Generation:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from array import array
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
-from ..bodies.fingerprint import Json
+from ..bodies.fingerprint import Json, outgoing
 from .endpoint import Endpoint, RouteAddress, SharedAs
 
 
@@ -25,13 +25,30 @@ class Input(NamedTuple):
 
 
 class Embedding(Endpoint):
-    """An endpoint whose inputs are shared one by one, and sent in batches."""
+    """An endpoint whose inputs are shared one by one, and sent in batches.
+
+    A request with an option or a shape that is not known to allow that is sent whole.
+    """
 
     shared_as = SharedAs.SPLIT
+    # The shape in which vectors come as base64, if the API has one.
+    base64_shape: ClassVar[str] = ""
 
     @abstractmethod
     def inputs(self, body: Json) -> list[Input]:
-        """The request's inputs, in order. Raises Refusal if they cannot be told apart."""
+        """The request's inputs, in order. Empty unless the shape of every one is known."""
+
+    @abstractmethod
+    def unknown_options(self, body: Json) -> set[str]:
+        """The names of its fields, at any level, that are not known to act on each input alone."""
+
+    @abstractmethod
+    def is_complete(self, body: Json, data: Json) -> bool:
+        """Whether the answer to a request that went whole is known to have all of its vectors."""
+
+    @abstractmethod
+    def tokens(self, data: Json) -> int:
+        """The tokens that an answer reports, or 0."""
 
     @abstractmethod
     def shape(self, body: Json) -> str:
@@ -62,9 +79,28 @@ class Embedding(Endpoint):
     def harmless_input(self, like: bytes) -> object:
         """An input that any model takes, of the same sort as the one whose JSON is given."""
 
+    def with_model(self, body: bytes, model: str) -> bytes:
+        """The body of a request that goes whole, naming the model that is to answer it."""
+        return outgoing(body, model)
+
+    def may_try_base64(self, route: RouteAddress) -> bool:
+        """Whether only a call can show if this route sends float32 as base64."""
+        return False
+
+    def in_base64(self, merged: bytes) -> bytes:
+        """The JSON of a body from `merge`, changed to ask for base64."""
+        return merged
+
     def asked_width(self, value: object) -> str | None:
         """The width that one input asks for, in an API that sets it input by input."""
         return None
+
+
+def is_filled(vector: object) -> bool:
+    """Whether this is a vector with something in it, of whatever type of number."""
+    if isinstance(vector, list):
+        return vector != [] and all(each not in (None, []) for each in cast(list[object], vector))
+    return isinstance(vector, str | bytes) and len(vector) > 0
 
 
 def pack(values: object) -> bytes:

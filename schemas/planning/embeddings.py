@@ -10,6 +10,7 @@ import msgspec
 
 from ..bodies import fingerprint
 from ..dialects.embedding import Embedding, Vector
+from ..dialects.values import obj
 from ..errors import Fault, fault
 from ..events.wire import NO_BODY, WireReply, change_options, encode, failure
 from .plan import Plan
@@ -26,7 +27,9 @@ MIXED = Fault(
     "The vectors differ in width. If the model has changed under its name, run `carpool purge`",
     retryable=False,
 )
-
+UNMATCHED = fault(
+    "bad_answer", "The provider's vectors do not match the inputs in number, order or width"
+)
 UNSETTLED = fault(
     "unavailable", "The model changed while the inputs were embedded", retry_after_s=1
 )
@@ -88,6 +91,38 @@ def _render_row(endpoint: Embedding, shape: str, index: int, packed: bytes) -> b
 
 def vector_of(reply: WireReply) -> Vector:
     return _read_vector(reply.content)
+
+
+def vectors_in(plan: Plan, answer: bytes) -> list[Vector]:
+    """The float vectors in the provider's answer to a request that went whole.
+
+    Raises ValueError unless each input has one.
+    """
+    endpoint = plan.target.embedding
+    try:
+        data = obj(msgspec.json.decode(answer))
+        # Gemini's caller may have asked for just one, and not for a list.
+        packed, tokens, model = endpoint.vectors({"embeddings": [data.get("embedding")]} | data)
+    except (TypeError, LookupError, OverflowError, RecursionError) as error:
+        raise ValueError("malformed") from error
+    is_float32 = all(len(each) % 4 == 0 for each in packed)
+    if not is_float32 or not endpoint.is_complete(fingerprint.parse(plan.body), data):
+        raise ValueError("incomplete")
+    return [
+        Vector(packed=each, tokens=0 if index else tokens, model=model or plan.lane.model)
+        for index, each in enumerate(packed)
+    ]
+
+
+def input_replies(plan: Plan, whole: WireReply) -> list[WireReply] | WireReply:
+    """The reply to a request that went whole as a reply for each input, or else a failure."""
+    if whole.error:
+        return whole
+    try:
+        vectors = vectors_in(plan, whole.content)
+    except ValueError:
+        return failure(UNMATCHED, plan.fingerprint)
+    return [msgspec.structs.replace(whole, body=msgspec.Raw(encode(each))) for each in vectors]
 
 
 def summarise(plan: Plan, replies: Sequence[WireReply]) -> WireReply:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ..bodies.fingerprint import digest
 from ..dialects.base import Target
+from ..dialects.endpoint import SharedAs
 from ..events.public import Options
 from ..settings.policy import Sharing, Workload
 
@@ -73,14 +74,19 @@ class Plan:
     has_contract: bool = False
     stateful: bool = False  # It refers to something that only its own route holds.
     tokens: int = 0  # An estimate.
-    shape: str = ""  # How the caller wants its vectors.
-    inputs: int = 0  # How many it has to embed.
+    shape: str = ""  # How the caller wants its vectors. Empty: as the provider sends them.
+    inputs: int = 0  # How many it has to embed, if they are answered one by one.
     batch_key: bytes = b""  # For one input: what others must equal to go out in the same call.
     input_json: bytes = b""  # For one input: its JSON.
 
     @property
     def headers(self) -> dict[str, str]:
         return {name.lower(): value for name, value in self.resolved.options.headers.items()}
+
+    @property
+    def embeds(self) -> bool:
+        """Whether it asks for vectors, be it input by input or whole."""
+        return self.target.endpoint.shared_as is SharedAs.SPLIT
 
     @property
     def is_ticket(self) -> bool:

@@ -17,6 +17,7 @@ from ..bodies import fingerprint
 from ..bodies.fingerprint import Json, canonical, digest
 from ..dialects import DIALECTS, resolve
 from ..dialects.base import Dialect
+from ..dialects.embedding import Input
 from ..dialects.endpoint import BodyKind, SharedAs
 from ..dialects.generation import Traits
 from ..errors import Refusal, describe
@@ -25,7 +26,7 @@ from ..events.skimming import MAX_OPTIONS_BYTES, too_many_options
 from ..events.topics import partition_of
 from ..settings.policy import Policy, Sharing, Workload
 from .plan import Lane, Ownership, Plan, ResolvedOptions, Work
-from .sharing import decide
+from .sharing import decide, share_of
 
 # Answers that are reused for longer than this are kept on disk as well as in memory.
 SHORT_TTL_S = 300
@@ -204,7 +205,7 @@ class Planner:
             resolved.tenant,
             lane.route,
             route.identity,
-            target.path,
+            plan.target.path,
             lane.model,
             options.schema_version,
             options.retrieval_snapshot,
@@ -227,8 +228,8 @@ class Planner:
         return _Content(hashed=hashed, traits=traits, sharing=plan.resolved.sharing)
 
     def _read_inputs(self, plan: Plan, body: Json) -> _Content:
-        """Fill in the plan of a request that is shared input by input. This consumes the body."""
-        hashed = self._canonical_inputs(plan, body)
+        """Fill in the plan of an embeddings request. This consumes the body."""
+        hashed = self._canonical_embedding(plan, body)
         if plan.resolved.ticket:  # A ticket keeps its answer as it was rendered.
             hashed += plan.shape.encode()
         sharing = plan.resolved.sharing
@@ -250,10 +251,40 @@ class Planner:
         plan.target.generation.trim_prompts(body)
         return canonical(self._without_ignored(plan, body))
 
-    def _canonical_inputs(self, plan: Plan, body: Json) -> bytes:
+    def _canonical_embedding(self, plan: Plan, body: Json) -> bytes:
+        """Split the request if that is known to change no vector. Otherwise it goes whole."""
+        endpoint, resolved = plan.target.embedding, plan.resolved
+        unknown = endpoint.unknown_options(body)
+        if unknown:
+            unknown = endpoint.unknown_options(self._without_ignored(plan, dict(body)))
+        is_known = not unknown or unknown.issubset(
+            self.policy.routes[plan.lane.route].per_input_options
+        )
+        inputs = endpoint.inputs(body) if is_known else []
+        alone = share_of(resolved.options, resolved.workload) == "never"
+        if resolved.options.packed and not inputs:
+            why = "This request was split, but must go whole. Upgrade its gateway or client"
+            raise Refusal("invalid_request", why)
+        if not inputs or (alone and not (resolved.options.packed and len(inputs) == 1)):
+            return self._canonical_unsplit(plan, body)
+        hashed = self._canonical_inputs(plan, body, inputs)
+        if alone:  # A row of a file: it gets a packed vector, but from a call of its own.
+            plan.work, plan.batch_key = Work.WHOLE, b""
+        # Earlier releases split whatever the options, so their vectors must not be found.
+        return b"named" + hashed if unknown else hashed
+
+    def _canonical_unsplit(self, plan: Plan, body: Json) -> bytes:
+        target = plan.target
+        plan.target = target._replace(path=target.own_path or target.path)
+        if target.model is None:
+            del body["model"]  # It is hashed beside the body, with its alias pinned.
+        hashed = canonical(self._without_ignored(plan, body))
+        plan.tokens = max(1, min(len(hashed) // _BYTES_PER_TOKEN, _MAX_ESTIMATE))
+        return b"whole" + hashed  # Unmarked, it could equal one input of a split request.
+
+    def _canonical_inputs(self, plan: Plan, body: Json, inputs: list[Input]) -> bytes:
         endpoint = plan.target.embedding
-        inputs = endpoint.inputs(body)
-        if not 0 < len(inputs) <= MAX_INPUTS:
+        if len(inputs) > MAX_INPUTS:
             raise Refusal("invalid_request", f"A request takes 1 to {MAX_INPUTS:,} inputs")
         plan.inputs = len(inputs)
         plan.work = Work.SPLIT if len(inputs) > 1 else Work.ONE_INPUT

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..dialects.generation import Traits
-from ..events.public import Options
+from ..events.public import Options, Share
 from ..settings.policy import Sharing, Workload
 
 
@@ -31,9 +31,14 @@ REASONS = {
 }
 
 
+def share_of(options: Options, workload: Workload) -> Share:
+    """What the request says about sharing, or else its workload."""
+    return workload.share if options.share == "auto" else options.share
+
+
 def decide(traits: Traits, options: Options, sharing: Sharing, workload: Workload) -> Verdict:
     """How long the request's answer may be reused, or else why it is not shared at all."""
-    share = workload.share if options.share == "auto" else options.share
+    share = share_of(options, workload)
     if traits.changes_state:
         return Verdict(unshared="changes-state")
     if share == "never":

@@ -100,6 +100,13 @@ class RouteRules(Section):
     embedding_ttl_s: Seconds | None = Field(
         default=None, description="Keep vectors on disk this long. Absent: `cache_ttl_s`."
     )
+    # Published only when set, because earlier releases refuse a field that they do not know.
+    per_input_options: list[str] = Field(
+        default=[],
+        description="More embeddings fields that act on each input alone and leave vectors as "
+        "floats. A request with any other unknown field is sent whole.",
+        exclude_if=lambda names: not names,
+    )
     ignore_fields: list[str] = Field(
         default=[], description="Top-level body fields left out of the fingerprint."
     )

@@ -7,6 +7,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Literal, NamedTuple
@@ -14,9 +15,8 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from ...dispatch.money.accounts import Accounts
-from ...schemas.dialects.embedding import Embedding, unpack
+from ...schemas.dialects.embedding import unpack
 from ...schemas.dialects.generation import Generation
-from ...schemas.dialects.values import obj
 from ...schemas.errors import Refusal
 from ...schemas.planning import embeddings
 from ...schemas.planning.plan import Plan
@@ -108,8 +108,8 @@ class Resend:
         """It sends nothing."""
         quote, price_of = Quote(), Accounts(self._settings, Cluster(), "").price
         for _, answer, plan, _ in self._flights(quote):
-            if plan.inputs:
-                quote.inputs += plan.inputs
+            if plan.embeds:
+                quote.inputs += plan.inputs or 1
             else:
                 quote.generations += 1
             quote.tokens += answer.tokens_in + answer.tokens_out
@@ -161,12 +161,14 @@ def _compare(flight: _Flight, answers: list[Answer]) -> Comparison:
         requests=flight.requests,
         verdict="same",
     )
-    endpoint, new = flight.plan.target.endpoint, next((a for a in answers if a.error), answers[0])
-    if isinstance(endpoint, Embedding) and not old.error and not new.error:
-        pairs = zip(_vectors(endpoint, old), answers, strict=True)
-        found.similarity = min(_cosine(before, after.body) for before, after in pairs)
-        found.verdict = "same" if found.similarity >= _SAME_COSINE else "changed"
-        return found
+    new = next((each for each in answers if each.error), answers[0])
+    if flight.plan.embeds and not old.error and not new.error:
+        with suppress(ValueError):  # Answers whose vectors cannot be read are compared as bytes.
+            after = [vector for each in answers for vector in _vectors(flight.plan, each)]
+            pairs = zip(_vectors(flight.plan, old), after, strict=True)
+            found.similarity = min(_cosine(*pair) for pair in pairs)
+            found.verdict = "same" if found.similarity >= _SAME_COSINE else "changed"
+            return found
     found.before, found.after = _gist(flight.plan, old), _gist(flight.plan, new)
     if new.error and not (old.error and old.http_status == new.http_status):
         found.verdict = "failed"
@@ -180,7 +182,7 @@ def _gist(plan: Plan, answer: Answer) -> str:
     if answer.error:
         return f"{answer.error.code}: {answer.error.message}"
     if not isinstance(plan.target.endpoint, Generation):
-        return "(vectors)"
+        return f"(vectors {answer.digest[:12]})"
     reading = read_generation(plan.target.endpoint, answer)
     said = [text for _, text in sorted(reading.texts.items()) if text]
     said += [f"{name}({arguments})" for name, arguments in reading.calls.values()]
@@ -188,12 +190,11 @@ def _gist(plan: Plan, answer: Answer) -> str:
     return "\n".join(said)
 
 
-def _vectors(endpoint: Embedding, answer: Answer) -> list[bytes]:
+def _vectors(plan: Plan, answer: Answer) -> list[bytes]:
+    """Raises ValueError if they cannot be read."""
     if answer.form == "vector":
         return [answer.body]
-    data = obj(msgspec.json.decode(answer.body))
-    # A provider answers Carpool with a list, but Gemini's caller may have asked for just one.
-    return endpoint.vectors({"embeddings": [data.get("embedding")]} | data)[0]
+    return [each.packed for each in embeddings.vectors_in(plan, answer.body)]
 
 
 def _cosine(one: bytes, other: bytes) -> float:

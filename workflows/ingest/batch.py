@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Literal
 
 import msgspec
 
-from ...schemas.dialects import resolve
+from ...schemas.bodies import fingerprint
+from ...schemas.dialects import DIALECTS, resolve
 from ...schemas.dialects.embedding import Embedding, Vector
 from ...schemas.dialects.values import invalid
 from ...schemas.errors import Fault, Refusal
@@ -20,6 +22,7 @@ from .job import FinishedRow, PlannedRow, check_paths
 from .work import Row, StoredReply
 
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_OTHER_PREFIX = re.compile(r"^/?(?:v1beta/openai/|api/v1/|v1/)?")
 
 
 class _Request(msgspec.Struct):
@@ -97,17 +100,32 @@ def _custom_id(fields: dict[str, msgspec.Raw]) -> str | int:
         raise invalid("The line needs a custom_id, as a string") from None
 
 
+def _in_usual_spelling(request: _Request) -> tuple[str, bytes]:
+    """The line's url and body. Azure, Groq and others write OpenAI's paths in their own ways."""
+    path, body = request.url.partition("?")[0], bytes(request.body)
+    for dialect in DIALECTS.values():
+        if dialect.resolve(path):
+            return path, body
+        if alias := dialect.alias(path):
+            if alias.model:
+                fingerprint.parse(body)  # Refuses what is not an object.
+                body = fingerprint.outgoing(body, alias.model)
+            return alias.path, body
+    return _OTHER_PREFIX.sub("/v1/", path, count=1), body
+
+
 def _plan_row(
     planner: Planner, options: dict[str, Any], line: int, custom_id: object, request: _Request
 ) -> PlannedRow:
-    plan = planner.plan(wire.write_options(options | {"url": request.url}), bytes(request.body))
+    url, body = _in_usual_spelling(request)
+    plan = planner.plan(wire.write_options(options | {"url": url}), body)
     if plan.stream:
         raise invalid("A batch cannot stream")
     if not plan.inputs:
         return PlannedRow(line=line, id=custom_id, plans=[plan])
     plans = embeddings.input_plans(planner, plan)
     widths = embeddings.asked_widths(plan) if plan.inputs > 1 else []
-    gathering = _Gathering(url=request.url, shape=plan.shape, asked_widths=widths)
+    gathering = _Gathering(url=url, shape=plan.shape, asked_widths=widths)
     return PlannedRow(line=line, id=custom_id, plans=plans, note=wire.encode(gathering).decode())
 
 

@@ -67,7 +67,9 @@ class EmbedJob:
             return url, wire.encode(body)
 
         url, body = request("a")
-        shape = planner.plan(wire.write_options(options | {"url": url}), body).shape
+        endpoint = planner.plan(wire.write_options(options | {"url": url}), body).target.embedding
+        # A worker still asks for floats wherever base64 turns out not to work.
+        shape = endpoint.base64_shape or endpoint.shape(msgspec.json.decode(body))
         resolved = wire.write_options(options | {"url": url, "packed": shape})
         for row in self._rows:
             if isinstance(row, BadRow):

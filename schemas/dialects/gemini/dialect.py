@@ -71,6 +71,7 @@ class Gemini(Dialect):
             path=f"/{found['version']}/models/{{model}}:{action}",
             model=found["model"],
             stream=stream,
+            own_path=f"/{found['version']}/models/{{model}}:{found['action']}",
         )
 
     def recognises(self, request: HttpRequest) -> bool:

@@ -17,6 +17,7 @@ async def shared(kafka, tmp_path_factory):
             "capped": base | {"models": ["capped-*"], "max_batch_tokens": 100},
             "single": base | {"models": ["single-*"], "max_concurrency": 1},
             "uncached": base | {"models": ["uncached-*"], "embedding_ttl_s": 0},
+            "named": base | {"models": ["named-*"], "per_input_options": ["input_type"]},
             "down": base | {"models": ["down-*"], "base_url": gone.url, "outage_wait_s": 0},
             "google": {"kind": "gemini", "base_url": provider.url, "check_models": False},
             "main": base | {"models": ["sim-*", "gpt-*", "text-*"]},
