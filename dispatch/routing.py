@@ -26,11 +26,11 @@ def chain(settings: Settings, plan: Plan) -> list[Step]:
         model = settings.aliases.get(fallback.model or "", fallback.model) or lane.model
         if fallback.model:
             # Another model's vectors are in another space.
-            allowed = model == lane.model or (not plan.batch_key and matches(model, tenant.models))
+            allowed = model == lane.model or (not plan.embeds and matches(model, tenant.models))
         else:
             # A server with one model loaded answers to any name, so `*` vouches for no vector.
             served = settings.routes[fallback.route].models
-            allowed = matches(model, [each for each in served if each != "*" or not plan.batch_key])
+            allowed = matches(model, [each for each in served if each != "*" or not plan.embeds])
         if allowed and tenant.may_use(fallback.route):
             steps.append(Step(route=fallback.route, model=model))
     return steps

@@ -232,7 +232,7 @@ class Fetcher:
 def _key(plan: Plan, row_id: object) -> str:
     """The request's id. Rows that may share an answer have the same one, in every run."""
     own = fingerprint.digest(row_id)[:_KEY_CHARS] if plan.unshared else ""
-    return f"{plan.fingerprint[:_KEY_CHARS]}{own}{'v' if plan.batch_key else ''}"
+    return f"{plan.fingerprint[:_KEY_CHARS]}{own}{'v' if plan.inputs else ''}"
 
 
 def _explained(reply: WireReply, why: Fault) -> Fault:
