@@ -170,10 +170,14 @@ async def test_vectors_of_a_replaced_model_are_not_mixed_with_the_old_ones(rig, 
 
 
 @pytest.mark.parametrize("given", [[], None, 7, [None], ["a", 1], [[]], [["a"]], {"a": 1}], ids=str)
-async def test_an_input_of_the_wrong_kind_costs_no_call(rig, given):
-    with pytest.raises(Failed) as failure:
-        await rig.ask(EMBEDDINGS, {"model": "sim-embed", "input": given})
-    assert (failure.value.status, rig.provider.stats.calls) == (400, 0)
+async def test_an_input_of_an_unknown_kind_is_for_the_provider_to_refuse(rig, given):
+    async def hook(call, request):
+        return error_for(call, 400)
+
+    rig.provider.hook = hook
+    got = await rig.cluster.post(EMBEDDINGS, {"model": "sim-embed", "input": given})
+    assert (got.status, got.json["error"]["type"]) == (400, "invalid_request_error")
+    assert rig.provider.stats.calls == 1
 
 
 async def test_a_batch_that_fails_by_chance_goes_out_again_whole(rig):

@@ -88,10 +88,13 @@ async def test_share_never_is_neither_split_nor_merged(rig):
 
 async def test_a_file_under_share_never_gets_a_call_for_each_row(kafka, tmp_path):
     source, out = corpus(tmp_path, own := texts(3))
-    workloads = {"alone": {"share": "never"}}
+    rules = {
+        "workloads": {"alone": {"share": "never"}},
+        "tenants": {"default": {"workload": "alone"}},
+    }
     async with Simulator() as provider:
-        async with Cluster(kafka, provider.url, tmp_path, workloads=workloads) as cluster:
-            ran = await cluster.cli(*command(source, out, "--workload", "alone"))
+        async with Cluster(kafka, provider.url, tmp_path, gateways=0, **rules) as cluster:
+            ran = await cluster.cli(*command(source, out))
         assert sorted(call.inputs for call in provider.calls) == [[text] for text in own]
     assert jsonl(out) == expected(own), ran.err
 
