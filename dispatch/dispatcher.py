@@ -266,7 +266,7 @@ class Dispatcher(Generic[C]):
 
     def _start_probe(self, quota_queue: QuotaQueue[C], probe: Probe, now: float) -> None:
         """It counts against the quota, and the tenant whose request was refused pays for it."""
-        probe.started = True
+        self._verdicts.start(quota_queue)
         tenant = probe.call.plan.lane.tenant
         bill = self._bill(quota_queue, tenant, now) if self._settings.prices else None
         if bill and bill.refusal():

@@ -18,7 +18,7 @@ from .call import C, Call, Result
 from .limits.quotas import QuotaQueue
 from .provider.failures import key_refused
 
-# Refused requests wait for the probe, so it must not take long, its turn in the quota included.
+# Refused requests wait for the probe: this long for its turn, and this long for its answer.
 _PROBE_S = 5
 _PROBE_TOKENS = 32
 # After so many refusals in a row, other calls wait for the probe and keep their attempts.
@@ -57,7 +57,8 @@ class Verdicts(Generic[C]):
         if result.kind == "answered":
             doubts.clear()
         elif probe and probe.call is calls[0]:
-            doubts.probed(_verdict_of(result), now)
+            if result.kind != "throttled":  # Otherwise the next refusal sends another.
+                doubts.probed(_verdict_of(result), now)
         elif result.in_doubt:
             doubts.refused([call.plan.fingerprint for call in calls])
             if not probe and doubts.needs_probe(now):
@@ -86,6 +87,13 @@ class Verdicts(Generic[C]):
         """Whether new attempts should wait for the probe that is under way."""
         return quota_queue in self.probes and quota_queue.quota.doubts.refusals >= _REFUSALS_TO_WAIT
 
+    def start(self, quota_queue: QuotaQueue[C]) -> None:
+        """The probe's turn has come."""
+        probe = self.probes[quota_queue]
+        probe.started = True
+        probe.timer.cancel()
+        probe.timer = self._loop.call_later(_PROBE_S, self.give_up, quota_queue)
+
     def give_up(self, quota_queue: QuotaQueue[C]) -> None:
         """The probe cannot be made, or takes too long."""
         quota_queue.quota.doubts.probed(None, self._clock())
@@ -101,8 +109,15 @@ class Verdicts(Generic[C]):
             return
         self.probes[used] = Probe(
             call=Call(id="probe", plan=plan, priority=0),
-            timer=self._loop.call_later(_PROBE_S, self.give_up, used),
+            timer=self._loop.call_later(_PROBE_S, self._stop_waiting, used),
         )
+
+    def _stop_waiting(self, quota_queue: QuotaQueue[C]) -> None:
+        """A slow quota is no evidence, so the probe keeps its place while its callers are told."""
+        probe = self.probes[quota_queue]
+        probe.timer = self._loop.call_later(_PROBE_S, self._stop_waiting, quota_queue)
+        while probe.waiting:
+            self._loop.call_soon(probe.waiting.pop())
 
     def _end_probe(self, quota_queue: QuotaQueue[C]) -> None:
         probe = self.probes.pop(quota_queue)

@@ -100,6 +100,17 @@ async def test_a_403_comes_as_it_was_sent_but_for_the_key(carpool, provider, mon
     assert len(provider.calls) == 2  # The same request again is no new evidence.
 
 
+async def test_a_batch_keeps_an_error_with_a_lone_surrogate(carpool, provider, tmp_path):
+    body = {"error": {"message": "Half \udcad"}}
+
+    async def hook(call, request):
+        return web.json_response(body, status=400)
+
+    provider.hook = hook
+    await run(await carpool(), job := batch_of(tmp_path, ["a"]))
+    assert [row["response"]["body"] for row in jsonl(job.out)] == [body]
+
+
 async def test_a_model_list_refuses_a_name_only_after_a_call_has(carpool, provider):
     async def hook(call, request):
         if call.model == "unlisted":

@@ -1,6 +1,7 @@
 """When refusals become a verdict on the key, the money or the route. On the jumping clock."""
 
 import asyncio
+from itertools import pairwise
 
 import pytest
 
@@ -40,6 +41,14 @@ async def test_if_the_probe_tells_nothing_a_count_decides(reply):
     async with Rig(Provider(lambda call: reply if is_probe(call) else error(403))) as rig:
         answers = [await rig.send() for _ in range(5)]
         assert codes(answers) == ["provider_error"] * 4 + ["provider_auth"] and now() < 8
+
+
+@simulated
+async def test_a_slow_quota_makes_no_verdict_of_a_run_of_bad_requests():
+    provider = Provider(lambda call: None if is_probe(call) else error(403))
+    async with Rig(provider, main={"rpm": 6}) as rig:
+        assert codes(await rig.burst(12)) == ["provider_error"] * 12
+    assert min(b.at - a.at for a, b in pairwise(provider.calls[1:])) > 9
 
 
 @pytest.mark.parametrize("status", [402, 403, 500])
