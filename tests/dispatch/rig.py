@@ -76,6 +76,7 @@ class Reply:
     body: object = None  # By default, a right answer.
     headers: dict = field(default_factory=dict)
     after_s: float | None = None  # By default, the provider's latency, or less for an error.
+    request_id: str = ""
 
     async def read(self, max_bytes):
         return json.dumps(self.body).encode()
