@@ -399,6 +399,7 @@ class Dispatcher(Generic[C]):
         def go_on() -> None:
             known = self._verdicts.as_known(used, answer)
             known.route, known.model, known.attempt = answer.route, answer.model, answer.attempt
+            known.provider_request_id = answer.provider_request_id
             self._retries.decide(call, used=used, result=result, answer=known, now=self.clock())
 
         probe.waiting.append(go_on)
