@@ -107,7 +107,8 @@ class RunningAttempt(Generic[C]):
                 return Result(kind="unsent", answer=failed(fault("unavailable", why)))
             on_received(self, result)
             if reception.unchecked:
-                await self._check_contract(result, reception.unchecked, checkers)
+                passes = provider.route.on_violation == "pass"
+                await self._check_contract(result, reception.unchecked, checkers, passes=passes)
                 reception.unchecked = None
             await _make_ready(result, reception)
         except Exception:
@@ -116,6 +117,8 @@ class RunningAttempt(Generic[C]):
             why = "The call failed in Carpool"
             result = Result(kind="rejected", answer=failed(fault("internal", why)))
         if call.plan.changes_state or reception.tool_ran:
+            # A failure may be passed on as an answer, and must not be tried again either.
+            result.may_have_acted = reception.accepted and result.kind != "answered"
             acting.make_final(
                 result,
                 declared=call.plan.changes_state,
@@ -124,8 +127,10 @@ class RunningAttempt(Generic[C]):
             )
         return result
 
-    async def _check_contract(self, result: Result, reading: Reading, checkers: Checkers) -> None:
-        """Make the result a violation if the answer breaks its request's contract."""
+    async def _check_contract(
+        self, result: Result, reading: Reading, checkers: Checkers, *, passes: bool
+    ) -> None:
+        """Make the result a violation if the answer breaks a promise, unless the route `passes`."""
         plan, answer = self._plans[0], result.answer
         assert isinstance(plan.target.endpoint, Generation)
         try:
@@ -134,8 +139,11 @@ class RunningAttempt(Generic[C]):
         except RecursionError:
             problem = None
         result.checked = problem is not None
-        if problem is None:  # It could not be checked.
+        if problem is None:  # It could not be checked, or breaks only what was never promised.
             answer.reusable = False
+        elif problem and passes:
+            answer.reusable = result.checked = False
+            self.calls[0].validation = "failed"
         elif problem:
             result.kind, result.answer = "violated", failed(fault("contract_violation", problem))
             result.answer.tokens_in, result.answer.tokens_out = answer.tokens_in, answer.tokens_out

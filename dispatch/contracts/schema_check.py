@@ -37,7 +37,10 @@ def problems(checks: list[Check]) -> Iterator[str | None]:
     """
     for check in checks:
         validator, value = _validator(check.schema), msgspec.json.decode(check.text)
-        if validator and not validator.is_valid(value):
+        if validator is None:
+            yield None
+            return
+        if not validator.is_valid(value):
             yield f"{check.subject} break the schema"
             try:
                 validator.validate(value)

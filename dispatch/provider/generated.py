@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
+import json
+import re
+
 import msgspec
 
 from ...schemas.bodies import sse
+from ...schemas.bodies.lenient import JSON_AS_TEXT, NOT_JSON, read_json
 from ...schemas.bodies.transcript import Transcript
 from ...schemas.dialects.generation import Reading
-from ...schemas.dialects.values import obj
+from ...schemas.dialects.values import error_in, obj
 from ...schemas.events.public import MAX_BODY_BYTES
 from ...schemas.planning.plan import Plan
+from ...schemas.planning.sharing import accepts_live_data
 from ...schemas.stored.answer import STREAM, Answer
 from ..call import Result
+from . import signals
 from .failures import UNREADABLE, Failures, one_line
 from .http import Lost, Response
 from .reception import Reception
+
+# Errors inside a 2xx response that are known to be the route's trouble, and not the request's.
+# They are temporary, apart from a 401, whose body may quote part of the key.
+_ROUTE_TROUBLE = re.compile(
+    "401|408|429|5[0-9][0-9]|server_error|server_is_overloaded|overloaded_error|slow_down"
+    "|rate_limit_error"
+)
+_skim = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 class GeneratedAnswers:
@@ -30,23 +44,25 @@ class GeneratedAnswers:
     def _read_whole(
         self, plan: Plan, response: Response, body: bytes, reception: Reception
     ) -> Result:
-        endpoint = plan.target.generation
+        endpoint, reading = plan.target.generation, Reading()
         try:
-            data = obj(msgspec.json.decode(body))
-        except UNREADABLE:
-            return self._failures.own(
-                "failed", "bad_answer", "answered with something other than JSON"
-            )
-        reading = Reading()
+            value = read_json(body)
+        except NOT_JSON:
+            value = None
+        data = obj(value)
         endpoint.read(reading, data, streamed=False)
         reception.tool_ran = endpoint.ran_a_tool(data)
-        if data.get("error") or reading.failed:
+        reading.failed |= bool(data.get("error"))
+        if reading.failed and _is_route_trouble(body):
             return self._failures.refused(response, body)
-        answer = Answer(v=1, form="json", http_status=response.status, body=one_line(body))
-        if response.status == 202:  # The provider has made a job of it; sending again pays again.
-            return Result(kind="answered", answer=answer)
-        if not reading.ended or plan.stream:
-            return self._failures.own("failed", "bad_answer", "answered without a result")
+        # A 202 is a job that has only begun, and a whole answer is not the stream that was wanted.
+        reading.cut |= response.status == 202 or plan.stream
+        if reading.failed or not reading.texts:  # The model's own words are never changed.
+            body = self._failures.without_key(body)
+        if isinstance(value, dict | list) and not plan.stream and _fits_in_a_reply(body):
+            answer = Answer(v=1, form="json", http_status=response.status, body=one_line(body))
+        else:
+            answer = _as_text(response, body)
         return _answered(plan, reading, answer, reception)
 
     async def _read_stream(self, plan: Plan, response: Response, reception: Reception) -> Result:
@@ -58,20 +74,30 @@ class GeneratedAnswers:
         unsent = bytearray()
         size = 0
 
-        def take(event: bytes) -> bytes | None:
-            """Add an event, or give back its payload if it is an error."""
+        trouble: Result | None = None
+
+        def take(event: bytes) -> Result | None:
+            """Add an event, or give the result if it ends the attempt as a failure."""
+            nonlocal trouble
             data = sse.data_of(event)
             if data == b"[DONE]":
                 reading.closing = True
             elif data:
                 try:
-                    parsed = obj(msgspec.json.decode(data))
-                except UNREADABLE:
-                    raise Lost("an event that is not JSON") from None
+                    parsed = obj(read_json(data))
+                except NOT_JSON:
+                    parsed, reading.unread = obj(None), True
                 endpoint.read(reading, parsed, streamed=True)
                 reception.tool_ran |= endpoint.ran_a_tool(parsed)
-                if parsed.get("error") or reading.failed:
-                    return data
+                sdks_raise = bool(parsed.get("error"))
+                reading.failed |= sdks_raise
+                if reading.failed and trouble is None and _is_route_trouble(data):
+                    trouble = self._failures.refused(response, data)
+                    # Once a stream has begun it cannot be retried, and its reader wants the event.
+                    if sdks_raise or not transcript:
+                        return trouble
+            if reading.failed:
+                event = self._failures.without_key(event)
             unsent.extend(event.decode(errors="replace").encode())
             return None
 
@@ -81,10 +107,10 @@ class GeneratedAnswers:
                 raise OverflowError
             safe = 0  # How much of `unsent` may go to the waiters now.
             for event in splitter.feed(chunk):
-                if error := take(event):
-                    return self._failures.refused(response, error)
+                if failure := take(event):
+                    return failure
                 # The ending waits for the checks, and a keep-alive alone must not prevent a retry.
-                if not reading.closing and (transcript or sse.data_of(event)):
+                if reading.failed or (not reading.closing and (transcript or sse.data_of(event))):
                     safe = len(unsent)
             if safe:
                 part = bytes(unsent[:safe])
@@ -96,24 +122,65 @@ class GeneratedAnswers:
                 await reception.pause(room)
             if memory.unwritten.congested:
                 await reception.pause(memory.until_uncongested())
-        if splitter.rest.strip():  # A last event that lacks its blank line.
-            error = take(bytes(splitter.rest) + b"\n\n")
-            if error:
-                return self._failures.refused(response, error)
-        if not reading.ended:
+        # The last event may lack its blank line.
+        if splitter.rest.strip() and (failure := take(bytes(splitter.rest) + b"\n\n")):
+            return failure
+        if not (reading.ended or reading.failed):
             raise Lost("the stream ended early")
         reception.ending = bytes(unsent)
-        return _answered(plan, reading, Answer(v=1, form="text", content_type=STREAM), reception)
+        result = _answered(plan, reading, Answer(v=1, form="text", content_type=STREAM), reception)
+        if trouble and trouble.kind != "rejected":  # The quota must still pause or back off.
+            result.kind, result.wait_s = trouble.kind, trouble.wait_s
+        return result
+
+
+def _is_route_trouble(body: bytes) -> bool:
+    error = error_in(body)
+    names = (str(error.get(field)) for field in ("code", "type"))
+    return any(map(_ROUTE_TROUBLE.fullmatch, names)) or signals.status_of(error) == 429
+
+
+def _fits_in_a_reply(body: bytes) -> bool:
+    """A reply holds its `body` as it is, and every reader of replies must be able to parse it."""
+    try:
+        _skim(body if body.isascii() else body.decode())
+    except UNREADABLE:
+        return False
+    return True
+
+
+def _as_text(response: Response, body: bytes) -> Answer:
+    """Any other body, as a reply's `text`. Its bytes change only if they are not UTF-8."""
+    content_type = response.headers.get("content-type", "")
+    if "json" in content_type:
+        content_type = JSON_AS_TEXT
+    elif not (content_type and content_type.isascii() and content_type.isprintable()):
+        content_type = "text/plain"
+    try:
+        body.decode()
+    except UnicodeDecodeError:
+        try:
+            body = json.dumps(read_json(body)).encode()
+        except NOT_JSON:
+            body = body.decode(errors="replace").encode()
+    return Answer(
+        v=1, form="text", http_status=response.status, body=body, content_type=content_type
+    )
 
 
 def _answered(plan: Plan, reading: Reading, answer: Answer, reception: Reception) -> Result:
-    result = Result(kind="answered", answer=answer)
-    answer.reusable = not reading.cut
+    result, resolved = Result(kind="answered", answer=answer), plan.resolved
+    understood = answer.reusable = reading.complete and not reading.unread
+    if reading.live:
+        rules = resolved.sharing
+        answer.reusable &= "data_sources" in rules.read_only_tools or accepts_live_data(
+            ["web_search"], options=resolved.options, sharing=rules, workload=resolved.workload
+        )
     if not reading.tokens_out:
         # The provider reported no usage, so the cost must be estimated from the length.
         result.written = sum(len(text) for text in reading.texts.values())
         result.written += sum(len(arguments) for _, arguments in reading.calls.values())
-    if plan.has_contract and not reading.cut:
+    if plan.has_contract and understood:
         reception.unchecked = reading
     answer.tokens_in, answer.tokens_out = reading.tokens_in, reading.tokens_out
     return result

@@ -18,6 +18,7 @@ from ...schemas.stored.audit import DeadLetter, Outcome
 from ..calls import Incoming
 from ..responses import json_response
 from .hook import MAX_EVENTS, Event, Hook
+from .templates import as_json
 
 # A template may repeat a large part of a delivery in the request for each of its events.
 _MAX_RENDERED_BYTES = 2 * MAX_BODY_BYTES
@@ -111,7 +112,7 @@ class Webhooks:
         caller = self._caller
         for event, why in () if caller.kafka_is_down else delivery.malformed:
             outcome = Outcome(caller=f"webhook:{hook.name}", id=event.name, result="error")
-            payload = wire.encode(event.variables["payload"]).decode()
+            payload = as_json(event.variables["payload"])
             letter = DeadLetter(
                 v=1, kind="malformed", at=time.time(), reason=why, tenant=hook.tenant, event=payload
             )

@@ -175,9 +175,10 @@ def _name(template: Template, variables: Variables) -> str:
 
 def _short(name: str) -> str:
     """Fit a name into an event, keeping distinct names distinct."""
+    name = _clean(name)
     return name if len(name) <= MAX_NAME_CHARS else f"{name[:128]}...{digest(name)}"
 
 
-def _clean(header: str) -> str:
-    """A header may hold bytes that are not UTF-8."""
-    return header.encode(errors="backslashreplace").decode()
+def _clean(text: str) -> str:
+    """A header may hold bytes that are not UTF-8, and a payload half an emoji."""
+    return text.encode(errors="backslashreplace").decode()

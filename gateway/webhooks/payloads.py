@@ -11,8 +11,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import parse_qs
 
-import msgspec
-
+from ...schemas.bodies.lenient import read_json
 from ...schemas.bodies.weighing import VALUE_BYTES, count_values
 from ...schemas.errors import Refusal
 
@@ -45,7 +44,7 @@ def parse(body: bytes, content_type: str, reserve: Reserve = lambda size: None) 
         given = form.get("payload")
         inner = given.encode() if len(form) == 1 and isinstance(given, str) else b""
         return _decode(inner, reserve) if _JSON_START.match(inner) else form
-    except (msgspec.DecodeError, ValueError) as error:
+    except ValueError as error:
         raise Refusal("invalid_request", f"The body is not UTF-8 JSON or a form: {error}") from None
     except RecursionError:
         raise Refusal("invalid_request", "The body is nested too deeply") from None
@@ -53,8 +52,10 @@ def parse(body: bytes, content_type: str, reserve: Reserve = lambda size: None) 
 
 def _decode(body: bytes, reserve: Reserve) -> Any:
     if len(body) > _UNCOUNTED_BYTES:
-        _admit(count_values(body, MAX_VALUES), "JSON values", reserve)
-    return msgspec.json.decode(body)
+        # Counting needs UTF-8, whose JSON has no zero byte. Otherwise the worst is assumed.
+        count = len(body) // 3 if b"\0" in body else count_values(body, MAX_VALUES)
+        _admit(count, "JSON values", reserve)
+    return read_json(body)
 
 
 def _admit(count: int, what: str, reserve: Reserve) -> None:

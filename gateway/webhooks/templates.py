@@ -5,6 +5,7 @@ A payload is only ever data: its text is never compiled, and its fields are neve
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from jinja2.environment import TemplateExpression
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
+from ...schemas.bodies.lenient import well_formed
 from ...schemas.errors import Refusal
 from ...schemas.settings.environment import SetupError
 from .meter import Meter, Overrun
@@ -49,15 +51,22 @@ def _plain(value: object) -> object:
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode
 
 
-def _json(value: object, indent: int | None = None) -> str:
-    text = _encode(value).decode()
+def as_json(value: object, indent: int | None = None) -> str:
+    try:
+        text = _encode(value).decode()
+    except UnicodeEncodeError:  # Half an emoji, which only an escape can spell.
+        separators = None if indent else (",", ":")
+        text = json.dumps(
+            value, default=_plain, ensure_ascii=False, indent=indent or None, separators=separators
+        )
+        return text.encode(errors="backslashreplace").decode()
     return msgspec.json.format(text, indent=indent) if indent else text
 
 
 def _text(value: object) -> str:
     if isinstance(value, str | Undefined):
         return _meter.printed(str(value))
-    return "" if value is None else _meter.printed(_json(value))
+    return "" if value is None else _meter.printed(as_json(value))
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
@@ -66,7 +75,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self, missing: type[Undefined], null: type[Undefined]) -> None:
         super().__init__(undefined=missing, finalize=_text, keep_trailing_newline=True)
         self._null = null
-        cast(Variables, self.filters).update(_field=self._field, tojson=_json)
+        cast(Variables, self.filters).update(_field=self._field, tojson=as_json)
         cast(Variables, self.filters).update(_turns=_meter.turns, _turn=_meter.turn)
         cast(Variables, self.tests).update(none=_Null().__eq__)
 
@@ -222,7 +231,9 @@ class Body:
         return template
 
     def __call__(self, variables: Variables) -> bytes:
-        return msgspec.json.encode(self._shape, enc_hook=lambda template: template(variables))
+        return msgspec.json.encode(
+            self._shape, enc_hook=lambda template: well_formed(template(variables))
+        )
 
 
 def is_template(text: str) -> bool:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 
-_END = re.compile(rb"\r?\n\r?\n")
+_END = re.compile(rb"\n\r?\n|\r\r\n?")
 
 
 class Splitter:
@@ -40,6 +41,7 @@ class Array:
 
 def data_of(event: bytes) -> bytes:
     """An event's payload. Gemini sends an error as bare JSON, so that counts as one too."""
+    event = event.removeprefix(codecs.BOM_UTF8)
     if event.lstrip().startswith((b"{", b"[")):
         return event.strip()
     lines = [line[5:].strip() for line in event.splitlines() if line.startswith(b"data:")]

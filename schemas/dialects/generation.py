@@ -18,15 +18,28 @@ class Traits:
     tools: list[str] = field(default_factory=list[str])  # Those the model may choose to use.
     changes_state: str = ""  # What makes it change state, if anything.
     max_output_tokens: int = 0
+    # Any of these may ask for live data, as a search option does.
+    unknown_fields: list[str] = field(default_factory=list[str])
+
+
+@dataclass(frozen=True, slots=True)
+class SchemaRules:
+    """How a provider reads a schema that it has promised to keep to."""
+
+    enforced: frozenset[str] = frozenset()  # The keywords that it is known to enforce.
+    one_of_is_any_of: bool = False
 
 
 @dataclass(slots=True)
 class Contract:
-    """What the caller asked the answer to look like."""
+    """What the caller asked the answer to look like, and how much of that is promised."""
 
     json: bool = False
     schema: Json | None = None
     tools: dict[str, Json | None] = field(default_factory=dict[str, Json | None])
+    strict: bool = False  # `json` and `schema` are promised, and not only asked for.
+    strict_tools: set[str] = field(default_factory=set[str])  # Their arguments are promised.
+    rules: SchemaRules = SchemaRules()
 
 
 @dataclass(slots=True)
@@ -34,7 +47,9 @@ class Reading:
     """What a provider has said so far, in a whole answer or in the events of a stream."""
 
     ended: bool = False  # It gave a reason for stopping, so nothing is missing.
-    cut: bool = False  # It marked the answer as cut off or refused.
+    cut: bool = False  # It refused, or stopped for a reason that is not known to be clean.
+    unread: bool = False  # Part of it has a shape that Carpool cannot read.
+    live: bool = False  # It cites sources that the provider looked up.
     failed: bool = False  # It reported an error, in spite of HTTP 200.
     closing: bool = False  # From here on, an SDK would take the stream for a success.
     other_calls: bool = False  # It called a tool that takes no JSON, in place of answering.
@@ -45,6 +60,15 @@ class Reading:
     # The number and id of the call that a fragment continues, by its choice and index.
     last_calls: dict[object, tuple[int, str]] = field(default_factory=dict[object, tuple[int, str]])
     open_choices: set[int] = field(default_factory=set[int])
+    # The choices that hold something besides text, such as a call or an image.
+    filled: set[int] = field(default_factory=set[int])
+
+    @property
+    def complete(self) -> bool:
+        """Whether it is known to have finished cleanly, with some content in every choice."""
+        if self.cut or self.failed or not self.ended or not (self.texts or self.filled):
+            return False
+        return all(index in self.filled or text.strip() for index, text in self.texts.items())
 
 
 class Generation(Endpoint):

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from typing import cast
 
-import msgspec
-
 from ..bodies.fingerprint import Json, trim_edges
+from ..bodies.lenient import NOT_JSON, read_json, well_formed
 from ..errors import Refusal
 
 
@@ -47,8 +47,10 @@ def trim(holder: Json, key: str) -> None:
 def error_in(body: bytes) -> Json:
     """The error object, wherever this server puts it."""
     try:
-        data = next(iter(objs(msgspec.json.decode(body))), obj(None))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        data = next(iter(objs(read_json(body))), obj(None))
+        # Its words are quoted in events and messages, which must be UTF-8.
+        data = obj(read_json(well_formed(json.dumps(data, ensure_ascii=False))))
+    except NOT_JSON:
         return {}
     error = data.get("error") or obj(data.get("response")).get("error")
     return {"message": error} if isinstance(error, str) else obj(error) or data

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from ..bodies import fingerprint
+from ..bodies.lenient import NOT_JSON, read_json, well_formed
 from ..dialects.generation import Reading
+from ..dialects.values import obj
 from ..errors import Refusal, describe
 from ..events import wire
 from ..events.public import Name
@@ -49,11 +51,16 @@ def plan_question(planner: Planner, question: Question, options: Mapping[str, An
 
 
 def answer_text(plan: Plan, body: bytes) -> str:
-    """The text of a provider's answer. Raises Refusal if it refused or was cut off before any."""
+    """The text of a provider's answer. Raises Refusal unless it is known to be complete."""
     reading = Reading()
-    plan.target.generation.read(reading, msgspec.json.decode(body), streamed=False)
+    with suppress(*NOT_JSON):
+        data = obj(read_json(body))
+        plan.target.generation.read(reading, data, streamed=False)
+        reading.failed |= bool(data.get("error"))
     text = reading.texts.get(0, "")
-    # A script would take an empty answer for "nothing to report".
-    if not text and (reading.cut or not reading.ended):
-        raise Refusal("bad_answer", "The model gave no text: it refused, or was cut off")
-    return text
+    # Plain text cannot say how it ended, and a script would take half an answer for all of it.
+    if not text.strip():
+        raise Refusal("bad_answer", "The model gave no text: it refused, failed or was cut off")
+    if not reading.complete:
+        raise Refusal("bad_answer", "The model did not finish its answer")
+    return well_formed(text)

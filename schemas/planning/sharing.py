@@ -36,6 +36,16 @@ def share_of(options: Options, workload: Workload) -> Share:
     return workload.share if options.share == "auto" else options.share
 
 
+def accepts_live_data(
+    sources: list[str], *, options: Options, sharing: Sharing, workload: Workload
+) -> bool:
+    """Whether someone has said that an answer from these tools or fields may be cached."""
+    if options.cache_ttl_s is not None or set(sources) <= set(sharing.read_only_tools):
+        return True
+    shares_all = options.share == "always" or (workload.share, workload.when) == ("always", "any")
+    return shares_all and workload.cache_ttl_s is not None
+
+
 def decide(traits: Traits, options: Options, sharing: Sharing, workload: Workload) -> Verdict:
     """How long the request's answer may be reused, or else why it is not shared at all."""
     share = share_of(options, workload)
@@ -48,15 +58,20 @@ def decide(traits: Traits, options: Options, sharing: Sharing, workload: Workloa
     cap = max(sharing.max_cache_ttl_s, sharing.cache_ttl_s)
     ttl_s = sharing.cache_ttl_s if asked is None else min(asked, cap)
     free_tools = any(tool not in sharing.read_only_tools for tool in traits.tools)
+    # Callers who ask at one moment would get the same live data, but a later one may not.
+    may_be_live = traits.unknown_fields and not accepts_live_data(
+        traits.unknown_fields, options=options, sharing=sharing, workload=workload
+    )
     if not traits.sampled and not free_tools:
-        return Verdict(ttl_s=ttl_s)
+        return Verdict(ttl_s=0 if may_be_live else ttl_s)
 
     when = "any" if options.share == "always" else workload.when
     if share == "always" and (when == "any" or not free_tools):
         covered = {"any": True, "schema": traits.has_schema, "snapshot": options.retrieval_snapshot}
         if covered[when]:
             # One draw is reused only where someone has said for how long.
-            return Verdict(ttl_s=0 if asked is None and workload.cache_ttl_s is None else ttl_s)
+            has_ttl = asked is not None or workload.cache_ttl_s is not None
+            return Verdict(ttl_s=ttl_s if has_ttl and not may_be_live else 0)
 
     if free_tools:
         return Verdict(unshared="tools")

@@ -127,7 +127,7 @@ class Route(RouteRules, Limits):
         default=5, ge=0, description="A longer pause sends work to the fallback."
     )
     max_attempts: Count = Field(default=5, description="Calls a flight may make on this route.")
-    on_violation: Literal["retry", "reroute", "dead_letter"] = Field(
+    on_violation: Literal["retry", "reroute", "dead_letter", "pass"] = Field(
         default="retry", description="What follows an answer that breaks its output contract."
     )
     connect_timeout_s: Positive = Field(default=10, description="The longest wait to connect.")

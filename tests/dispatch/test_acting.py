@@ -12,6 +12,7 @@ from tests.dispatch.rig import Provider, Reply, Rig, codes, error, simulated
 RESPONSES = "/v1/responses"
 MCP = {"type": "mcp", "server_label": "bank", "server_url": "https://bank.example"}
 PAID = {"type": "mcp_call", "name": "pay", "status": "completed"}
+CALLED = {"type": "function_call"}
 DECLARED = {"model": "sim-chat", "input": "Pay.", "tools": [MCP]}
 HIDDEN = {"model": "sim-chat", "input": "Pay.", "temperature": 0}
 HINT = {"retry-after-ms": "1"}
@@ -27,13 +28,10 @@ def failure(code, output=(PAID,)):
         (DECLARED, Reply(body=failure("rate_limit_exceeded"))),
         (DECLARED, Reply(body=failure("rate_limit_exceeded", output=[]))),
         (DECLARED, Reply(body=failure("insufficient_quota"))),
-        (DECLARED, Reply(body=failure("invalid_prompt"))),
         (DECLARED, Reply(body=failure(401))),
-        (DECLARED, Reply(body={"senseless": True})),
         (DECLARED, error(424)),
         (HIDDEN, Reply(body=failure("rate_limit_exceeded"))),
         (HIDDEN, Reply(body=failure("server_error"))),
-        (HIDDEN | {"text": {"format": {"type": "json_object"}}}, Reply(body={"output": [PAID]})),
     ],
 )
 @simulated
@@ -46,9 +44,14 @@ async def test_it_is_not_sent_again_here_or_elsewhere(body, reply):
 @pytest.mark.parametrize(
     ("url", "answer", "reusable"),
     [
-        (RESPONSES, {"output": [PAID]}, False),
-        (RESPONSES, {"output": [{"type": "newly_invented_call"}]}, False),
-        (RESPONSES, {"output": [{"type": "function_call"}, {"type": "reasoning"}]}, True),
+        (RESPONSES, {"status": "completed", "output": [PAID, CALLED]}, False),
+        (RESPONSES, failure("invalid_prompt"), False),
+        (
+            RESPONSES,
+            {"status": "completed", "output": [{"type": "newly_invented_call"}, CALLED]},
+            False,
+        ),
+        (RESPONSES, {"status": "completed", "output": [CALLED, {"type": "reasoning"}]}, True),
         ("/v1/chat/completions", {"choices": [{"message": {"executed_tools": [{}]}}]}, False),
     ],
 )
@@ -57,6 +60,19 @@ async def test_an_answer_that_shows_a_hosted_tool_is_not_cached(url, answer, reu
     async with Rig(Provider(lambda _: Reply(body=answer))) as rig:
         answer = await rig.send(HIDDEN, url=url)
     assert (answer.error, answer.reusable) == (None, reusable)
+
+
+async def test_a_stream_that_fails_midway_is_not_sent_again(carpool, provider):
+    async def fail(call, request):
+        failed = {"type": "response.failed", "response": failure("rate_limit_exceeded")}
+        events = [{"type": "response.created"}, failed]
+        frames = [f"data: {json.dumps(event)}\n\n".encode() for event in events]
+        return await send_frames(call, request, frames, 0.1, HINT)
+
+    provider.hook = fail
+    cluster = await carpool()
+    await cluster.post(RESPONSES, DECLARED | {"stream": True}, {"idempotency-key": "once"})
+    assert provider.stats.calls == 1
 
 
 async def test_no_retry_or_redrive_runs_it_again(carpool, provider):

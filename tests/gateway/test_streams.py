@@ -186,7 +186,7 @@ async def test_the_blocking_gemini_sdk_raises_too(cluster, sim, prompt):
             await asyncio.to_thread(list, stream)
 
 
-async def test_a_failed_response_raises_though_the_sdk_would_yield_it(cluster, sim, prompt):
+async def test_a_failed_response_ends_in_the_providers_own_event(cluster, sim, prompt):
     error = {"code": "server_error", "message": "Oops."}
     failed = {"type": "response.failed", "response": {"status": "failed", "error": error}}
     ending = b"data: %b\n\n" % json.dumps(failed).encode()
@@ -194,8 +194,8 @@ async def test_a_failed_response_raises_though_the_sdk_would_yield_it(cluster, s
     await take(stream := await open_responses(cluster, prompt), 2)
     release.set()
 
-    with pytest.raises(openai.APIError, match="Oops"):
-        await anext(stream)
+    (last,) = [event async for event in stream]
+    assert (last.type, last.response.error.message) == ("response.failed", "Oops.")
 
 
 async def test_a_reader_that_ignores_the_error_event_still_sees_a_failure(cluster, sim, prompt):

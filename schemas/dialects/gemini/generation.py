@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
+import json
 from typing import cast
 
-import msgspec
-
 from ...bodies.fingerprint import Json
-from ..generation import Contract, Generation, Reading, Traits
+from ..generation import Contract, Generation, Reading, SchemaRules, Traits
 from ..values import count_of, is_zero, obj, objs, text_of, trim
 from .fields import camel, check_fields, field, stored_reference
 
 _READING_TOOLS = {"googleSearch", "googleSearchRetrieval", "googleMaps", "urlContext", "fileSearch"}
+# Fields that are known to fetch nothing, or whose tools are looked at one by one.
+_KNOWN_FIELDS = {
+    *("model", "contents", "tools", "store", "labels", "systemInstruction", "system_instruction"),
+    *("generationConfig", "generation_config", "safetySettings", "safety_settings"),
+    *("toolConfig", "tool_config", "cachedContent", "cached_content", "serviceTier"),
+    *("service_tier", "continuationToken", "continuation_token", "cacheControl", "cache_control"),
+}
+_KNOWN_PARTS = {"text", "thought", "thoughtSignature"}
+# Gemini accepts other keywords, and ignores them.
+_SCHEMA_RULES = SchemaRules(
+    enforced=frozenset(
+        {
+            *("type", "enum", "properties", "required", "additionalProperties", "anyOf", "$ref"),
+            *("items", "prefixItems", "minItems", "maxItems", "minimum", "maximum"),
+        }
+    ),
+    one_of_is_any_of=True,
+)
 
 
 def _functions(body: Json) -> list[Json]:
@@ -52,6 +69,7 @@ class Generate(Generation):
             sampled=not is_zero(config.get("temperature")) and type(config.get("seed")) is not int,
             has_schema=field(config, "responseMimeType") == "application/json",
             max_output_tokens=count_of(field(config, "maxOutputTokens")),
+            unknown_fields=[name for name in body if name not in _KNOWN_FIELDS],
         )
         if tools := objs(body.get("tools")):
             check_fields(tools)
@@ -86,6 +104,8 @@ class Generate(Generation):
                 text_of(each.get("name")): _schema(each, "parametersJsonSchema", "parameters")
                 for each in _functions(body)
             },
+            strict=True,
+            rules=_SCHEMA_RULES,
         )
 
     def references(self, body: Json) -> str:
@@ -102,15 +122,23 @@ class Generate(Generation):
                 reading.texts[index] = ""
             for part in objs(obj(candidate.get("content")).get("parts")):
                 if call := obj(part.get("functionCall")):
-                    arguments = msgspec.json.encode(call.get("args", {})).decode()
+                    arguments = json.dumps(
+                        call.get("args", {}), ensure_ascii=False, separators=(",", ":")
+                    )
                     name = text_of(call.get("name"))
                     reading.calls[index, len(reading.calls)] = [name, arguments]
-                elif not part.get("thought"):
+                    reading.filled.add(index)
+                elif part.get("thought"):
+                    continue
+                elif part.get("inlineData") or part.get("fileData"):
+                    reading.filled.add(index)
+                else:
+                    reading.unread |= "text" not in part and not _KNOWN_PARTS.issuperset(part)
                     reading.texts[index] += text_of(part.get("text"))
             reason = candidate.get("finishReason")
             if reason or not streamed:
                 reading.open_choices.discard(index)
-                reading.cut |= reason not in ("STOP", None)
+                reading.cut |= reason != "STOP"
         blocked = bool(obj(data.get("promptFeedback")).get("blockReason"))
         reading.cut |= blocked
         reading.ended = reading.cut if not reading.texts else not reading.open_choices

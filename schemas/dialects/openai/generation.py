@@ -6,8 +6,9 @@ from abc import abstractmethod
 from typing import ClassVar
 
 from ...bodies.fingerprint import Json
-from ..generation import Contract, Generation, Reading, Traits
+from ..generation import Contract, Generation, Reading, SchemaRules, Traits
 from ..values import count_of, descend, is_zero, obj, objs, text_of, trim
+from . import live_data
 from . import tools as declared
 
 _STORED_ID_FIELDS = (
@@ -16,6 +17,20 @@ _STORED_ID_FIELDS = (
 )
 # `extra_body` is where Gemini's OpenAI-compatible endpoint takes its own fields.
 _FIELDS_THAT_MAY_REFER = ("messages", "input", "prompt_cache_options", "extra_body")
+# The last four are those of servers that host other makers' models.
+_CLEAN_FINISHES = (
+    *("stop", "tool_calls", "function_call"),
+    *("eos", "eos_token", "end_turn", "stop_sequence"),
+)
+_STRICT_MODE = SchemaRules(
+    enforced=frozenset(
+        {
+            *("type", "enum", "const", "properties", "required", "additionalProperties", "anyOf"),
+            *("$ref", "items", "prefixItems", "minItems", "maxItems", "pattern"),
+            *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+        }
+    )
+)
 
 
 def _trim_messages(messages: object) -> None:
@@ -63,9 +78,11 @@ class _Conversation(_OpenAIGeneration):
         added = declared.added(body.get(self.turns))
         if added or "tools" in body or "functions" in body:
             self._add_tools(traits, body, declared.listed(body) + added)
-        online = text_of(body.get("model")).endswith(":online")
-        if online or body.get("web_search_options") is not None:
-            traits.tools.append("web_search")
+        searches = live_data.searches(body)
+        traits.tools += searches.values()
+        traits.unknown_fields = [
+            name for name in live_data.unknown_fields(body) if name not in searches
+        ]
         return traits
 
     def _add_tools(self, traits: Traits, body: Json, tools: list[Json]) -> None:
@@ -91,18 +108,21 @@ class _Conversation(_OpenAIGeneration):
     def contract(self, body: Json) -> Contract:
         wanted = self.output_format(body)
         listed, added = declared.listed(body), declared.added(body.get(self.turns))
+        functions = {
+            text_of(tool.get("name")): tool for tool in listed if tool.get("type") == "function"
+        }
+        # Namespaces and later items may reuse a name, so it does not say which schema applies.
+        for tool in added + declared.members(listed + added):
+            functions[text_of(tool.get("name"))] = {}
+        kind = wanted.get("type")
         return Contract(
-            json=wanted.get("type") in ("json_object", "json_schema"),
+            json=kind in ("json_object", "json_schema"),
             schema=obj(wanted.get("schema")) or None,
-            tools={
-                text_of(tool.get("name")): obj(tool.get("parameters")) or None
-                for tool in listed
-                if tool.get("type") == "function"
-            }
-            # Namespaces and later items may reuse a name, so it does not say which schema applies.
-            | {
-                text_of(tool.get("name")): None for tool in added + declared.members(listed + added)
-            },
+            tools={name: obj(tool.get("parameters")) or None for name, tool in functions.items()},
+            strict=wanted.get("strict") is True
+            or (kind == "json_object" and "schema" not in wanted),
+            strict_tools={name for name, tool in functions.items() if tool.get("strict") is True},
+            rules=_STRICT_MODE,
         )
 
     def references(self, body: Json) -> str:
@@ -139,6 +159,29 @@ def _add_usage(reading: Reading, usage: Json) -> None:
         reading.tokens_out = count_of(usage.get("completion_tokens") or usage.get("output_tokens"))
 
 
+def _text_in(content: object, reading: Reading) -> str:
+    """A message's text, which may be a list of parts. The model's thinking is left out."""
+    if isinstance(content, str) or content is None:
+        return content or ""
+    parts, text = objs(content), ""
+    reading.unread |= bool(content) and not parts
+    for part in parts:
+        kind = part.get("type", "text")
+        if kind in ("text", "output_text") and isinstance(part.get("text"), str):
+            text += part["text"]
+        elif kind == "refusal":
+            reading.cut = True
+        elif kind not in ("thinking", "reasoning"):
+            reading.unread = True
+    return text
+
+
+def _arguments_in(call: Json, reading: Reading) -> str:
+    arguments = call.get("arguments")
+    reading.unread |= not isinstance(arguments, str | None)
+    return text_of(arguments)
+
+
 class Chat(_Conversation):
     path = "/v1/chat/completions"
     turns = "messages"
@@ -158,13 +201,19 @@ class Chat(_Conversation):
             message = obj(choice.get("delta" if streamed else "message"))
             if index not in reading.texts:
                 reading.open_choices.add(index)
-            reading.texts[index] = reading.texts.get(index, "") + text_of(message.get("content"))
+            text = _text_in(message.get("content"), reading)
+            reading.texts[index] = reading.texts.get(index, "") + text
+            if message.get("audio") or message.get("images"):
+                reading.filled.add(index)
+            reading.live |= live_data.cites_sources(message)
             self._add_calls(reading, index, message)
             reason = choice.get("finish_reason")
-            if reason or (message and not streamed):
+            if reason or not streamed:
                 reading.open_choices.discard(index)
+                reading.cut |= reason not in _CLEAN_FINISHES
             reading.failed |= reason == "error"
-            reading.cut |= reason in ("length", "content_filter") or bool(message.get("refusal"))
+            reading.cut |= bool(message.get("refusal"))
+        reading.live |= live_data.cites_sources(data)
         reading.ended = bool(reading.texts) and not reading.open_choices
         reading.closing |= reading.ended
 
@@ -172,7 +221,9 @@ class Chat(_Conversation):
         """Add a message's tool calls, or the fragments of them that a stream's event has."""
         legacy = [{"index": 0, "function": call} for call in objs(message.get("function_call"))]
         for call in objs(message.get("tool_calls")) + legacy:
+            reading.filled.add(choice)
             reading.other_calls |= bool(call.get("custom"))
+            reading.unread |= call.get("type") not in ("function", "custom", "", None)
             if function := obj(call.get("function")):
                 name, index = text_of(function.get("name")), call.get("index")
                 slot, call_id = (choice, count_of(index)), text_of(call.get("id"))
@@ -182,7 +233,7 @@ class Chat(_Conversation):
                     number = len(reading.calls)
                     reading.last_calls[slot] = number, call_id
                 known = reading.calls.setdefault((choice, number), [name, ""])
-                known[1] += text_of(function.get("arguments"))
+                known[1] += _arguments_in(function, reading)
 
 
 class Responses(_Conversation):
@@ -216,22 +267,25 @@ class Responses(_Conversation):
             if kind not in ("response.completed", "response.incomplete", "response.failed"):
                 return
             data = obj(data.get("response"))
-        status = data.get("status", "completed")
-        reading.ended = reading.closing = "output" in data or "status" in data
+        status = data.get("status")
+        reading.ended = reading.closing = True
         reading.failed |= status == "failed"
         reading.cut |= status != "completed"
         _add_usage(reading, obj(data.get("usage")))
         for index, item in enumerate(objs(data.get("output"))):
             kind = text_of(item.get("type"))
             if kind == "function_call":
-                reading.calls[0, index] = [text_of(item.get(k)) for k in ("name", "arguments")]
+                reading.calls[0, index] = [text_of(item.get("name")), _arguments_in(item, reading)]
+                reading.filled.add(0)
             elif kind.startswith(declared.CALLER_TOOLS) and kind.endswith("_call"):
                 reading.other_calls = True
+                reading.filled.add(0)
             elif kind == "message":
-                parts = objs(item.get("content"))
-                reading.cut |= any(part.get("type") == "refusal" for part in parts)
+                reading.cut |= item.get("status") not in ("completed", None)
                 # Earlier messages are commentary; the last is the answer.
-                reading.texts[0] = "".join(text_of(part.get("text")) for part in parts)
+                reading.texts[0] = _text_in(item.get("content"), reading)
+            elif not declared.only_informs(item):
+                reading.unread = True
 
 
 class Images(_OpenAIGeneration):
@@ -250,3 +304,6 @@ class Images(_OpenAIGeneration):
         _add_usage(reading, obj(data.get("usage")))
         done = text_of(data.get("type")).endswith(".completed") if streamed else "data" in data
         reading.ended = reading.closing = reading.ended or done
+        images = [data] if streamed else objs(data.get("data"))
+        if done and images and all(each.get("b64_json") or each.get("url") for each in images):
+            reading.filled.add(0)

@@ -25,6 +25,12 @@ def is_call_that_may_act(item: Json) -> bool:
     return kind.endswith("_call") and not kind.startswith(_HARMLESS_CALLS)
 
 
+def only_informs(item: Json) -> bool:
+    """Whether an output item is known to be a step towards the answer, and no part of it."""
+    steps = ("reasoning", "compaction", "tool_search", *READING_TOOLS)
+    return text_of(item.get("type")).startswith(steps)
+
+
 def may_act(tool: Json) -> bool:
     """Whether the provider runs this tool itself, and it may change something."""
     return not text_of(tool.get("type")).startswith(CALLER_TOOLS + READING_TOOLS)

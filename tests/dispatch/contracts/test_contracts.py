@@ -12,7 +12,11 @@ from tests.dispatch.limiters import script
 from tests.dispatch.rig import Provider, Reply, Rig, codes, completion, simulated
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
-ASKED = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
+ASKED = {
+    "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA, "strict": True}}
+}
+RULES = resolve("/v1/chat/completions").endpoint.contract({}).rules
+NULLABLE = {"type": "string", "enum": ["a"], "nullable": True}
 
 
 def violation(contract, reading):
@@ -37,7 +41,12 @@ def violation(contract, reading):
         (SCHEMA, ['{"n": 1}', '{"n": "secret"}'], "break the schema at /properties/n/type"),
         ({"$defs": {"a": SCHEMA}, "$ref": "#/$defs/a"}, ["{}"], "break the schema"),
         ({"type": "string", "format": "email"}, ['"not one"'], ""),
-        ({"type": "no such type"}, ["1"], ""),
+        (NULLABLE, ["null"], ""),
+        (NULLABLE, ["1"], "break the schema"),
+        ({"$defs": {"a": SCHEMA}, "$ref": "#/$defs/a", "nullable": True}, ["null"], ""),
+        ({"properties": {"a": NULLABLE, "b": {"$ref": "#/properties/a"}}}, ['{"b": null}'], ""),
+        ({"properties": {"nullable": {"type": "integer"}}}, ['{"nullable": null}'], "break"),
+        ({"type": "string"}, ['"\ud83d' + '\ude00"'], ""),
         ({"$ref": "#"}, ["1"], ""),
         ({"pattern": "^a+$"}, ['"aa"'], ""),
         ({"pattern": "^a+$"}, ['"aa"', '"secret"'], "break the schema at /pattern"),
@@ -45,9 +54,26 @@ def violation(contract, reading):
     ],
 )
 def test_json_answers(schema, texts, problem):
-    found = violation(Contract(json=True, schema=schema), Reading(texts=dict(enumerate(texts))))
+    contract = Contract(json=True, schema=schema, strict=True, rules=RULES)
+    found = violation(contract, Reading(texts=dict(enumerate(texts))))
     assert problem in found and bool(problem) == bool(found)
     assert "secret" not in found
+
+
+@pytest.mark.parametrize(
+    ("schema", "text"),
+    [
+        ({"type": "no such type"}, "1"),
+        ({"uniqueItems": True}, "[1, 1]"),
+        ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "1"),
+        ({"patternProperties": {"a": False}, "additionalProperties": False}, '{"a": 1}'),
+        (SCHEMA, '{"n": NaN}'),
+        (None, r'"\udcad"'),
+    ],
+)
+def test_what_was_not_promised_or_cannot_be_read_is_no_violation(schema, text):
+    contract = Contract(json=True, schema=schema, strict=True, rules=RULES)
+    assert violation(contract, Reading(texts={0: text})) is None
 
 
 @pytest.mark.parametrize(
@@ -72,11 +98,12 @@ def test_calling_a_custom_tool_does_not_break_json_mode(url, answer):
         ("ping", "", ""),
         ("count", "{}", "break the schema"),
         ("count", '{"n": ', "are not JSON"),
-        ("erase", "{}", "not offered"),
     ],
 )
 def test_tool_calls(name, arguments, problem):
-    contract = Contract(json=True, tools={"count": SCHEMA, "ping": None})
+    contract = Contract(
+        json=True, tools={"count": SCHEMA, "ping": None}, strict_tools={"count"}, rules=RULES
+    )
     found = violation(contract, Reading(calls={0: [name, arguments]}))
     assert problem in found and bool(problem) == bool(found)
 
@@ -94,7 +121,7 @@ async def test_a_function_in_a_namespace_was_offered():
 def test_a_schema_cannot_have_a_file_read(tmp_path):
     (path := tmp_path / "schema.json").write_text('{"type": "string"}')
     contract = Contract(json=True, schema={"$ref": path.as_uri()})
-    assert violation(contract, Reading(texts={0: "1"})) == ""
+    assert violation(contract, Reading(texts={0: "1"})) is None
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,10 @@ WRONG_LEAF = '{"op": "d", "args": [' * 12 + '"leaf"' + "]}" * 12
 
 def event(name, tenant, schema, answer):
     """The provider says the prompt back."""
-    wanted = {"type": "json_schema", "json_schema": {"name": name, "schema": schema}}
+    wanted = {
+        "type": "json_schema",
+        "json_schema": {"name": name, "strict": True, "schema": schema},
+    }
     body = chat(answer, response_format=wanted)
     return {"v": 1, "id": name, "caller": "test", "tenant": tenant, "url": CHAT, "body": body}
 

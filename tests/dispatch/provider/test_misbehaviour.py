@@ -99,14 +99,13 @@ SENSELESS = {
 }
 
 
-@pytest.mark.parametrize("name", LOST | SENSELESS)
+@pytest.mark.parametrize("name", LOST)
 async def test_the_attempts_end_in_an_error_and_nothing_is_cached(shared, name):
     cluster, provider = shared
     provider.reset()
-    provider.hook = (LOST | SENSELESS)[name]
+    provider.hook = LOST[name]
     response = await cluster.post(CHAT, chat("Q", model=name))
-    code = "provider_unavailable" if name in LOST else "bad_answer"
-    assert (response.status, response.json["error"]["code"]) == (502, code)
+    assert (response.status, response.json["error"]["code"]) == (502, "provider_unavailable")
     assert response.headers["x-should-retry"] == "false" and provider.stats.calls <= 2
     await eventually(lambda: not provider.in_flight)
     provider.hook = None
@@ -116,6 +115,19 @@ async def test_the_attempts_end_in_an_error_and_nothing_is_cached(shared, name):
         return response.status == 200 and said(response.json) == answer_for("Q")
 
     await eventually(is_answered)
+
+
+@pytest.mark.parametrize("name", SENSELESS)
+async def test_a_senseless_answer_is_passed_on_once_and_not_cached(shared, name):
+    cluster, provider = shared
+    provider.reset()
+    provider.hook = SENSELESS[name]
+    sent = (await provider.hook(None, None)).body or b""
+    response = await cluster.post(CHAT, chat("Q", model=name))
+    assert (response.status, response.body.decode()) == (200, sent.decode(errors="replace"))
+    assert provider.stats.calls == 1
+    provider.hook = None
+    assert said((await cluster.post(CHAT, chat("Q", model=name))).json) == answer_for("Q")
 
 
 async def test_one_retry_serves_every_waiter(shared):

@@ -169,7 +169,10 @@ class MixedRun:
         await post("acts", "/v1/responses", acting)
 
     async def _fail(self):
-        form = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
+        form = {
+            "type": "json_schema",
+            "json_schema": {"name": "a", "strict": True, "schema": SCHEMA},
+        }
         for name in ("violates", "always violates"):
             await self.post(name, CHAT, ask(name, response_format=form))
         await self.post("refused", CHAT, ask("refused"))
