@@ -5,15 +5,17 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import AsyncGenerator, Generator, Mapping
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from datetime import datetime
 from typing import Any, Self, TypedDict, Unpack
 
 import msgspec
 
 from ..schemas.bodies import sse
+from ..schemas.bodies.lenient import JSON_AS_TEXT, NOT_JSON, read_json
 from ..schemas.dialects.embedding import unpack
-from ..schemas.errors import Refusal, fault
+from ..schemas.dialects.values import error_in, obj
+from ..schemas.errors import Fault, Refusal, fault
 from ..schemas.events import wire
 from ..schemas.events.public import Reply, Share
 from ..schemas.events.wire import WireReply
@@ -135,7 +137,7 @@ class AsyncClient:
                     self._checked(reply)
                 for data in map(sse.data_of, splitter.feed(chunk)):
                     if data not in (b"", b"[DONE]"):
-                        yield msgspec.json.decode(data)
+                        yield _event(data)
 
     async def submit(self, url: str, body: Body, **options: Unpack[RequestOptions]) -> str:
         """Start a job, and return its name once Kafka has it."""
@@ -177,9 +179,24 @@ class AsyncClient:
         """The reply in its public form. Raises a `CarpoolError` if it is a failure."""
         own = msgspec.structs.replace(reply, id=request_id or reply.id, also=[])
         parsed = Reply.model_validate_json(wire.encode(own))
+        if parsed.text and parsed.content_type == JSON_AS_TEXT:
+            with suppress(*NOT_JSON):
+                parsed.body = read_json(parsed.text.encode())
         if reply.error:
             raise error_for(reply.error, parsed)
         return parsed
+
+
+def _event(data: bytes) -> dict[str, Any]:
+    """One event of a stream. Raises a `CarpoolError` where the providers' SDKs raise."""
+    try:
+        event = read_json(data)
+    except NOT_JSON:
+        raise error_for(fault("bad_answer", "The stream has an event that is not JSON")) from None
+    if obj(event).get("error"):
+        why = f"The provider reported an error: {error_in(data).get('message')}"
+        raise error_for(Fault(code="provider_error", message=why, retryable=False))
+    return event
 
 
 @contextmanager

@@ -224,6 +224,8 @@ class Planner:
         plan.changes_state = bool(traits.changes_state)
         plan.has_contract = traits.has_schema or "tools" in body or "functions" in body
         hashed = self._canonical_whole(plan, body)
+        if traits.unknown_fields:  # Those that the route ignores have left the body by now.
+            traits.unknown_fields = [name for name in traits.unknown_fields if name in body]
         plan.tokens = min(len(hashed) // _BYTES_PER_TOKEN, _MAX_ESTIMATE) + traits.max_output_tokens
         return _Content(hashed=hashed, traits=traits, sharing=plan.resolved.sharing)
 

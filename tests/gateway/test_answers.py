@@ -6,6 +6,7 @@ import pytest
 import pytest_asyncio
 from aiohttp import web
 
+from carpool.client import ProviderError
 from carpool.workflows.simulator import Simulator, send_frames
 from tests.gateway.helpers import FLASH, answer_with
 from tests.rigs.cluster import CHAT, Cluster, chat
@@ -217,3 +218,18 @@ async def test_an_emoji_may_be_split_over_two_events(world, newline):
     for _ in range(2):
         response = await cluster.post(CHAT, chat(repr(newline), stream=True, **JSON_MODE))
         assert (response.body, provider.stats.calls) == (sent, 1)
+
+
+async def test_the_python_client_reads_what_the_sdks_read(world):
+    cluster, provider = world
+    client = await cluster.client()
+    answering(provider, json.dumps(choice("half \udcad")).encode("utf-8-sig"))
+    assert (await client.chat(chat("Whole"))).body == choice("half \udcad")
+
+    streaming(provider, frames_of(*split_emoji()))
+    events = client.stream(CHAT, chat("In pieces", stream=True))
+    assert [event async for event in events] == split_emoji()
+
+    streaming(provider, frames_of({"error": {"code": "bio_policy", "message": "No."}}))
+    with pytest.raises(ProviderError, match="No"):
+        await anext(client.stream(CHAT, chat("Refused", stream=True)))

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import msgspec
 
 from ...gateway.responses import error_event
 from ...schemas.bodies import sse
+from ...schemas.bodies.lenient import NOT_JSON, read_json, well_formed
 from ...schemas.dialects import DEFAULT_DIALECT, DIALECTS, resolve
 from ...schemas.dialects.base import Target
 from ...schemas.dialects.embedding import Embedding, Vector
 from ...schemas.dialects.generation import Generation, Reading
+from ...schemas.dialects.values import obj
 from ...schemas.errors import CODES, Fault, Refusal
 from ...schemas.events import wire
 from ...schemas.planning import embeddings
@@ -121,10 +124,13 @@ def _render(response: RecordedResponse, entry: Entry, answers: list[Answer]) -> 
 
 def read_generation(endpoint: Generation, answer: Answer) -> Reading:
     """What an answer or a whole stream says."""
-    reading, streamed = Reading(), answer.form == "text"
+    reading, streamed = Reading(), answer.content_type == STREAM
     for data in map(sse.data_of, sse.Splitter().feed(answer.body)) if streamed else [answer.body]:
-        if data.startswith(b"{"):
-            endpoint.read(reading, msgspec.json.decode(data), streamed)
+        with suppress(*NOT_JSON):
+            endpoint.read(reading, obj(read_json(data)), streamed)
+    reading.texts = {index: well_formed(text) for index, text in reading.texts.items()}
+    for call in reading.calls.values():
+        call[:] = map(well_formed, call)
     return reading
 
 

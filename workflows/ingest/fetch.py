@@ -258,5 +258,5 @@ def _json_of(reply: WireReply) -> bytes:
         return reply.content
     if "json" in (reply.content_type or ""):  # With a lone surrogate, JSON travels as text.
         with suppress(ValueError, RecursionError):
-            return json.dumps(json.loads(reply.text), allow_nan=False).encode()
+            return json.dumps(json.loads(reply.content), allow_nan=False).encode()
     return wire.encode(reply.text)
