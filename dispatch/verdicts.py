@@ -156,6 +156,7 @@ def _harmless(like: Plan) -> Plan | None:
         body=msgspec.json.encode(request.body),
         target=like.target._replace(path=request.path, stream=False),
         tokens=_PROBE_TOKENS,
+        inputs=0,  # Vectors need not be unpacked.
         stream=False,
         has_contract=False,
         changes_state=False,

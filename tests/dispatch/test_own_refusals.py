@@ -82,6 +82,14 @@ async def test_texts_that_always_get_a_500_fail_alone(carpool, provider, tmp_pat
     assert progress.summary.failed == 5
 
 
+async def test_embeddings_that_go_whole_are_probed_too(carpool, provider):
+    provider.hook = refusing(bad := texts(7), 403)
+    cluster = await carpool()
+    for text in bad:
+        body = {"model": "sim-embed", "input": [text], "late_chunking": True}
+        assert (await cluster.post("/v1/embeddings", body)).status == 403
+
+
 async def test_a_403_comes_as_it_was_sent_but_for_the_key(carpool, provider, monkeypatch):
     def body(*keys):
         return json.dumps({"error": {"message": "Half \udcad, skip... for " + " ".join(keys)}})

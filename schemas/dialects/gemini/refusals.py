@@ -33,7 +33,9 @@ class GeminiRefusals(RefusalReader):
 
     def harmless_request(self, *, path: str, refused: Json) -> HarmlessRequest | None:
         if "contents" not in refused:
-            return None
+            text = {"content": {"parts": [{"text": HARMLESS_PROMPT}]}}
+            body = {"requests": [text]} if "requests" in refused else text
+            return HarmlessRequest(path=path, body=body)
         body = {
             "contents": [{"role": "user", "parts": [{"text": HARMLESS_PROMPT}]}],
             "generationConfig": {"maxOutputTokens": HARMLESS_OUTPUT_TOKENS},

@@ -73,6 +73,8 @@ class OpenAIRefusals(RefusalReader):
 
     def harmless_request(self, *, path: str, refused: Json) -> HarmlessRequest | None:
         model = {"model": refused.get("model")}
+        if path.endswith("/embeddings"):
+            return HarmlessRequest(path=path, body=model | {"input": [HARMLESS_PROMPT]})
         if path.endswith("/responses"):
             cap = {"max_output_tokens": HARMLESS_OUTPUT_TOKENS}
             body = model | cap | {"input": HARMLESS_PROMPT, "store": False}
