@@ -132,7 +132,7 @@ class Http:
         return Response(request)
 
 
-def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+def _probed_socket(address: tuple[int, int, int, str, object]) -> socket.socket:
     """A socket with TCP keep-alive."""
     family, kind, protocol, _, _ = address
     made = socket.socket(family, kind, protocol)
