@@ -200,15 +200,15 @@ class Dispatcher(Generic[C]):
                 quota_queue.delay_reported_until = until
                 self._placement.reconsider(quota_queue, now)
         self._start_all_allowed(quota_queue, now)
-        if self.quotas.accounts.urgent or (not self._held and quota.has_news(queue.size, now)):
+        waiting = quota_queue.waiting
+        if self.quotas.accounts.urgent or (not self._held and quota.has_news(waiting, now)):
             self._on_news()
 
     def _start_all_allowed(self, quota_queue: QuotaQueue[C], now: float) -> None:
         """If only time must pass before more may start, this sets a timer."""
         quota = quota_queue.quota
         for _ in range(_STARTS_PER_TURN):
-            probe = self._verdicts.probes.get(quota_queue)
-            probe = probe if probe and not probe.started else None
+            probe = self._verdicts.probes.get(quota_queue) if quota_queue.probe_is_due else None
             if self._held or not (probe or quota_queue.queue.size):
                 return
             # While Kafka is behind, more answers would only pile up in memory.

@@ -31,7 +31,6 @@ class Probe:
 
     call: Call
     timer: asyncio.TimerHandle
-    started: bool = False
     waiting: list[Callable[[], None]] = field(default_factory=list[Callable[[], None]])
 
 
@@ -90,7 +89,7 @@ class Verdicts(Generic[C]):
     def start(self, quota_queue: QuotaQueue[C]) -> None:
         """The probe's turn has come."""
         probe = self.probes[quota_queue]
-        probe.started = True
+        quota_queue.probe_is_due = False
         probe.timer.cancel()
         probe.timer = self._loop.call_later(_PROBE_S, self.give_up, quota_queue)
 
@@ -107,6 +106,7 @@ class Verdicts(Generic[C]):
         if plan is None:
             used.quota.doubts.probed(None, self._clock())
             return
+        used.probe_is_due = True
         self.probes[used] = Probe(
             call=Call(id="probe", plan=plan, priority=0),
             timer=self._loop.call_later(_PROBE_S, self._stop_waiting, used),
@@ -121,6 +121,7 @@ class Verdicts(Generic[C]):
 
     def _end_probe(self, quota_queue: QuotaQueue[C]) -> None:
         probe = self.probes.pop(quota_queue)
+        quota_queue.probe_is_due = False
         probe.timer.cancel()
         # Not at once: the quota has yet to hear how the attempt ended.
         for go_on in probe.waiting:

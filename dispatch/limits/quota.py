@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from datetime import datetime, time, timedelta
 from zoneinfo import ZoneInfo
@@ -43,6 +44,7 @@ class Quota:
         self.breaker, self.scale = Breaker(), TokenScale()
         self.doubts = Doubts()
         self.running = 0
+        self.has_answered = False  # Until then the model may be a name that a caller made up.
         self.used_at = now
         self._accounts, self._worker = accounts, worker
         self._calls = self._refusals = self._tokens = 0
@@ -72,6 +74,10 @@ class Quota:
     @property
     def down(self) -> bool:
         return self.breaker.open
+
+    @property
+    def idle_since(self) -> float:
+        return max(self.used_at, self.paused_until)
 
     def account(self, kind: str, now: float) -> str:
         """The name of today's total of `calls` or `usd` for this quota."""
@@ -186,6 +192,10 @@ class Quota:
         self._use(calls=0, tokens=more_tokens, now=now)
         if result is None:
             return
+        self.has_answered |= kind == "answered"
+        if self.limits.rpd and self._is_no_such_model(result):
+            # Or each made-up name would stay in the ledger for days.
+            self._accounts.add(self.account("calls", attempt.at), -1)
         if result.headers:
             self._read_limits(result.headers, now)
         if kind in ("unsent", "failed"):
@@ -198,6 +208,13 @@ class Quota:
             self._refused(attempt.at, result, now)
         elif attempt.at >= self._resumed_at and self._refused_at is None:
             self._pauses_in_a_row = 0
+
+    def _is_no_such_model(self, result: Result) -> bool:
+        if self.has_answered or result.kind != "rejected":
+            return False
+        name = self.step.model.encode(errors="replace")
+        names_it = re.search(rb"(?<![\w-])%b(?![\w-])" % re.escape(name), result.answer.body)
+        return result.status == 404 or (result.status == 400 and names_it is not None)
 
     def _refused(self, started: float, result: Result, now: float) -> None:
         self._refusals += 1

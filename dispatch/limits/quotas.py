@@ -16,6 +16,9 @@ from .quota import Quota
 
 # Callers choose model names, so quotas that nobody uses must not pile up.
 _FORGET_S = 600
+_MAX_IDLE = 200
+# A report must fit in one Kafka record, whatever the names in it.
+_MAX_REPORTED = 400
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +32,11 @@ class QuotaQueue(Generic[C]):
     delay_reported_until: float = 0  # The waiting calls know of a delay up to this time.
     outage_reported_at: float = 0
     running_batches: int = 0  # Of embeddings.
+    probe_is_due: bool = False  # A call of Carpool's own waits for its turn, outside the queue.
+
+    @property
+    def waiting(self) -> int:
+        return self.queue.size + self.probe_is_due
 
 
 class Quotas(Generic[C]):
@@ -68,12 +76,23 @@ class Quotas(Generic[C]):
 
     def reports(self, *, starting: bool, now: float) -> list[QuotaReport]:
         """Our use of each quota. A worker that is not `starting` calls claims no share."""
-        for step, quota_queue in list(self._queues.items()):
-            quota = quota_queue.quota
-            idle_s = now - max(quota.used_at, quota.paused_until)
-            if idle_s > _FORGET_S and not quota_queue.queue.size and not quota.running:
-                del self._queues[step]
-        return [each.quota.report(each.queue.size, starting, now) for each in self._queues.values()]
+        self._forget_idle(now)
+        ranked = list(self._queues.values())
+        if len(ranked) > _MAX_REPORTED:
+            ranked.sort(key=_report_rank)
+        for left_out in ranked[_MAX_REPORTED:]:
+            # A claim that the others do not hear of must not be used.
+            left_out.quota.report(left_out.waiting, starting=False, now=now)
+        return [each.quota.report(each.waiting, starting, now) for each in ranked[:_MAX_REPORTED]]
+
+    def _forget_idle(self, now: float) -> None:
+        """If there are too many, models that have never answered go first, and then the oldest."""
+        queues = self._queues.values()
+        idle = [each.quota for each in queues if not each.waiting and not each.quota.running]
+        idle.sort(key=lambda quota: (quota.has_answered, quota.idle_since), reverse=True)
+        for rank, quota in enumerate(idle):
+            if rank >= _MAX_IDLE or now - quota.idle_since > _FORGET_S:
+                del self._queues[quota.step]
 
     def hear(self, report: Report, *, echo: bool, now: float) -> None:
         """Take in a report that has just been folded into the cluster's state."""
@@ -99,6 +118,11 @@ class Quotas(Generic[C]):
             step = quota_queue.quota.step
             others = {name: used[step] for name, used in live.items() if step in used}
             quota_queue.quota.hear(others, len(live) + 1, echo, now)
+
+
+def _report_rank(quota_queue: QuotaQueue[C]) -> tuple[bool, bool, bool]:
+    quota = quota_queue.quota
+    return not quota.has_answered, not quota.running, not quota_queue.waiting
 
 
 def _by_step(report: Report) -> dict[Step, QuotaReport]:

@@ -74,4 +74,8 @@ class Accounts:
         self.changed = False
         for account in [name for name in self._own if is_closed(name, now)]:
             del self._own[account]
-        return Ledger(worker=self._worker, totals=dict(self._own))
+        ledger = Ledger(worker=self._worker, totals=dict(self._own))
+        for account, total in ledger.totals.items():
+            if not total:  # All was given back, which need be said only once.
+                del self._own[account]
+        return ledger

@@ -59,3 +59,11 @@ async def test_a_probe_repeats_nothing_of_a_call_that_changes_state(status):
             await rig.send({"input": text, "conversation": "c1"}, url="/v1/responses")
         await asyncio.sleep(1)
     assert [call.body.get("conversation") for call in provider.calls] == ["c1", "c1", None]
+
+
+@simulated
+async def test_a_quota_is_not_forgotten_while_its_probe_waits():
+    async with Rig(provider := Provider(lambda _: error(403)), main={"rpd": 2}) as rig:
+        assert codes(await rig.burst(2)) == ["provider_error"] * 2
+        await asyncio.sleep(700)
+        assert len(list(rig.workers[0].dispatcher.quotas)) == 1 and len(provider.calls) == 2
