@@ -7,6 +7,7 @@ from io import BytesIO
 
 from ...schemas.bodies import fingerprint
 from ...schemas.bodies.fingerprint import Json
+from ...schemas.bodies.lenient import JSON_AS_TEXT
 from ...schemas.events.public import MAX_BODY_BYTES
 from ...schemas.planning.embeddings import UNMATCHED
 from ...schemas.planning.plan import Plan
@@ -58,12 +59,14 @@ class EmbeddedAnswers:
         try:
             data = reader.parse()
         except (ValueError, TypeError, LookupError, RecursionError):
-            return self._unparsed(response, body)
+            data = Json()
         is_complete = endpoint.is_complete(fingerprint.parse(plan.body), data)
         if data.get("error") and not is_complete:
             return self._failures.refused(response, body)
         if plan.inputs:
             return self._one_vector(plan, data)
+        if not is_complete or data.get("error"):  # It may be an error in a shape of its own.
+            body = self._failures.without_key(body)
         if not data:
             return self._unparsed(response, body)
         answer = Answer(
@@ -90,7 +93,7 @@ class EmbeddedAnswers:
             form="text",
             http_status=response.status,
             body=body,
-            content_type="application/json",
+            content_type=JSON_AS_TEXT,
         )
         return Result(kind="answered", answer=answer)
 

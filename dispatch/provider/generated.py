@@ -79,14 +79,14 @@ class GeneratedAnswers:
         def take(event: bytes) -> Result | None:
             """Add an event, or give the result if it ends the attempt as a failure."""
             nonlocal trouble
-            data = sse.data_of(event)
+            data, parsed = sse.data_of(event), obj(None)
             if data == b"[DONE]":
                 reading.closing = True
             elif data:
                 try:
                     parsed = obj(read_json(data))
                 except NOT_JSON:
-                    parsed, reading.unread = obj(None), True
+                    reading.unread = True
                 endpoint.read(reading, parsed, streamed=True)
                 reception.tool_ran |= endpoint.ran_a_tool(parsed)
                 sdks_raise = bool(parsed.get("error"))
@@ -96,7 +96,7 @@ class GeneratedAnswers:
                     # Once a stream has begun it cannot be retried, and its reader wants the event.
                     if sdks_raise or not transcript:
                         return trouble
-            if reading.failed:
+            if reading.failed or (data and not parsed):  # Plain text may be an error too.
                 event = self._failures.without_key(event)
             unsent.extend(event.decode(errors="replace").encode())
             return None

@@ -233,3 +233,18 @@ async def test_the_python_client_reads_what_the_sdks_read(world):
     streaming(provider, frames_of({"error": {"code": "bio_policy", "message": "No."}}))
     with pytest.raises(ProviderError, match="No"):
         await anext(client.stream(CHAT, chat("Refused", stream=True)))
+
+
+@pytest.mark.parametrize("sent", ['{"detail": "%s"}', '{"error": "%s \\udcad"}', '["%s"]'])
+async def test_an_error_in_place_of_whole_embeddings_does_not_show_the_key(world, sent):
+    cluster, provider = world
+    answering(provider, (sent % KEY).encode())
+    response = await cluster.post("/v1/embeddings", {"model": "sim-embed", "input": "a", "flux": 1})
+    assert response.body.decode() == sent % "[redacted]"
+
+
+async def test_an_event_that_is_not_json_does_not_show_the_key(world):
+    cluster, provider = world
+    sent = streaming(provider, [f"data: Bad key {KEY}\n\n".encode(), *frames_of(*split_emoji())])
+    response = await cluster.post(CHAT, chat("Plain event", stream=True))
+    assert response.body == sent.replace(KEY.encode(), b"[redacted]")

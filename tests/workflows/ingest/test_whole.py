@@ -8,8 +8,9 @@ import struct
 import pytest
 from aiohttp import web
 
+from carpool.client.errors import CarpoolError
 from carpool.workflows.simulator import Simulator
-from tests.rigs.cluster import Cluster, chat
+from tests.rigs.cluster import Cluster, chat, eventually
 from tests.workflows.ingest.rig import (
     EMBEDDINGS,
     command,
@@ -160,3 +161,59 @@ async def test_batch_takes_other_spellings_of_a_url(rig, tmp_path):
     source, out = write_jsonl(tmp_path / "in.jsonl", lines), tmp_path / "out.jsonl"
     await rig.cluster.cli("batch", source, "--out", out)
     assert [row["response"]["status_code"] for row in jsonl(out)] == [200] * 4
+
+
+@pytest.mark.parametrize("padding", [0, 2**21])
+async def test_the_client_reads_a_whole_answer_that_is_only_loosely_json(rig, padding):
+    answer = {"data": [{"embedding": [float("inf")]}], "padding": "x" * padding}
+
+    async def hook(call, request):
+        return web.json_response(answer)
+
+    rig.provider.hook = hook
+    client = await rig.cluster.client()
+    body = {"model": "sim-embed", "input": texts(1), "flux": 1}
+    assert (await client.request(EMBEDDINGS, body)).body == answer
+
+
+async def test_a_packed_vector_is_never_the_providers_own_text(rig):
+    async def hook(call, request):
+        return web.json_response(text='{"data": [{"embedding": [NaN]}]}')
+
+    rig.provider.hook = hook
+    client, body = await rig.cluster.client(), {"model": "sim-embed", "input": texts(1)}
+    with pytest.raises(CarpoolError, match="do not match"):
+        await client.request(EMBEDDINGS, body, share="never", packed="base64")
+
+
+async def test_a_whole_request_is_one_job(rig):
+    rig.provider.hook = echo
+    client = await rig.cluster.client()
+    body = {"model": "sim-embed", "input": texts(2), "flux": 1}
+    job = await client.submit(EMBEDDINGS, body)
+    assert (await eventually(lambda: client.poll(job))).body == answer_to(body)
+    assert len(rig.provider.calls) == 1
+
+
+async def test_a_large_whole_answer_under_a_key_is_audited_replayed_and_resent(kafka, tmp_path):
+    body = {"model": "sim-embed", "input": texts(2), "flux": 1}
+    answer = answer_to(body) | {"padding": "x" * 34 * 2**20}
+    sent = json.dumps(answer)
+
+    async def hook(call, request):
+        return web.json_response(text=sent)
+
+    async with Simulator() as provider, Cluster(kafka, provider.url, tmp_path) as cluster:
+        provider.hook = hook
+        for _ in range(2):
+            got = await cluster.post(EMBEDDINGS, body, {"idempotency-key": "large"})
+            assert (got.status, got.body == sent.encode(), len(provider.calls)) == (200, True, 1)
+
+        async def replayed():
+            request_id = got.headers["x-request-id"]
+            return (await cluster.cli("replay", "--json", "--id", request_id)).out
+
+        is_the_same = json.loads(await eventually(replayed))["body"] == sent
+        assert is_the_same
+        ran = await cluster.cli("replay", "--send", "--yes", "--json")
+        assert json.loads(ran.out.splitlines()[0])["verdict"] == "same", ran.err
