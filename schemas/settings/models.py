@@ -137,7 +137,7 @@ class Route(RouteRules, Limits):
         default=10, ge=0, description="How long an HTTP caller waits for a route that is down."
     )
     check_models: bool = Field(
-        default=True, description="Refuse models that the provider's catalogue lacks."
+        default=True, description="Refuse an unlisted model for a while, once a call has."
     )
     max_batch_inputs: Count | None = Field(
         default=None, description="Embedding inputs a call. Absent: 2,048, or 100 for Gemini."

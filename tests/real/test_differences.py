@@ -68,7 +68,7 @@ def lasting(value):
 
 async def assert_same(sides, url, body, **how):
     direct, through = [await side.ask(url, body, **how) for side in sides]
-    assert lasting(through) == lasting(direct), body
+    assert lasting(through) == lasting(direct), f"{body} {direct} {through}"
     return through
 
 
