@@ -108,10 +108,11 @@ async def respond_streaming(
     response = sender.response
 
     def set_headers(first: WireReply | None = None) -> None:
-        response.headers["x-request-id"] = request_id
-        if first:
-            response.headers.update(reply_headers(first, request_id))
-        response.headers["content-type"] = _JSON if as_array else STREAM
+        headers = reply_headers(first, request_id) if first else {"x-request-id": request_id}
+        headers["content-type"] = _JSON if as_array else STREAM
+        if first and first.status == "ok" and first.content_type != STREAM:
+            headers = _content_headers(first, request_id)  # The provider did not stream it.
+        response.headers.update(headers)
         response.headers.update({"cache-control": "no-cache", "x-accel-buffering": "no"})
 
     with KeepAlive(

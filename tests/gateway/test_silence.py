@@ -10,7 +10,7 @@ from aiohttp import web
 
 from carpool.dispatch.provider.http import Http
 from carpool.workflows.simulator import answer_for
-from tests.gateway.helpers import FLASH, closed_with, hold, hold_after, text_of
+from tests.gateway.helpers import FLASH, answer_with, closed_with, hold, hold_after, text_of
 from tests.rigs.cluster import CHAT, chat, eventually
 
 
@@ -78,3 +78,11 @@ async def test_connections_to_providers_use_tcp_keep_alive(provider):
         assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         release.set()
     await http.close()
+
+
+async def test_a_whole_answer_to_a_stream_request_keeps_its_type(carpool, provider):
+    cluster, answer = await carpool(), {"choices": [{"message": {"content": "All at once"}}]}
+    answer_with(provider, lambda _: web.json_response(answer))
+    got = await cluster.post(CHAT, chat("Why?", stream=True))
+
+    assert (got.headers["content-type"], got.json) == ("application/json", answer)

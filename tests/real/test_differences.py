@@ -75,7 +75,9 @@ async def assert_same(sides, url, body, **how):
 @pytest.mark.parametrize("client", [python_sdk, javascript_sdk])
 async def test_generated_requests_to_llama_cpp(kafka, chat_server, tmp_path, client):
     statuses = set()
-    async with both_sides(kafka, chat_server, tmp_path, client=client) as sides:
+    # This server can answer JSON mode with prose, which is the allowed difference `contract`.
+    route = {"on_violation": "pass"}
+    async with both_sides(kafka, chat_server, tmp_path, client=client, route=route) as sides:
         for seed in range(40):
             chance = Random(seed)
             body = chat(f"Count to {seed}.", model=CHAT_MODEL, max_tokens=chance.choice([1, 8, 24]))
