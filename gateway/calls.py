@@ -122,7 +122,7 @@ class Calls:
         plan = prompts.plan_question(planner, question, options | {"job": None, "headers": None})
         self._admit(incoming, plan)
         reply = await self._caller.call(plan, incoming.id, incoming.trace)
-        if not reply.error:
+        if not reply.error or (reply.http_status or 0) < 300:  # A failure may come with a 2xx.
             reply = _as_plain_text(plan, reply)
         reply = self._caller.spools.stow(reply)
         return await _send(incoming, reply)

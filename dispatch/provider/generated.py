@@ -12,6 +12,7 @@ from ...schemas.bodies.lenient import JSON_AS_TEXT, NOT_JSON, read_json
 from ...schemas.bodies.transcript import Transcript
 from ...schemas.dialects.generation import Reading
 from ...schemas.dialects.values import error_in, obj
+from ...schemas.errors import Fault
 from ...schemas.events.public import MAX_BODY_BYTES
 from ...schemas.planning.plan import Plan
 from ...schemas.planning.sharing import accepts_live_data
@@ -27,6 +28,11 @@ from .reception import Reception
 _ROUTE_TROUBLE = re.compile(
     "401|408|429|5[0-9][0-9]|server_error|server_is_overloaded|overloaded_error|slow_down"
     "|rate_limit_error"
+)
+_FAILED_WITH_2XX = Fault(
+    code="provider_error",
+    message="The provider reported a failure with a 2xx status",
+    retryable=False,
 )
 _skim = msgspec.json.Decoder(msgspec.Raw).decode
 
@@ -63,6 +69,9 @@ class GeneratedAnswers:
             answer = Answer(v=1, form="json", http_status=response.status, body=one_line(body))
         else:
             answer = _as_text(response, body)
+        # As an error it frees its idempotency key, which a call that may have acted must not.
+        if reading.failed and not (plan.stream or plan.changes_state or reception.tool_ran):
+            answer.error = _FAILED_WITH_2XX
         return _answered(plan, reading, answer, reception)
 
     async def _read_stream(self, plan: Plan, response: Response, reception: Reception) -> Result:

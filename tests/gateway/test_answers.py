@@ -184,6 +184,17 @@ async def test_plain_text_replaces_half_an_emoji(world):
     assert response.body.decode() == "half \ufffd"
 
 
+async def test_a_failure_with_http_200_frees_its_idempotency_key(world):
+    cluster, provider = world
+    answering(provider, failure("bio_policy"))
+    for calls in (1, 2):
+        response = await cluster.post(
+            RESPONSES, asking(RESPONSES, "Keyed", {}), {"idempotency-key": "failed"}
+        )
+        assert (response.status, response.json) == (200, failure("bio_policy"))
+        assert provider.stats.calls == calls
+
+
 async def test_a_failure_with_http_200_does_not_show_the_key(world):
     cluster, provider = world
     answering(provider, failure("bio_policy", message=KEY))

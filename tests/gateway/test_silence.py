@@ -85,4 +85,5 @@ async def test_a_whole_answer_to_a_stream_request_keeps_its_type(carpool, provid
     answer_with(provider, lambda _: web.json_response(answer))
     got = await cluster.post(CHAT, chat("Why?", stream=True))
 
-    assert (got.headers["content-type"], got.json) == ("application/json", answer)
+    assert got.headers["content-type"].startswith("application/json")
+    assert got.json == answer
