@@ -68,7 +68,7 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
             caller="",
             status=self.error.status if self.error else "ok",
             served=served,
-            fingerprint=self.fingerprint,
+            fingerprint=self.fingerprint or None,
             flight=self.flight,
             route=self.route or None,
             http_status=self.http_status,
