@@ -180,6 +180,22 @@ class Flight(msgspec.Struct, eq=False, kw_only=True):
     def members(self) -> list[Waiter | Keeper]:
         return [*self.waiters, self.keeper] if self.keeper else [*self.waiters]
 
+    def add(self, waiter: Waiter, plan: Plan) -> None:
+        """`plan` is the waiter's own, and says what it wants done with the answer."""
+        self.ranks.setdefault(waiter.resolved.priority, {})[waiter] = None
+        self.count += 1
+        self.joined += 1
+        self.ttl_s = max(self.ttl_s, plan.ttl_s)
+        self.kept |= plan.kept
+        self.refresh |= plan.resolved.options.refresh
+
+    def remove(self, waiter: Waiter) -> None:
+        rank = self.ranks[waiter.resolved.priority]
+        del rank[waiter]
+        if not rank:
+            del self.ranks[waiter.resolved.priority]
+        self.count -= 1
+
     def add_part(self, attempt: str, data: bytes, text: Transcript | None) -> int:
         """Keep a part for waiters who come late. Returns how much more memory that takes.
 

@@ -159,12 +159,7 @@ class Flights:
 
         waiter.flight = flight
         self.waiting[identity] = waiter
-        flight.ranks.setdefault(waiter.resolved.priority, {})[waiter] = None
-        flight.count += 1
-        flight.joined += 1
-        flight.ttl_s = max(flight.ttl_s, plan.ttl_s)
-        flight.kept |= plan.kept
-        flight.refresh |= plan.resolved.options.refresh
+        flight.add(waiter, plan)
         self._charge(flight, _WAITER_BYTES)
         self._journal.add(waiter)
         self._timers.add(waiter.deadline, self._expire, waiter)
@@ -233,11 +228,7 @@ class Flights:
             self.stop(flight, EXPIRED, now)
 
     def _remove(self, flight: Flight, waiter: Waiter, *, urgent: bool = False) -> None:
-        rank = flight.ranks[waiter.resolved.priority]
-        del rank[waiter]
-        if not rank:
-            del flight.ranks[waiter.resolved.priority]
-        flight.count -= 1
+        flight.remove(waiter)
         self._charge(flight, -_WAITER_BYTES)
         self._forget(waiter, urgent)
 
