@@ -54,7 +54,10 @@ class GeneratedAnswers:
         try:
             value = read_json(body)
         except NOT_JSON:
-            value = None
+            # No SDK can read this, so like a call that was cut off it is worth another try.
+            if response.status == 200 and "json" in response.headers.get("content-type", ""):
+                return self._failures.own("failed", "bad_answer", "answered with broken JSON")
+            value, reading.failed = None, True
         data = obj(value)
         endpoint.read(reading, data, streamed=False)
         reception.tool_ran = endpoint.ran_a_tool(data)
