@@ -57,7 +57,7 @@ class GeneratedAnswers:
             # No SDK can read this, so like a call that was cut off it is worth another try.
             if response.status == 200 and "json" in response.headers.get("content-type", ""):
                 return self._failures.own("failed", "bad_answer", "answered with broken JSON")
-            value, reading.failed = None, True
+            value, reading.failed = None, bool(body)
         data = obj(value)
         endpoint.read(reading, data, streamed=False)
         reception.tool_ran = endpoint.ran_a_tool(data)

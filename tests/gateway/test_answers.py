@@ -169,7 +169,7 @@ async def test_a_promise_is_still_enforced(world, url, fields, answer):
     assert (response.status, provider.stats.calls) == (502, 2)
 
 
-@pytest.mark.parametrize("answer", [choice(finish="abort"), choice(""), b"<html>", failure("x")])
+@pytest.mark.parametrize("answer", [choice(finish="abort"), choice(""), b'"Hi"', failure("x")])
 async def test_plain_text_fails_unless_the_answer_is_complete(world, answer):
     cluster, provider = world
     answering(provider, answer)

@@ -117,6 +117,15 @@ async def test_the_attempts_end_in_an_error_and_nothing_is_cached(shared, name):
     await eventually(is_answered)
 
 
+async def test_half_of_a_json_answer_is_tried_again_and_never_passed_on(shared):
+    cluster, provider = shared
+    provider.reset()
+    provider.hook = replying(text='{"choices": [{"mess', content_type="application/json")
+    response = await cluster.post(CHAT, chat("Q", model="half"))
+    assert (response.status, response.json["error"]["code"]) == (502, "bad_answer")
+    assert provider.stats.calls == 2
+
+
 @pytest.mark.parametrize("name", SENSELESS)
 async def test_a_senseless_answer_is_passed_on_once_and_not_cached(shared, name):
     cluster, provider = shared
