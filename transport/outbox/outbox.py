@@ -30,6 +30,8 @@ T = TypeVar("T")
 # Key, value, timestamp and headers. A plain tuple, since one is made for every record.
 _Item = tuple[bytes | None, bytes | None, int | None, Headers]
 _Place = tuple[str, int]  # Topic and partition.
+# An idempotent producer retries for ever and in silence. Past this it is replaced.
+_LONGEST_TURN_S = 60
 _RETRY_S = 0.5
 _LARGE_BYTES = 2**16
 _MAX_SMALL_BYTES = 16 * 2**20
@@ -221,7 +223,8 @@ class Outbox:
                 await self._wake.wait()
                 self._progress_at = time.monotonic()
             try:
-                await self._take_turn()
+                async with asyncio.timeout(_LONGEST_TURN_S):
+                    await self._take_turn()
                 self._progress_at = time.monotonic()  # A long round is not a stalled one.
             except (KafkaError, SetupError, TimeoutError) as error:
                 log.warning("Kafka did not take a write; retrying", error=repr(error))
