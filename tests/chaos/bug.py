@@ -1,5 +1,11 @@
-"""Loaded into each process of a run. SIGUSR1 makes one step of a worker's intake raise."""
+"""Loaded into each process of a run.
 
+SIGUSR1 makes one step of a worker's intake raise. SIGUSR2 logs where every task is waiting.
+"""
+
+import asyncio
+import faulthandler
+import gc
 import random
 import signal
 import sys
@@ -31,3 +37,16 @@ def _plant(*_):
 
 
 signal.signal(signal.SIGUSR1, _plant)
+
+
+def _show_tasks(*_):
+    for task in [each for each in gc.get_objects() if isinstance(each, asyncio.Task)]:
+        places, waiting = [], task.get_coro()
+        while frame := getattr(waiting, "cr_frame", None):
+            places.append(f"{frame.f_code.co_qualname}:{frame.f_lineno}")
+            waiting = waiting.cr_await
+        print(" > ".join(places) or repr(task), file=sys.stderr)
+    faulthandler.dump_traceback()
+
+
+signal.signal(signal.SIGUSR2, _show_tasks)

@@ -23,8 +23,8 @@ NAMES = {
     "aiokafka.admin:AIOKafkaAdminClient": "_client",
     "aiokafka.cluster:ClusterMetadata": "add_listener leader_for_partition partitions_for_topic",
     "aiokafka.conn": "collect_hosts create_conn",
-    "aiokafka.conn:AIOKafkaConnection": "_writer",
-    "aiokafka.conn:CloseReason": "IDLE_DROP SHUTDOWN",
+    "aiokafka.conn:AIOKafkaConnection": "_writer close send",
+    "aiokafka.conn:CloseReason": "CONNECTION_BROKEN IDLE_DROP SHUTDOWN",
     "aiokafka.consumer.fetcher": "MemoryRecords",
     "aiokafka.consumer.fetcher:Fetcher": "_create_fetch_waiter _fetch_task _notify _pending_tasks"
     " fetched_records",
