@@ -31,6 +31,7 @@ from .placement import Placement, drop, finish
 from .provider.client import Provider
 from .provider.http import Http
 from .provider.memory import POLL_S, AnswerMemory
+from .provider.owners import IdOwners
 from .provider.watch import Watch
 from .retries import Retries
 from .verdicts import Probe, Verdicts
@@ -59,6 +60,7 @@ class Dispatcher(Generic[C]):
         http: Http | None = None,
         clock: Callable[[], float] = time.time,
         memory: AnswerMemory | None = None,
+        id_owners: IdOwners | None = None,
     ) -> None:
         """`on_news` is called when other workers should hear from us before the next heartbeat."""
         self.http = http or Http()
@@ -77,7 +79,7 @@ class Dispatcher(Generic[C]):
         # So that a gateway can tell when its own worker is calling it.
         via = f"1.1 carpool-{worker}"
         self._providers = {
-            name: Provider(name=name, route=route, http=self.http, via=via)
+            name: Provider(name=name, route=route, http=self.http, via=via, owners=id_owners)
             for name, route in settings.routes.items()
         }
         self._watches = {name: Watch(each, publish) for name, each in self._providers.items()}

@@ -28,6 +28,8 @@ class Accounts:
         self.price = lru_cache(maxsize=1024)(self._price)
 
     def _price(self, model: str) -> Price | None:
+        if not model:  # The call runs none, as when a file is read.
+            return Price()
         matching = (price for name, price in self._prices.items() if fnmatchcase(model, name))
         return self._prices.get(model) or next(matching, None)
 

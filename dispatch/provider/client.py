@@ -23,6 +23,7 @@ from .encodings import Encodings
 from .failures import UNREADABLE, Failures
 from .generated import GeneratedAnswers
 from .http import Http, Lost, NotSent, Response
+from .owners import IdOwners
 from .reception import Reception
 
 _GET_TIMEOUT_S = 10
@@ -35,11 +36,13 @@ class Provider:
     It never retries, except to ask for floats where a first try of base64 has failed.
     """
 
-    def __init__(self, name: str, route: Route, http: Http, via: str) -> None:
+    def __init__(
+        self, name: str, route: Route, http: Http, via: str, owners: IdOwners | None = None
+    ) -> None:
         self.name = name
         self.route = route
         self.dialect = DIALECTS[route.dialect]
-        self._http = http
+        self._http, self._owners = http, owners
         self._forwarded = {name.lower() for name in route.forward_headers}
         self._key = route.api_key_env and secret(route.api_key_env, f"routes.{name}.api_key_env")
         self._headers = {"content-type": "application/json", "user-agent": "carpool", "via": via}
