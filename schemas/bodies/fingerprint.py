@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from hashlib import sha256
 from typing import Any, cast
 
@@ -117,9 +117,19 @@ def _freeze_ordered(node: Any, depth: int, frozen: bool = False) -> None:
 
 def digest(*fields: object, content: bytes = b"") -> str:
     """Hash fields and content. JSON marks where each field ends, so no two inputs run together."""
-    hashed = sha256(_encode_sorted((VERSION, *fields)))
+    hashed = sha256(_head(fields))
     hashed.update(content)
     return hashed.hexdigest()
+
+
+def digests(fields: tuple[object, ...], *, contents: Iterable[bytes]) -> list[str]:
+    """The `digest` of the same fields with each of these contents."""
+    head = _head(fields)
+    return [sha256(head + content).hexdigest() for content in contents]
+
+
+def _head(fields: tuple[object, ...]) -> bytes:
+    return _encode_sorted((VERSION, *fields))
 
 
 def trim_edges(text: str) -> str:

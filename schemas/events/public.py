@@ -9,6 +9,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
 MAX_BODY_BYTES = 32 * 2**20
 MAX_NAME_CHARS = 256
 MAX_INPUTS = 20_000
+MAX_COLUMN_INPUTS = 128
 DEFAULT_PRIORITY = 5
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS)]
@@ -43,6 +44,19 @@ class Source(BaseModel):
     @property
     def identity(self) -> str:
         return self.digest or self.delivery
+
+
+class Column(BaseModel):
+    """Where a column's inputs stand in the request that they were taken from."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    places: list[Annotated[int, Field(ge=0, lt=MAX_INPUTS)]] = Field(
+        default=[], max_length=MAX_COLUMN_INPUTS, description="Each input's index there."
+    )
+    of: Annotated[int, Field(ge=0, le=MAX_INPUTS)] = Field(
+        default=0, description="How many inputs that request has. 0 for rows of a file."
+    )
 
 
 class Options(BaseModel):
@@ -106,6 +120,9 @@ class Options(BaseModel):
     )
     packed: Name | None = Field(
         default=None, description="Set by Carpool on one input of a split embeddings request."
+    )
+    column: Column | None = Field(
+        default=None, description="Set by Carpool on inputs to embed that travel in one record."
     )
     source: Source | None = Field(
         default=None, description="Set by the gateway on a webhook delivery."

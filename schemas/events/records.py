@@ -14,6 +14,7 @@ PIECE_BYTES = 950_000
 PIECE = "carpool-piece"
 FORWARDED = "carpool-forwarded"
 CHILD_REPLY = "carpool-reply"
+TRANSIENT = "carpool-transient"  # On a request whose caller also reads that topic.
 
 
 class Record(Protocol):

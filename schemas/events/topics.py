@@ -5,6 +5,7 @@ from __future__ import annotations
 from zlib import crc32
 
 REDO_SUFFIX = ".redo"
+TRANSIENT_INFIX = ".transient."
 
 
 class Topics:
@@ -23,6 +24,10 @@ class Topics:
 
     def replies(self, tenant: str) -> str:
         return f"{self.prefix}.replies.{tenant}"
+
+    def transient(self, tenant: str) -> str:
+        """Vectors on their way to Carpool's own callers. They are soon deleted."""
+        return f"{self.prefix}{TRANSIENT_INFIX}{tenant}"
 
 
 def partition_of(key: str, partitions: int) -> int:

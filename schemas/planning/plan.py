@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -29,6 +30,16 @@ class Work(Enum):
     WHOLE = auto()  # As one call of its own.
     ONE_INPUT = auto()  # In a call with other inputs to embed.
     SPLIT = auto()  # As one request for each of its inputs.
+    COLUMN = auto()  # Each of its inputs as ONE_INPUT. They all belong to one partition.
+
+
+class Inputs(NamedTuple):
+    """Things to embed that may go out in one call, with an item for each in every sequence."""
+
+    batch_key: bytes
+    fingerprints: Sequence[str]
+    values: Sequence[bytes]  # As JSON.
+    tokens: Sequence[int]  # Estimates.
 
 
 class Lane(NamedTuple):
@@ -78,6 +89,12 @@ class Plan:
     inputs: int = 0  # How many it has to embed, if they are answered one by one.
     batch_key: bytes = b""  # For one input: what others must equal to go out in the same call.
     input_json: bytes = b""  # For one input: its JSON.
+    column: Inputs | None = None
+    asked_model: str = ""  # A tenant may be allowed an alias but not what it stands for.
+    scope: tuple[object, ...] = ()  # What its fingerprint covers besides the body.
+    input_frame: tuple[bytes, bytes] = (b"", b"")  # What is hashed around each of its inputs.
+    # For how long a stored vector is served before its model is checked again.
+    trust_s: float = 0
 
     @property
     def headers(self) -> dict[str, str]:

@@ -10,7 +10,6 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import NamedTuple
 
-import msgspec
 from pydantic import ValidationError
 
 from ..bodies import fingerprint
@@ -21,10 +20,18 @@ from ..dialects.embedding import Input
 from ..dialects.endpoint import BodyKind, SharedAs
 from ..dialects.generation import Traits
 from ..errors import Refusal, describe
-from ..events.public import MAX_BODY_BYTES, MAX_INPUTS, MAX_NAME_CHARS, Options
+from ..events.public import (
+    MAX_BODY_BYTES,
+    MAX_COLUMN_INPUTS,
+    MAX_INPUTS,
+    MAX_NAME_CHARS,
+    Column,
+    Options,
+)
 from ..events.skimming import MAX_OPTIONS_BYTES, too_many_options
 from ..events.topics import partition_of
 from ..settings.policy import Policy, Sharing, Workload
+from .inputs import batch_key, estimate_tokens, frame, inputs_of, read_input
 from .plan import Lane, Ownership, Plan, ResolvedOptions, Work
 from .sharing import decide, share_of
 
@@ -35,9 +42,6 @@ _PLAN_BYTES = 700
 _RESOLVED_MEMO_BYTES = 2 * 2**20
 # The field that marks what is left of a Kafka record that was too large to inflate.
 CUT_SHORT = "carpool_cut_short"
-_BYTES_PER_TOKEN = 4
-# Images and audio are long but cheap, so an estimate from size alone must have a ceiling.
-_MAX_ESTIMATE = 100_000
 
 _BODY_PARSERS: dict[BodyKind, Callable[[bytes], Json]] = {BodyKind.JSON: fingerprint.parse}
 
@@ -82,7 +86,7 @@ class Planner:
         if plan is None:
             plan = self._plan(self.resolve_options(options), body)
             size = len(options) + len(body) + len(plan.input_json) + _PLAN_BYTES
-            if size < _MEMO_BYTES // 8 and not plan.resolved.options.source:
+            if size < _MEMO_BYTES // 8 and not (plan.resolved.options.source or plan.column):
                 self._plans_bytes += size
                 if self._plans_bytes > _MEMO_BYTES:
                     self._plans, self._plans_bytes = {}, size
@@ -180,7 +184,7 @@ class Planner:
             raise Refusal("invalid_request", "The body needs a model")
         lane = self.lane(resolved.tenant, target.dialect.name, model, resolved.priority)
         route = self.policy.routes[lane.route]
-        plan = Plan(resolved=resolved, body=raw, target=target, lane=lane)
+        plan = Plan(resolved=resolved, body=raw, target=target, lane=lane, asked_model=model)
 
         if lane.route in self._multi_tenant_routes and not route.allow_state:
             if name := target.endpoint.references(body):
@@ -201,7 +205,7 @@ class Planner:
         )
         plan.ownership = _ownership(plan)
         plan.kept |= plan.ttl_s > SHORT_TTL_S or plan.changes_state or bool(resolved.ticket)
-        plan.fingerprint = digest(
+        plan.scope = (
             resolved.tenant,
             lane.route,
             route.identity,
@@ -211,10 +215,23 @@ class Planner:
             options.retrieval_snapshot,
             options.files,
             headers,
-            content=content.hashed,
         )
+        plan.fingerprint = digest(*plan.scope, content=content.hashed)
         plan.partition = partition_of(plan.fingerprint, self.policy.partitions)
+        if options.column:
+            self._make_column(plan, options.column)
         return plan
+
+    def _make_column(self, plan: Plan, column: Column) -> None:
+        is_shared = plan.inputs and not plan.unshared and not plan.resolved.ticket
+        inputs = inputs_of(plan) if is_shared and plan.resolved.options.packed else None
+        if inputs is None or plan.inputs > MAX_COLUMN_INPUTS:
+            raise Refusal("invalid_request", "column: These inputs cannot travel together")
+        if len(column.places) != (plan.inputs if column.of else 0):
+            raise Refusal("invalid_request", "column: Each input needs a place")
+        plan.ownership, plan.work, plan.column = Ownership.OWN, Work.COLUMN, inputs
+        plan.partition = partition_of(inputs.fingerprints[0], self.policy.partitions)
+        plan.batch_key = b""
 
     def _read_whole(self, plan: Plan, body: Json) -> _Content:
         """Fill in the plan of a request that is shared whole. This consumes the body."""
@@ -226,7 +243,7 @@ class Planner:
         hashed = self._canonical_whole(plan, body)
         if traits.unknown_fields:  # Those that the route ignores have left the body by now.
             traits.unknown_fields = [name for name in traits.unknown_fields if name in body]
-        plan.tokens = min(len(hashed) // _BYTES_PER_TOKEN, _MAX_ESTIMATE) + traits.max_output_tokens
+        plan.tokens = estimate_tokens(hashed) + traits.max_output_tokens
         return _Content(hashed=hashed, traits=traits, sharing=plan.resolved.sharing)
 
     def _read_inputs(self, plan: Plan, body: Json) -> _Content:
@@ -236,9 +253,11 @@ class Planner:
             hashed += plan.shape.encode()
         sharing = plan.resolved.sharing
         ttl_s = self.policy.routes[plan.lane.route].embedding_ttl_s
+        plan.kept = bool(ttl_s)
+        if plan.inputs:  # Only a vector can be compared with a new one, to see a model change.
+            plan.trust_s = sharing.cache_ttl_s or SHORT_TTL_S
         if ttl_s is not None:
             sharing = sharing.model_copy(update={"cache_ttl_s": ttl_s})
-            plan.kept = ttl_s > 0
         return _Content(hashed=hashed, traits=Traits(), sharing=sharing)
 
     def _canonical_whole(self, plan: Plan, body: Json) -> bytes:
@@ -269,11 +288,10 @@ class Planner:
             raise Refusal("invalid_request", why)
         if not inputs or (alone and not (resolved.options.packed and len(inputs) == 1)):
             return self._canonical_unsplit(plan, body)
-        hashed = self._canonical_inputs(plan, body, inputs)
+        hashed = self._canonical_inputs(plan, body, inputs, named=bool(unknown))
         if alone:  # A row of a file: it gets a packed vector, but from a call of its own.
             plan.work, plan.batch_key = Work.WHOLE, b""
-        # Earlier releases split whatever the options, so their vectors must not be found.
-        return b"named" + hashed if unknown else hashed
+        return hashed
 
     def _canonical_unsplit(self, plan: Plan, body: Json) -> bytes:
         target = plan.target
@@ -281,10 +299,12 @@ class Planner:
         if target.model is None:
             del body["model"]  # It is hashed beside the body, with its alias pinned.
         hashed = canonical(self._without_ignored(plan, body))
-        plan.tokens = max(1, min(len(hashed) // _BYTES_PER_TOKEN, _MAX_ESTIMATE))
+        plan.tokens = max(1, estimate_tokens(hashed))
         return b"whole" + hashed  # Unmarked, it could equal one input of a split request.
 
-    def _canonical_inputs(self, plan: Plan, body: Json, inputs: list[Input]) -> bytes:
+    def _canonical_inputs(
+        self, plan: Plan, body: Json, inputs: list[Input], *, named: bool
+    ) -> bytes:
         endpoint = plan.target.embedding
         if len(inputs) > MAX_INPUTS:
             raise Refusal("invalid_request", f"A request takes 1 to {MAX_INPUTS:,} inputs")
@@ -292,26 +312,19 @@ class Planner:
         plan.work = Work.SPLIT if len(inputs) > 1 else Work.ONE_INPUT
         packed = plan.resolved.options.packed
         plan.shape = f"packed:{packed}" if packed else endpoint.shape(body)
-        if len(inputs) > 1:
-            content = canonical(self._without_ignored(plan, body))  # Refuses deep nesting.
-            # Each input becomes a request of its own, with a copy of all but the other inputs.
-            common = len(plan.resolved.raw) + len(msgspec.json.encode(inputs[0].options))
-            if len(inputs) * common > MAX_BODY_BYTES:
-                why = "The fields beside the inputs are too large for this many inputs"
-                raise Refusal("too_large", why)
-            return content
-        ((options, value, tokens),) = inputs
-        try:
-            plan.input_json = msgspec.json.encode(value)
-            # Text and token arrays cannot share a call.
-            plan.batch_key = msgspec.json.encode(
-                (options, plan.target.path, tokens is None, plan.headers), order="sorted"
-            )
-        except RecursionError:
-            raise Refusal("invalid_request", "The body is nested too deeply") from None
-        plan.tokens = tokens or max(1, min(len(plan.input_json) // _BYTES_PER_TOKEN, _MAX_ESTIMATE))
-        hashed = msgspec.Raw(plan.input_json) if tokens or isinstance(value, str) else value
-        return canonical({"input": hashed, "options": self._without_ignored(plan, dict(options))})
+        key = batch_key(plan, inputs[0])
+        options = self._without_ignored(plan, dict(inputs[0].options))
+        plan.input_frame = frame(options, named=named)
+        if len(inputs) == 1:
+            plan.batch_key = key
+            plan.input_json, plan.tokens, hashed = read_input(plan, inputs[0])
+            return hashed
+        # Each input may become a request of its own, with a copy of all but the other inputs.
+        if len(inputs) * (len(plan.resolved.raw) + len(key)) > MAX_BODY_BYTES:
+            why = "The fields beside the inputs are too large for this many inputs"
+            raise Refusal("too_large", why)
+        content = canonical(self._without_ignored(plan, body))  # Refuses deep nesting.
+        return b"named" + content if named else content
 
     def _without_ignored(self, plan: Plan, body: Json) -> Json:
         """Drop, in place, the fields that the route ignores or that hold its defaults."""
