@@ -100,6 +100,8 @@ class Call:
     trace: str = ""
     wanted: bool = True  # Otherwise no new attempt is made.
     soonest: float = inf  # No waiter's deadline is earlier.
+    # For an input to embed: how many its request had. 0 if it is one row of many, as of a file.
+    request_inputs: int = 0
 
     # Written by the dispatcher, for the owner to read.
     active: bool = False  # Queued, backing off or running.

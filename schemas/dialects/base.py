@@ -77,6 +77,7 @@ class Service(NamedTuple):
     host: str
     base_url: str
     key_variables: tuple[str, ...]  # Where the makers' SDKs look for the key, in order.
+    day_timezone: str = "UTC"  # Where its daily quotas begin again.
 
 
 class Alias(NamedTuple):

@@ -23,6 +23,7 @@ class RateHeaders(NamedTuple):
     unit: Literal["requests", "tokens"]
     limit: str
     remaining: str
+    reset: str = ""  # One that gives, as a duration, how long until the limit is whole again.
 
 
 class HarmlessRequest(NamedTuple):

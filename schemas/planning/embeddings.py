@@ -76,6 +76,12 @@ def read_input_id(child_id: str) -> tuple[str, int, int]:
     return (found[1], int(found[2]), int(found[3])) if found else (child_id, 0, 1)
 
 
+def request_inputs(plan: Plan, child_id: str) -> int:
+    """How many inputs its caller asked for at once with this one. 0 for a row of a file."""
+    count = read_input_id(child_id)[2]
+    return 0 if count == 1 and plan.resolved.options.packed else count
+
+
 def render_vectors(endpoint: Embedding, shape: str, vectors: list[Vector]) -> bytes:
     """The body of the answer, in the provider's format and the shape that the caller asked for."""
     if shape.startswith("packed:"):

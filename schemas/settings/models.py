@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from ..dialects.table import DIALECTS
+from ..dialects.values import obj
 from .accounts import account_of
 from .policy import (
     BUILT_IN_WORKLOADS,
@@ -119,14 +120,21 @@ class Route(RouteRules, Limits):
     api_key_env: Variable | None = Field(default=None, description="Holds the provider's key.")
     api_version: str | None = Field(default=None, description="Azure's `api-version`.")
     limits: dict[str, Limits] = Field(default={}, description="Other limits for named models.")
-    day_timezone: str = Field(default="UTC", description="Where the provider's day begins.")
+    day_timezone: str = Field(
+        default="UTC", description="Where the provider's day begins. Pacific at Gemini's address."
+    )
+    pool: Label | None = Field(
+        default=None, description="Routes with the same name here stand in for each other."
+    )
     fallback: list[Annotated[Fallback, BeforeValidator(_as_fallback)]] = Field(
         default=[], description="Routes to try in order, as names or `{route, model}`."
     )
     fallback_after_s: float = Field(
         default=5, ge=0, description="A longer pause sends work to the fallback."
     )
-    max_attempts: Count = Field(default=5, description="Calls a flight may make on this route.")
+    max_attempts: Count = Field(
+        default=5, description="A flight's calls on this route, besides 429s."
+    )
     on_violation: Literal["retry", "reroute", "dead_letter", "pass"] = Field(
         default="retry", description="What follows an answer that breaks its output contract."
     )
@@ -145,6 +153,15 @@ class Route(RouteRules, Limits):
     max_batch_tokens: Count = Field(default=300_000, description="Embedding tokens a call.")
     max_batch_bytes: Count = Field(default=1_900_000, description="Embedding input bytes a call.")
     balance: Balance | None = Field(default=None, description="Poll the provider's balance.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _use_the_services_day(cls, given: object) -> object:
+        values = obj(given)
+        for service in (dialect.service for dialect in DIALECTS.values()):
+            if service and str(values.get("base_url")).startswith(f"https://{service.host}"):
+                return {"day_timezone": service.day_timezone} | values
+        return given
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -189,6 +206,9 @@ class Tenant(TenantRules):
     keys: dict[Label, Variable] = Field(default={}, description="More keys: name = variable.")
     budget_usd: float | None = Field(default=None, ge=0, description="Needs `[prices]`.")
     budget_period: Literal["day", "month", "total"] = Field(default="month", description="In UTC.")
+    rpm: Positive | None = Field(default=None, description="Its calls a minute, on all routes.")
+    tpm: Positive | None = Field(default=None, description="Its tokens a minute, on all routes.")
+    max_concurrency: Count | None = Field(default=None, description="Its calls at once.")
 
     @property
     def key_variables(self) -> dict[str, str]:
@@ -322,6 +342,9 @@ class Settings(BaseSettings):
                 known(f"routes.{name}.fallback", step.route, self.routes)
                 if self.routes[step.route].dialect != route.dialect:
                     raise ValueError(f"routes.{name}.fallback: {step.route} has another dialect")
+            mates = (other for other in self.routes.values() if other.pool == route.pool)
+            if route.pool and any(mate.dialect != route.dialect for mate in mates):
+                raise ValueError(f"routes.{name}.pool: {route.pool} has routes of two dialects")
             capped = route.usd_per_day or any(own.usd_per_day for own in route.limits.values())
             if capped and not self.prices:
                 raise ValueError(f"routes.{name}.usd_per_day needs [prices]")

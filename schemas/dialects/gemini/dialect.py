@@ -48,6 +48,7 @@ class Gemini(Dialect):
         host="generativelanguage.googleapis.com",
         base_url="https://generativelanguage.googleapis.com",
         key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        day_timezone="America/Los_Angeles",
     )
     model_prefixes = ("gemini",)
     key_headers = (_KEY_HEADER,)

@@ -35,11 +35,13 @@ class OpenAIRefusals(RefusalReader):
             unit="requests",
             limit="x-ratelimit-limit-requests",
             remaining="x-ratelimit-remaining-requests",
+            reset="x-ratelimit-reset-requests",
         ),
         RateHeaders(
             unit="tokens",
             limit="x-ratelimit-limit-tokens",
             remaining="x-ratelimit-remaining-tokens",
+            reset="x-ratelimit-reset-tokens",
         ),
     )
 
@@ -89,7 +91,7 @@ class OpenAIRefusals(RefusalReader):
 
     def resets_s(self, headers: Mapping[str, str]) -> list[float]:
         return [
-            duration_s(headers.get(f"x-ratelimit-reset-{names.unit}", ""))
+            duration_s(headers.get(names.reset, ""))
             for names in self.rate_headers
             if number(headers.get(names.remaining)) == 0
         ]

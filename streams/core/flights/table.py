@@ -7,6 +7,7 @@ from math import inf
 from ....schemas.bodies.transcript import Transcript
 from ....schemas.errors import Fault, fault
 from ....schemas.events.wire import WireReply
+from ....schemas.planning.embeddings import request_inputs
 from ....schemas.planning.plan import Plan, Work
 from ....schemas.stored.answer import Answer, failed, from_reply
 from ....schemas.stored.audit import Attempt
@@ -61,6 +62,8 @@ class Flights:
             trace=waiter.trace,
             child_id=waiter.event_name(plan) if plan.is_ticket else "",
         )
+        if plan.batch_key and flight.call:
+            flight.call.request_inputs = request_inputs(plan, waiter.id)
         if plan.changes_state:
             position = self._state.position
             flight.may_have_acted = position.may_have_handled(waiter.offset, waiter.sent_at)
