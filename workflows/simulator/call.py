@@ -14,22 +14,25 @@ from .answers import answer_for, tokens_in
 from .instances import instance_of
 
 Json = dict[str, Any]
-Dialect = Literal["openai", "azure", "gemini", "gemini-openai"]
+Dialect = Literal["openai", "azure", "gemini", "gemini-openai", "anthropic"]
 
 JSON_MODE: Json = {"type": "object", "properties": {"answer": {"type": "string"}}}
 GEMINI_MAX_INPUTS = 100
 _STREAM_PIECES = 4
 
 _OPENAI = r"(?P<endpoint>chat/completions|embeddings|images/generations|models{})"
+_OPENAI_ONLY = "|responses|responses/input_tokens|completions|moderations|rerank"
 _ROUTES: list[tuple[Dialect, str]] = [
-    ("openai", "/v1/" + _OPENAI.format("|responses")),
-    ("azure", "/openai/(?:v1/|deployments/(?P<model>[^/]+)/)?" + _OPENAI.format("|responses")),
+    ("openai", "/v1/" + _OPENAI.format(_OPENAI_ONLY)),
+    ("openai", "/v2/(?P<endpoint>rerank)"),
+    ("anthropic", "/v1/(?P<endpoint>messages|messages/count_tokens)"),
+    ("azure", "/openai/(?:v1/|deployments/(?P<model>[^/]+)/)?" + _OPENAI.format(_OPENAI_ONLY)),
     ("gemini-openai", "/v1beta/openai/" + _OPENAI.format("")),
     ("gemini", "/v1beta/(?P<endpoint>models)"),
     (
         "gemini",
         "/v1(?:beta)?/models/(?P<model>.+):"
-        "(?P<endpoint>generateContent|streamGenerateContent|embedContent|batchEmbedContents)",
+        "(?P<endpoint>(?:g|streamG)enerateContent|embedContent|batchEmbedContents|countTokens)",
     ),
 ]
 
@@ -40,6 +43,8 @@ def route(path: str) -> tuple[Dialect, str, str]:
     for dialect, pattern in _ROUTES:
         if match := re.fullmatch(pattern, path):
             return dialect, match["endpoint"], match.groupdict().get("model") or ""
+    if path.startswith("/openai/"):
+        return "azure", "", ""
     return "gemini" if path.startswith("/v1beta/") or ":" in path else "openai", "", ""
 
 
@@ -53,6 +58,7 @@ class Call:
     dialect: Dialect
     endpoint: str
     model: str
+    method: str = "POST"
     id: str = field(default_factory=lambda: os.urandom(12).hex())
     started_at: float = field(default_factory=time.time)
 

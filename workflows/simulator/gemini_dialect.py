@@ -119,6 +119,8 @@ def _read_embeddings(call: Call, dimensions: int, max_inputs: int) -> None:
 
 
 def answer(call: Call) -> Json:
+    if call.endpoint == "countTokens":
+        return {"totalTokens": call.prompt_tokens}
     if not call.inputs:
         return _chunk(call, call.text, last=True)
     pairs = zip(call.inputs, call.shapes, strict=True)

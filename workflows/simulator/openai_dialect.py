@@ -13,6 +13,8 @@ from aiohttp import web
 from .answers import floats_for, tokens_in, vector_for
 from .call import GEMINI_MAX_INPUTS, JSON_MODE, Call, Json
 
+REASONER = "sim-reasoner"  # Its responses begin with a reasoning item.
+
 
 def openai_error(
     status: int,
@@ -48,7 +50,9 @@ def read(call: Call, dimensions: int, max_inputs: int) -> None:
     if call.endpoint == "images/generations":
         return call.compose([("user", body["prompt"])], sampled=True)
 
-    if call.endpoint == "responses":
+    if call.endpoint == "completions":
+        messages, wanted = [{"role": "user", "content": body["prompt"]}], None
+    elif call.endpoint.startswith("responses"):
         given = body["input"]
         messages = [{"role": "user", "content": given}] if isinstance(given, str) else given
         messages = [{"role": "system", "content": body.get("instructions")}, *messages]
@@ -56,17 +60,17 @@ def read(call: Call, dimensions: int, max_inputs: int) -> None:
     else:
         messages, wanted = body["messages"], body.get("response_format")
     schema: Any = None
-    if tool := _forced_tool(body):
+    if tool := _forced_tool(body) or _chosen_tool(call):
         call.tool, schema = tool["name"], tool.get("parameters") or {"type": "object"}
     elif wanted and wanted["type"] != "text":
         schema = wanted.get("json_schema", wanted).get("schema") or JSON_MODE
     call.stream = bool(body.get("stream"))
-    turns = [(message.get("role", ""), _text(message.get("content"))) for message in messages]
+    turns = [(message.get("role", ""), text_in(message.get("content"))) for message in messages]
     sampled = body.get("temperature") != 0 and body.get("seed") is None
     call.compose(turns, sampled=sampled, schema=schema)
 
 
-def _text(content: Any) -> str:
+def text_in(content: Any) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(part["text"] for part in content if "text" in part) if content else ""
@@ -81,6 +85,13 @@ def _forced_tool(body: Any) -> Json | None:
         return {tool["name"]: tool for tool in tools}[name]
     # Agent libraries list last the tool that ends the run; another would loop for ever.
     return tools[-1] if tools else None
+
+
+def _chosen_tool(call: Call) -> Json | None:
+    """The reasoning model calls its first tool, and answers once it has that tool's output."""
+    if call.model != REASONER or b'"function_call_output"' in call.raw:
+        return None
+    return next(iter(call.body.get("tools", ())), None)
 
 
 def _read_embeddings(call: Call, dimensions: int, max_inputs: int) -> None:
@@ -106,6 +117,11 @@ def answer(call: Call) -> Json:
         return _embeddings(call)
     if call.endpoint == "responses":
         return _response(call)
+    if call.endpoint == "responses/input_tokens":
+        return {"object": "response.input_tokens", "input_tokens": call.prompt_tokens}
+    if call.endpoint == "completions":
+        choice = {"text": call.text, "finish_reason": "stop"}
+        return _chat(call, "text_completion", choice) | {"usage": _chat_usage(call)}
     if call.endpoint == "images/generations":
         image = {"b64_json": base64.b64encode(_png(call.text)).decode()}
         data = [image | {"revised_prompt": call.text}] * call.choices
@@ -132,6 +148,8 @@ def frames(call: Call) -> list[bytes]:
     deltas[0]["role"] = "assistant"
     choices: list[Json] = [{"delta": delta, "finish_reason": None} for delta in deltas]
     choices.append({"delta": {}, "finish_reason": "tool_calls" if call.tool else "stop"})
+    if call.endpoint == "completions":
+        choices = [each | {"text": each.pop("delta").get("content", "")} for each in choices]
     chunks = [_chat(call, "chat.completion.chunk", choice) for choice in choices]
     if (options := call.body.get("stream_options")) and options.get("include_usage"):
         last: Json = chunks[0] | {"choices": [], "usage": _chat_usage(call)}
@@ -178,6 +196,7 @@ def _response(call: Call) -> Json:
     else:
         item = {"id": f"msg_{call.id}", "type": "message", "role": "assistant"}
         item["content"] = [{"type": "output_text", "text": call.text, "annotations": []}]
+    thought: Json = {"id": f"rs_{call.id}", "type": "reasoning", "summary": []}
     return {
         "id": f"resp_{call.id}",
         "object": "response",
@@ -185,7 +204,7 @@ def _response(call: Call) -> Json:
         "model": call.model,
         "status": "completed",
         "error": None,
-        "output": [item | {"status": "completed"}],
+        "output": [thought] * (call.model == REASONER) + [item | {"status": "completed"}],
         "parallel_tool_calls": True,
         "tool_choice": call.body.get("tool_choice", "auto"),
         "tools": call.body.get("tools", []),
@@ -203,8 +222,9 @@ def _response(call: Call) -> Json:
 
 def _response_events(call: Call) -> list[tuple[str, Json]]:
     done = _response(call)
-    item: Json = done["output"][0]
-    at: Json = {"item_id": item["id"], "output_index": 0}
+    *thoughts, item = done["output"]
+    place: Json = {"output_index": len(thoughts)}
+    at: Json = {"item_id": item["id"]} | place
     events: list[tuple[str, Json]]
     if call.tool:
         empty: Json = {"arguments": ""}
@@ -225,9 +245,14 @@ def _response_events(call: Call) -> list[tuple[str, Json]]:
     running: Json = {"status": "in_progress"}
     return [
         ("response.created", {"response": done | running | {"output": [], "usage": None}}),
-        ("response.output_item.added", {"output_index": 0, "item": item | running | empty}),
+        *(
+            (f"response.output_item.{step}", {"output_index": 0, "item": thought})
+            for thought in thoughts
+            for step in ("added", "done")
+        ),
+        ("response.output_item.added", place | {"item": item | running | empty}),
         *events,
-        ("response.output_item.done", {"output_index": 0, "item": item}),
+        ("response.output_item.done", place | {"item": item}),
         ("response.completed", {"response": done}),
     ]
 

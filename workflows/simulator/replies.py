@@ -5,18 +5,27 @@ from collections.abc import Mapping, Sequence
 
 from aiohttp import web
 
-from . import gemini_dialect, openai_dialect
+from . import anthropic_dialect, gemini_dialect, lookups, openai_dialect
 from .call import Call, Json
+
+_OWN_MODULES = {"gemini": gemini_dialect, "anthropic": anthropic_dialect}
+
+
+def read_call(call: Call, dimensions: int, max_inputs: int) -> None:
+    """Fill in a call from its body. Raises ValueError, or another error for a wrong shape."""
+    usual = lookups if call.endpoint in lookups.ENDPOINTS else openai_dialect
+    _OWN_MODULES.get(call.dialect, usual).read(call, dimensions, max_inputs)
 
 
 def answer_body(call: Call) -> Json:
     """The JSON of a normal, unstreamed answer."""
-    return (gemini_dialect if call.dialect == "gemini" else openai_dialect).answer(call)
+    usual = lookups if call.endpoint in lookups.ENDPOINTS else openai_dialect
+    return _OWN_MODULES.get(call.dialect, usual).answer(call)
 
 
 def stream_frames(call: Call) -> list[bytes]:
     """The frames of a normal stream, to its terminator. The text comes in four of them."""
-    return (gemini_dialect if call.dialect == "gemini" else openai_dialect).frames(call)
+    return _OWN_MODULES.get(call.dialect, openai_dialect).frames(call)
 
 
 def error_for(
@@ -30,6 +39,8 @@ def error_for(
         return gemini_dialect.gemini_error(
             status, message, retry_after_s=retry_after_s, wrapped=call.dialect != "gemini"
         )
+    if call.dialect == "anthropic":
+        return anthropic_dialect.anthropic_error(status, message, retry_after_s=retry_after_s)
     return openai_dialect.openai_error(status, message, retry_after_s=retry_after_s)
 
 

@@ -11,12 +11,13 @@ import msgspec
 import orjson
 from aiohttp import web
 
-from . import gemini_dialect, openai_dialect
+from . import anthropic_dialect, gemini_dialect, openai_dialect
+from .account import Account
 from .call import Call, Dialect, route
 from .gemini_dialect import gemini_error
 from .openai_dialect import openai_error
 from .quota import Bucket, charge
-from .replies import answer_body, error_for, send_frames, stream_frames
+from .replies import answer_body, error_for, read_call, send_frames, stream_frames
 
 Hook = Callable[[Call, web.BaseRequest], Awaitable[web.StreamResponse | None]]
 
@@ -72,11 +73,13 @@ class Simulator:
     models: list[str] = field(default_factory=lambda: list(_MODELS))  # Any name is answered.
     api_key: str | None = None
     record: bool = True
+    stores: bool = False  # It keeps responses, and refuses a request that names one that it lacks.
     port: int = 0
     hook: Hook | None = None
 
     def __post_init__(self) -> None:
         self.in_flight = 0
+        self.account = Account()
         self._running: tuple[asyncio.Server, web.Server] | None = None
         self.reset()
 
@@ -135,6 +138,12 @@ class Simulator:
         if request.path.startswith("/_"):
             return await self._control(request)
         dialect, endpoint, model = route(request.path)
+        # Some paths are in every dialect, and then only the headers tell them apart.
+        if dialect == "openai" and endpoint in ("", "models"):
+            if "anthropic-version" in request.headers:
+                dialect = "anthropic"
+            elif "x-goog-api-key" in request.headers or "key" in request.query:
+                dialect = "gemini"
         if endpoint == "models":
             return self._list_models(request, dialect)
         raw = await request.read()
@@ -150,6 +159,7 @@ class Simulator:
             dialect=dialect,
             endpoint=endpoint,
             model=model,
+            method=request.method,
         )
         if self.record:
             self.calls.append(call)
@@ -160,6 +170,8 @@ class Simulator:
             response = await self.hook(call, request) if self.hook else None
             if response is None:
                 response = self._check_key(request, dialect)
+            if response is None and not endpoint:
+                response = self.account.serve(call)
             if response is None:
                 response = await self._answer(call, request) if invalid is None else invalid
             if request.transport and not request.transport.is_closing():
@@ -181,10 +193,9 @@ class Simulator:
             return error_for(call, 404, "Resource not found: no api-version.")
         if not call.endpoint or request.method != "POST":
             return error_for(call, 404, f"Unknown request URL: {request.method} {call.path}.")
-        reader = gemini_dialect if call.dialect == "gemini" else openai_dialect
         try:
             call.body = orjson.loads(call.raw)
-            reader.read(call, self.dimensions, self.max_inputs)
+            read_call(call, self.dimensions, self.max_inputs)
             if any(type(width) is not int or width < 1 for width, _ in set(call.shapes)):
                 raise ValueError("The number of dimensions must be a positive integer.")
         except ValueError as error:
@@ -203,8 +214,11 @@ class Simulator:
         else:
             key = headers.get("Authorization", "").removeprefix("Bearer ")
             key = headers.get("api-key", key) if dialect == "azure" else key
+            key = headers.get("x-api-key", key) if dialect == "anthropic" else key
         if key == self.api_key:
             return None
+        if dialect == "anthropic":
+            return anthropic_dialect.anthropic_error(401, "invalid x-api-key")
         if dialect.startswith("gemini"):
             wrapped = dialect != "gemini"
             return gemini_error(
@@ -228,6 +242,11 @@ class Simulator:
             throttled.headers.update(headers)
             return throttled
 
+        if self.stores and call.endpoint == "responses":
+            try:
+                self.account.keep_response(call)
+            except KeyError as error:
+                return error_for(call, 404, f"Item with id {error} not found.")
         self.stats.inputs += len(call.inputs)
         self.stats.prompt_tokens += call.prompt_tokens
         self.stats.completion_tokens += call.completion_tokens
@@ -239,9 +258,6 @@ class Simulator:
         return _json(answer_body(call), headers)
 
     def _list_models(self, request: web.BaseRequest, dialect: Dialect) -> web.Response:
-        # Both dialects list their models at /v1/models; only the key tells them apart.
-        if dialect == "openai" and ("x-goog-api-key" in request.headers or "key" in request.query):
-            dialect = "gemini"
         self.stats.listings += 1
         if (refused := self._check_key(request, dialect)) is not None:
             return refused
@@ -250,6 +266,8 @@ class Simulator:
                 return _json(gemini_dialect.listing(self.models, request.query))
             except ValueError:
                 return gemini_error(400, "Invalid pageSize or pageToken.")
+        if dialect == "anthropic":
+            return _json(anthropic_dialect.listing(self.models, request.query))
         prefix = "models/" if dialect == "gemini-openai" else ""
         return _json(openai_dialect.listing([prefix + name for name in self.models]))
 
