@@ -1,4 +1,4 @@
-"""What `embed` and `batch` do once their flags are parsed."""
+"""What `embed`, `map` and `batch` do once their flags are parsed."""
 
 from __future__ import annotations
 
@@ -7,18 +7,21 @@ from pathlib import Path
 
 import typer
 
-from ..workflows.ingest import run_job
+from ..workflows.ingest import estimate_job, run_job
 from ..workflows.ingest.job import Job
 from ..workflows.running.config import choose_tenant, data_folder, load_settings
 from . import process
-from .output.ingest import Display
+from .output.ingest import Display, print_estimate
 
 
 def run_file(
     make_job: Callable[[], Job],
     *,
     workload: str | None = None,
-    in_flight: int,
+    fresh: bool = False,
+    max_errors: int,
+    dry_run: bool,
+    in_flight: int | None,
     priority: int,
     tenant: str | None,
     config: Path | None,
@@ -30,7 +33,18 @@ def run_file(
         settings = load_settings(config, upstream)
         tenant = choose_tenant(settings, tenant)
         job = make_job()
-    display = Display(job.file)
+    if dry_run:
+        estimating = estimate_job(
+            job,
+            settings=settings,
+            data_dir=data_folder(data_dir),
+            tenant=tenant,
+            workload=workload,
+            fresh=fresh,
+            same_route=bool(upstream),
+        )
+        return print_estimate(process.run(estimating), as_json=as_json)
+    display = Display()
     run = run_job(
         job,
         settings=settings,
@@ -39,6 +53,8 @@ def run_file(
         workload=workload,
         priority=priority,
         in_flight=in_flight,
+        max_errors=max_errors,
+        fresh=fresh,
         same_route=bool(upstream),
         on_progress=display.on_progress,
         on_failed_row=display.on_failed_row,
@@ -46,4 +62,4 @@ def run_file(
     with display.showing():
         progress = process.run(run)
     display.print_summary(as_json=as_json)
-    raise typer.Exit(1 if progress.summary.failed else 0)
+    raise typer.Exit(0 if progress.succeeded else 1)

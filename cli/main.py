@@ -16,6 +16,7 @@ from .commands import (
     embed,
     explain,
     init,
+    prompting,
     purge,
     replay,
     serve,
@@ -31,7 +32,8 @@ app = typer.Typer(
 )
 
 # In the order of `--help`.
-for module in (demo, init, doctor, serve, ask, embed, batch, explain, audit, replay, dlq, purge):
+_STARTING = demo, init, doctor, serve
+for module in (*_STARTING, ask, embed, prompting, batch, explain, audit, replay, dlq, purge):
     app.add_typer(module.commands)
 
 

@@ -41,9 +41,3 @@ Tenant = Annotated[
     str | None, Option(help="Whose requests these are. Needed when there are several.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON, for programs.")]
-
-# Of `embed` and `batch`.
-Encoding = Annotated[str, Option(help="Of FILE, such as cp1252 or utf-16.")]
-InFlight = Annotated[int, Option(ge=1, help="The most inputs that wait for an answer at once.")]
-Priority = Annotated[int, Option(ge=0, le=9, help="Other requests have 5, and go first.")]
-FILE_PRIORITY = 4

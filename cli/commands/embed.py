@@ -2,50 +2,36 @@
 
 from __future__ import annotations
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from ..options import (
-    FILE_PRIORITY,
-    Config,
-    DataDir,
-    Encoding,
-    InFlight,
-    Json,
-    Priority,
-    Tenant,
-    Upstream,
-)
+from .. import file_options as flags
+from ..options import Config, DataDir, Json, Tenant, Upstream
 
 commands = typer.Typer()
 
 
-class Format(StrEnum):
-    jsonl = "jsonl"
-    csv = "csv"
-    parquet = "parquet"
-    lines = "lines"
-
-
 @commands.command()
 def embed(
-    file: Annotated[Path, Argument(help="JSONL, CSV, Parquet or lines of text.")],
+    files: Annotated[list[Path], Argument(help=f"JSON, CSV, Parquet or lines. {flags.FILES}")],
     model: Annotated[str, Option(help="The embedding model, or its alias.")],
     out: Annotated[Path, Option(help="A .jsonl or .parquet file.")],
     text_column: Annotated[str, Option(help="The column or field to embed.")] = "text",
     id_column: Annotated[
         str | None, Option(help="Default: id if there is one, else the row's number.")
     ] = None,
+    keep: flags.Keep = "",
     dimensions: Annotated[int | None, Option(ge=1, help="For models that can shorten.")] = None,
     task_type: Annotated[str | None, Option(help="For Gemini, such as RETRIEVAL_DOCUMENT.")] = None,
-    format: Annotated[Format | None, Option(help="Default: by the ending of FILE.")] = None,
-    encoding: Encoding = "utf-8",
-    in_flight: InFlight = 8192,
-    priority: Priority = FILE_PRIORITY,
+    format: flags.Format = None,
+    encoding: flags.Encoding = "utf-8",
+    max_errors: flags.MaxErrors = 0,
+    dry_run: flags.DryRun = False,
+    in_flight: flags.InFlight = None,
+    priority: flags.Priority = flags.FILE_PRIORITY,
     tenant: Tenant = None,
     config: Config = None,
     upstream: Upstream = None,
@@ -56,18 +42,24 @@ def embed(
     from ...workflows.ingest import EmbedJob
     from ..file_run import run_file
 
-    run_file(
-        lambda: EmbedJob(
-            file,
+    def job() -> EmbedJob:
+        return EmbedJob(
+            files,
             out,
             model=model,
             text_column=text_column,
             id_column=id_column,
+            keep=flags.kept_columns(keep),
             dimensions=dimensions,
             task_type=task_type,
             format=format,
             encoding=encoding,
-        ),
+        )
+
+    run_file(
+        job,
+        max_errors=max_errors,
+        dry_run=dry_run,
         in_flight=in_flight,
         priority=priority,
         tenant=tenant,

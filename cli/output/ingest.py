@@ -1,4 +1,4 @@
-"""What `embed` and `batch` print. Only the summary goes to standard output."""
+"""What `embed`, `map` and `batch` print. Only the summary goes to standard output."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import sys
 import threading
 from collections.abc import Generator
 from contextlib import contextmanager
-from pathlib import Path
 
 import typer
 
 from ...schemas.events import wire
-from ...workflows.ingest import Progress
+from ...workflows.ingest import Estimate, FailedRow, Progress
 from ...workflows.text import printable
+from .terminal import dollars, note
 
 _LISTED = 50
 _ERASE = "\r\x1b[K"
@@ -21,16 +21,19 @@ _ERASE = "\r\x1b[K"
 class Display:
     """Shows one run of a file. Pass its `on_` methods to `run_job`."""
 
-    def __init__(self, file: Path) -> None:
-        self._file, self._progress = file, Progress()
+    def __init__(self) -> None:
+        self._progress, self._notices_said = Progress(), 0
         self._terminal = sys.stderr.isatty()
 
     def on_progress(self, progress: Progress) -> None:
         self._progress = progress
+        for notice in progress.summary.notices[self._notices_said :]:
+            self._notices_said += 1
+            self._say(notice)
 
-    def on_failed_row(self, line: int, why: str) -> None:
+    def on_failed_row(self, row: FailedRow) -> None:
         if self._progress.summary.failed <= _LISTED:
-            self._say(f"{self._file}: line {line}: {why}")
+            self._say(f"{row.file}: line {row.line}: {row.why}")
 
     @contextmanager
     def showing(self) -> Generator[None]:
@@ -67,7 +70,7 @@ class Display:
 
     def _say_how_to_resume(self) -> None:
         folder = self._progress.kept_folder
-        if folder:
+        if folder and not self._progress.succeeded:
             first = "Mend the rows that failed, and run" if self._progress.failures_file else "Run"
             self._say(f"Progress is kept in {folder}. {first} the command again to resume.")
 
@@ -83,7 +86,7 @@ class Display:
             wrote,
             f"  Rows             {done.rows:,} ({done.failed:,} failed)",
             f"  Distinct inputs  {done.distinct:,} of {done.inputs:,} "
-            f"({done.sent:,} sent, {done.cached:,} cached, {done.resumed:,} resumed)",
+            f"({done.sent:,} sent, {done.cached:,} cached, {done.resumed:,} from the last run)",
             f"  Provider calls   {done.calls:,}",
             f"  Tokens           {done.tokens:,} billed, {done.tokens_saved:,} saved",
         ]
@@ -92,3 +95,25 @@ class Display:
                 f"To pay only for changed rows next time, set routes.{route}.embedding_ttl_s."
             )
         typer.echo("\n".join(lines))
+
+
+def print_estimate(estimate: Estimate, *, as_json: bool) -> None:
+    for notice in estimate.notices:
+        note(notice)
+    if as_json:
+        return typer.echo(wire.encode(estimate))
+    output = f" in, and up to {estimate.output_tokens:,} out" if estimate.output_tokens else ""
+    if estimate.usd is None:
+        cost = f"Unknown. Add {printable(', '.join(estimate.unpriced))} to [prices]"
+    else:
+        cost = f"{'Up to about' if output else 'About'} {dollars(estimate.usd)}"
+    lines = [
+        "A dry run: nothing was sent or written",
+        f"  Rows              {estimate.rows:,} ({estimate.failed:,} would fail)",
+        f"  Distinct inputs   {estimate.distinct:,} of {estimate.inputs:,}",
+        f"  Already paid for  {estimate.paid_for:,}",
+        f"  To send           {estimate.to_send:,}",
+        f"  Tokens            About {estimate.tokens:,}{output}",
+        f"  Cost              {cost}",
+    ]
+    typer.echo("\n".join(lines))

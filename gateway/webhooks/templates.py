@@ -139,13 +139,21 @@ class _Fields(NodeTransformer):
 class Template:
     """One setting. Raises SetupError if it is wrong, and Refusal if an event does not fit it."""
 
-    def __init__(self, setting: str, source: str, sandbox: Sandbox) -> None:
+    def __init__(
+        self,
+        setting: str,
+        source: str,
+        sandbox: Sandbox,
+        *,
+        variables: tuple[str, ...] | None = VARIABLES,
+    ) -> None:
+        """With `variables` of None it may read any, and its user looks at `reads`."""
         self._setting = setting
         try:
             tree = self._parse(source, sandbox)
             tree.set_environment(sandbox)
             self.reads = meta.find_undeclared_variables(tree)
-            _check(tree, self.reads, sandbox)
+            _check(tree, self.reads - set(variables or self.reads), sandbox)
             self._loops = tree.find(nodes.For) is not None
             tree = _Fields().visit(tree).set_lineno(1).set_environment(sandbox)
             self._template = sandbox.from_string(tree)
@@ -196,9 +204,9 @@ class Expression(Template):
         return list(cast(Any, value)) if lazy else cast(Any, value)
 
 
-def _check(tree: nodes.Template, reads: set[str], sandbox: Sandbox) -> None:
+def _check(tree: nodes.Template, unknown: set[str], sandbox: Sandbox) -> None:
     """Refuse now what Jinja would find only when an event comes."""
-    if unknown := reads.difference(VARIABLES):
+    if unknown:
         why = f"{min(unknown)} is not a variable. There are {', '.join(VARIABLES)}"
         raise TemplateSyntaxError(why, 1)
     if list(meta.find_referenced_templates(tree)):

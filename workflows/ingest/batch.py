@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import msgspec
+import numpy as np
 
 from ...schemas.bodies import fingerprint
 from ...schemas.dialects import DIALECTS, resolve
 from ...schemas.dialects.embedding import Embedding, Vector
+from ...schemas.dialects.generation import Generation
 from ...schemas.dialects.values import invalid
-from ...schemas.errors import Fault, Refusal
+from ...schemas.errors import Refusal
 from ...schemas.events import wire
 from ...schemas.planning import embeddings
+from ...schemas.planning.plan import Plan
 from ...schemas.planning.planner import Planner
-from .formats.lines import BadRow, read_objects, with_first_row_read
-from .job import FinishedRow, PlannedRow, check_paths
-from .work import Row, StoredReply
+from .answered import Answered
+from .formats.blocks import Block, Row, in_blocks
+from .formats.files import File
+from .formats.json_rows import read_objects
+from .formats.lines import read_pieces
+from .formats.sources import with_first_block_read
+from .job import Job, Paths, Planned
+from .numbering import Numbering, digests_of
+from .reuse import is_lasting, key_of, stays_true
 
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _OTHER_PREFIX = re.compile(r"^/?(?:v1beta/openai/|api/v1/|v1/)?")
@@ -32,72 +42,92 @@ class _Request(msgspec.Struct):
     method: Literal["POST", "post"] = "POST"
 
 
-class _Gathering(msgspec.Struct, array_like=True):
-    """The note of an embeddings row: how to put its inputs' vectors together again."""
+class _Note(NamedTuple):
+    """What is needed to write a row's response."""
 
     url: str
+    request_id: str
+    # For embeddings: how to put the inputs' vectors together again.
     shape: str
     asked_widths: list[str | None]
 
 
-_read_gathering = msgspec.json.Decoder(_Gathering).decode
+class BatchJob(Job):
+    """Answers files of requests into `out`, in the same order. Raises SetupError."""
 
-
-class BatchJob:
-    """Answers a file of requests into `out`, in the same order. Raises SetupError."""
-
-    fatal_codes: tuple[str, ...] = ()
-    in_flight = 512
     keeps_failures = True
 
-    def __init__(self, file: Path, out: Path, *, encoding: str = "utf-8") -> None:
-        self.file, self.out = file, out
-        check_paths(file, out)
-        self._rows = with_first_row_read(read_objects(file, encoding, _fields), file)
+    def __init__(self, source: Paths, out: Path, *, encoding: str = "utf-8") -> None:
+        super().__init__(out)
+        self._find_files(source, format=None, encoding=encoding)
+        self._custom_ids = Numbering()
+        self._rows_written = 0
+        blocks = chain.from_iterable(map(self._read_file, self.files))
+        where = self.files[0] if len(self.files) == 1 else "The input"
+        self._blocks = with_first_block_read(blocks, where)
 
-    def plan_rows(
-        self, planner: Planner, options: dict[str, Any], is_new: Callable[[str], bool]
-    ) -> Iterator[PlannedRow | BadRow]:
-        for row in self._rows:
-            if isinstance(row, BadRow):
-                yield row
-                continue
-            line, fields = row
-            custom_id = None
-            try:
-                custom_id = _custom_id(fields)
-                if not is_new(f"custom_id {custom_id!r}"):
-                    raise invalid("An earlier line has the same custom_id")
-                request = msgspec.json.decode(wire.encode(fields), type=_Request)
-                yield _plan_row(planner, options, line, custom_id, request)
-            except (Refusal, msgspec.ValidationError, RecursionError) as error:
-                yield BadRow(line, str(error), id=custom_id)
+    def read(self) -> Iterator[Block]:
+        return self._blocks
 
-    def check(self, row: Row, answers: list[StoredReply]) -> Fault | None:
-        if len(answers) < 2:
-            return None
-        widths = [len(each.body) for each in answers]
-        agree = embeddings.widths_agree(widths, lambda: _read_gathering(row.note).asked_widths)
-        return None if agree else embeddings.MIXED
+    def _read_file(self, file: File) -> Iterator[Block]:
+        with file.open() as data:
+            for rows in in_blocks(read_objects(file, read_pieces(file, data), _fields)):
+                yield self._block(file, rows)
 
-    def write(self, file: BinaryIO, rows: Iterator[FinishedRow]) -> None:
-        for each in rows:
-            row, _, failure = each
-            result = {
-                "id": f"batch_req_{row.line}",
-                "custom_id": msgspec.Raw(row.id),
-                "response": _response(each),
-                "error": failure
-                and {"code": failure.code, "message": failure.message, "line": row.line},
-            }
-            file.write(wire.encode(result) + b"\n")
+    def _block(self, file: File, rows: list[Row]) -> Block:
+        ids = [_custom_id(row.value) for row in rows]
+        bad = {
+            place: row.why_bad or "The line needs a custom_id, as a string"
+            for place, row in enumerate(rows)
+            if ids[place] is None
+        }
+        _, is_first = self._custom_ids.number(digests_of(map(repr, ids)))
+        for place in np.flatnonzero(~is_first).tolist():
+            bad.setdefault(place, "An earlier line has the same custom_id")
+        requests = [wire.encode(row.value) for row in rows]
+        lines = [row.line for row in rows]
+        return Block(file=str(file), lines=lines, ids=ids, needed=[requests], bad=bad)
+
+    def plan(self, block: Block, planner: Planner, options: dict[str, Any]) -> Planned:
+        lasting: list[bool] = []
+        planned = Planned(keys=[], plans=[], counts=[], lasting=lasting)
+        for place, (custom_id, line) in enumerate(zip(block.ids, block.needed[0], strict=True)):
+            plans, note = list[Plan](), None
+            if place not in block.bad:
+                try:
+                    request = msgspec.json.decode(line, type=_Request)
+                    plans, note = _plan_row(planner, options, custom_id, request)
+                except (Refusal, msgspec.ValidationError, RecursionError) as error:
+                    block.bad[place] = str(error)
+            planned.plans += plans
+            planned.keys += [key_of(each, custom_id) for each in plans]
+            lasting += map(is_lasting, plans)
+            planned.counts.append(len(plans))
+            planned.notes.append(note)
+        return planned
+
+    def write(self, file: BinaryIO, blocks: Iterator[Answered]) -> None:
+        for answered in blocks:
+            block = answered.block
+            for place, (line, custom_id) in enumerate(zip(block.lines, block.ids, strict=True)):
+                response = _response(answered, place)
+                failure = answered.failures.get(place)
+                self._rows_written += 1
+                result = {
+                    "id": f"batch_req_{line if len(self.files) == 1 else self._rows_written}",
+                    "custom_id": custom_id,
+                    "response": response,
+                    "error": failure
+                    and {"code": failure.code, "message": failure.message, "line": line},
+                }
+                file.write(wire.encode(result) + b"\n")
 
 
-def _custom_id(fields: dict[str, msgspec.Raw]) -> str | int:
+def _custom_id(fields: dict[str, msgspec.Raw]) -> str | int | None:
     try:
         return msgspec.json.decode(fields["custom_id"], type=str | int)
     except (KeyError, msgspec.DecodeError):
-        raise invalid("The line needs a custom_id, as a string") from None
+        return None
 
 
 def _in_usual_spelling(request: _Request) -> tuple[str, bytes]:
@@ -115,33 +145,35 @@ def _in_usual_spelling(request: _Request) -> tuple[str, bytes]:
 
 
 def _plan_row(
-    planner: Planner, options: dict[str, Any], line: int, custom_id: object, request: _Request
-) -> PlannedRow:
+    planner: Planner, options: dict[str, Any], custom_id: object, request: _Request
+) -> tuple[list[Plan], _Note]:
     url, body = _in_usual_spelling(request)
     plan = planner.plan(wire.write_options(options | {"url": url}), body)
     if plan.stream:
         raise invalid("A batch cannot stream")
-    if not plan.inputs:
-        return PlannedRow(line=line, id=custom_id, plans=[plan])
-    plans = embeddings.input_plans(planner, plan)
-    widths = embeddings.asked_widths(plan) if plan.inputs > 1 else []
-    gathering = _Gathering(url=url, shape=plan.shape, asked_widths=widths)
-    return PlannedRow(line=line, id=custom_id, plans=plans, note=wire.encode(gathering).decode())
+    plans = embeddings.input_plans(planner, plan) if plan.inputs else [plan]
+    return plans, _Note(
+        url=url,
+        request_id=key_of(plans[0], custom_id),
+        shape=plan.shape if plan.inputs else "",
+        asked_widths=embeddings.asked_widths(plan) if plan.inputs > 1 else [],
+    )
 
 
-def _response(finished: FinishedRow) -> dict[str, object] | None:
-    row, answers, failure = finished
-    answer = next((each for each in answers if each.error or not failure), None)
-    if answer is None or not answer.body:
+def _response(answered: Answered, place: int) -> dict[str, object] | None:
+    """None if the provider said nothing that is of use."""
+    replies, failed = answered.replies(place), place in answered.failures
+    reply = next((each for each in replies if each.error or not failed), None)
+    if reply is None or not reply.body:
         return None
-    body = answer.body
-    if row.note and not failure:
-        gathering = _read_gathering(row.note)
-        endpoint = resolve(gathering.url).endpoint
-        assert isinstance(endpoint, Embedding)
-        vectors = [
-            Vector(packed=each.body, tokens=each.tokens, model=each.model) for each in answers
-        ]
-        body = embeddings.render_vectors(endpoint, gathering.shape, vectors)
-    request_id = row.keys.partition(" ")[0]
-    return {"status_code": answer.status, "request_id": request_id, "body": msgspec.Raw(body)}
+    note: _Note = answered.notes[place]
+    body, endpoint = reply.body, resolve(note.url).endpoint
+    if isinstance(endpoint, Generation) and not stays_true(endpoint, body):
+        answered.use_once(place)
+    if isinstance(endpoint, Embedding) and note.shape and not failed:
+        widths = [len(each.body) for each in replies]
+        if not embeddings.widths_agree(widths, lambda: note.asked_widths):
+            return answered.reject(place, embeddings.MIXED)
+        vectors = [Vector(packed=r.body, tokens=r.tokens, model=r.model) for r in replies]
+        body = embeddings.render_vectors(endpoint, note.shape, vectors)
+    return {"status_code": reply.status, "request_id": note.request_id, "body": msgspec.Raw(body)}

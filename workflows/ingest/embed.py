@@ -2,60 +2,90 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
-from ...schemas.dialects.embedding import unpack
-from ...schemas.errors import Fault, Refusal
+from ...schemas.errors import Refusal
 from ...schemas.events import wire
+from ...schemas.planning.plan import Plan
 from ...schemas.planning.planner import Planner
 from ...schemas.settings.environment import SetupError
-from .formats import parquet
-from .formats.columns import Columns
-from .formats.lines import BadRow, with_first_row_read
-from .formats.sources import FORMATS, read_texts
-from .job import FinishedRow, PlannedRow, check_paths
-from .work import Row, StoredReply
+from .answered import Answered
+from .formats.blocks import Block, Columns
+from .formats.outputs import Table
+from .formats.sources import InMemory
+from .ids import Ids
+from .job import Paths, Planned
+from .reuse import key_of
+from .tables import TableJob
+from .work import FAILED
 
 
-class EmbedJob:
-    """Embeds a file of texts into `out`, a .jsonl or .parquet file. Raises SetupError."""
+class EmbedJob(TableJob):
+    """Embeds texts into `out`, a .jsonl or .parquet file. Raises SetupError.
 
-    fatal_codes: tuple[str, ...] = ("model_not_found", "forbidden")
+    `keep` names the columns to carry into `out`. None stands for all of them.
+    """
+
     in_flight = 8192
-    keeps_failures = False
 
     def __init__(
         self,
-        file: Path,
+        source: Paths | InMemory,
         out: Path,
         *,
         model: str,
         text_column: str = "text",
         id_column: str | None = None,
+        keep: Sequence[str] | None = (),
         dimensions: int | None = None,
         task_type: str | None = None,
         format: str | None = None,
         encoding: str = "utf-8",
     ) -> None:
-        self.file, self.out = file, out
         self.model, self.dimensions, self.task_type = model, dimensions, task_type
-        self._numbered = True  # Every id so far fits in an int64.
-        self._format = FORMATS.get(out.suffix.lower())
-        check_paths(file, out)
-        if self._format not in ("jsonl", "parquet"):
-            raise SetupError("--out must end in .jsonl or .parquet")
-        if self._format == "parquet":
-            parquet.load()
-        rows = read_texts(file, format, encoding, Columns(text=text_column, id=id_column))
-        self._rows = with_first_row_read(rows, file)
+        self._ids: Ids | None = None
+        self._vector_bytes = 0
+        kept = None if keep is None else tuple(keep)
+        super().__init__(
+            source,
+            out,
+            wanted=Columns(needed=(text_column,), id=id_column, keep=kept),
+            added={"embedding": None},
+            out_formats=("jsonl", "parquet"),
+            format=format,
+            encoding=encoding,
+        )
 
-    def plan_rows(
-        self, planner: Planner, options: dict[str, Any], is_new: Callable[[str], bool]
-    ) -> Iterator[PlannedRow | BadRow]:
+    def read(self) -> Iterator[Block]:
+        yield from super().read()
+        if self._ids:
+            self._ids.finish()
+
+    def _check(self, block: Block) -> None:
+        self._ids = self._ids or Ids(several_files=len(self.files) > 1, notice=self.notices.append)
+        self._ids.check(block)
+        (texts,) = block.needed
+        if set(map(type, texts)) != {str} or not all(map(str.strip, texts)):
+            for place, given in enumerate(texts):
+                texts[place], why = _as_text(given)
+                if why:
+                    block.bad.setdefault(place, why)
+        if block.id_column != "id" and "id" in block.kept:
+            raise SetupError(
+                f"The output's id comes from {block.id_column!r}, so the column 'id' of "
+                f"{block.file} cannot be kept too. Leave it out of --keep."
+            )
+        if block.id_column and block.id_column.casefold() == "id":
+            block.kept.pop(block.id_column, None)
+        block.kept = {"id": block.ids} | block.kept
+
+    def plan(self, block: Block, planner: Planner, options: dict[str, Any]) -> Planned:
         dialect = planner.dialect_for(options["tenant"], self.model)
         if self.task_type and dialect.name != "gemini":
             raise SetupError(f"--task-type is for Gemini routes, and {self.model} is not on one")
@@ -67,42 +97,55 @@ class EmbedJob:
             return url, wire.encode(body)
 
         url, body = request("a")
-        endpoint = planner.plan(wire.write_options(options | {"url": url}), body).target.embedding
+        sample = planner.plan(wire.write_options(options | {"url": url}), body)
+        self._name_model(sample)
+        endpoint = sample.target.embedding
         # A worker still asks for floats wherever base64 turns out not to work.
         shape = endpoint.base64_shape or endpoint.shape(msgspec.json.decode(body))
         resolved = wire.write_options(options | {"url": url, "packed": shape})
-        for row in self._rows:
-            if isinstance(row, BadRow):
-                yield row
-                continue
-            self._numbered &= isinstance(row.id, int) and abs(row.id) < 2**63
-            try:
-                plan = planner.plan(resolved, request(row.text)[1])
-                yield PlannedRow(line=row.line, id=row.id, plans=[plan])
-            except Refusal as refusal:
-                yield BadRow(row.line, str(refusal), id=row.id)
+        planned = Planned(keys=[], plans=[], counts=[])
+        for place, text in enumerate(block.needed[0]):
+            if place not in block.bad:
+                try:
+                    planned.plans.append(plan := planner.plan(resolved, request(text)[1]))
+                    planned.keys.append(key_of(plan, block.ids[place]))
+                except Refusal as refusal:
+                    block.bad[place] = str(refusal)
+            planned.counts.append(int(place not in block.bad))
+        return planned
 
-    def check(self, row: Row, answers: list[StoredReply]) -> Fault | None:
-        return None  # A row has one vector. `write` compares their widths.
+    def _name_model(self, plan: Plan) -> None:
+        super()._name_model(plan)
+        if self.task_type:
+            self._metadata["carpool.task_type"] = self.task_type
 
-    def write(self, file: BinaryIO, rows: Iterator[FinishedRow]) -> None:
-        vectors = self._vectors(rows)
-        if self._format == "parquet":
-            return parquet.write_parquet(file, vectors, self._numbered)
-        for row_id, vector in vectors:
-            file.write(wire.encode({"id": row_id, "embedding": unpack(vector)}) + b"\n")
+    def _fill(self, answered: Answered) -> Table:
+        return {"embedding": self.vectors_of(answered)}
 
-    def _vectors(self, rows: Iterator[FinishedRow]) -> Iterator[tuple[str | int, bytes]]:
-        size = 0
-        for row, answers, failure in rows:
-            if failure:
-                continue
-            vector = answers[0].body
-            size = size or len(vector)
-            if len(vector) != size:
-                raise SetupError(
-                    f"Line {row.line} has a vector of {len(vector) // 4} dimensions, and earlier "
-                    f"ones have {size // 4}, so the model has changed under its name. Run "
-                    f"`carpool purge --model {self.model}`, then this command again."
-                )
-            yield msgspec.json.decode(row.id), vector
+    def vectors_of(self, answered: Answered) -> NDArray[np.float32]:
+        """One for each row that succeeded."""
+        sound = answered.entries["state"] != FAILED
+        entries, places = answered.entries[sound], answered.places[sound]
+        if not len(entries):
+            return np.zeros((0, 0), np.float32)
+        size = self._vector_bytes = self._vector_bytes or int(entries["size"][0])
+        for odd in np.flatnonzero(entries["size"] != size)[:1]:
+            raise SetupError(
+                f"Line {answered.block.lines[places[odd]]} has a vector of "
+                f"{entries['size'][odd] // 4} dimensions, and earlier ones have {size // 4}, so "
+                f"the model has changed under its name. Run `carpool purge --model {self.model}`, "
+                "then this command again."
+            )
+        return answered.work.vectors(entries)
+
+
+def _as_text(given: object) -> tuple[str | None, str | None]:
+    """The text, or else what is wrong with it."""
+    if isinstance(given, bytes):  # Some writers do not mark their strings as such.
+        try:
+            given = given.decode()
+        except UnicodeDecodeError:
+            return None, "The text has a byte that is not utf-8"
+    if given is None or given != given or (isinstance(given, str) and not given.strip()):
+        return None, "The text is empty or missing"
+    return (given, None) if isinstance(given, str) else (None, "The text is not a string")

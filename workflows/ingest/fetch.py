@@ -17,7 +17,6 @@ import msgspec
 
 from ...client.caller import Caller
 from ...client.replies import PartialReplies, next_reply_position, reply_in
-from ...schemas.bodies import fingerprint
 from ...schemas.dialects.values import error_in, text_of
 from ...schemas.errors import Fault
 from ...schemas.events import wire
@@ -28,13 +27,11 @@ from ...schemas.planning.plan import Lane, Plan
 from ...schemas.settings.environment import SetupError
 from ...transport.reader import Reader
 from ...transport.tasks import end
-from .formats.lines import BadRow
-from .job import PlannedRow, Progress
-from .work import Row, StoredReply, WorkFolder
+from .job import Progress
+from .reuse import KEY_CHARS
+from .work import StoredReply, WorkFolder
 
-_KEY_CHARS = 32
 _IN_FLIGHT_BYTES = 64 * 2**20
-_ROWS_PER_TURN = 1024
 # Replies since the last save are read from Kafka again, so a long gap loses nothing.
 _SAVE_S = 5
 _SKEW_S = 60
@@ -68,20 +65,25 @@ class Fetcher:
         self._name = work.caller.encode()
         self._pending: dict[str, int] = {}  # The size of each request, by key.
         self._pending_bytes = 0
+        self._tried_models: set[str] = set()
+        self._calls: set[str] = set()
         self._parts = PartialReplies[str]()
         self._reply_came = asyncio.Event()
         self._expiry = math.inf  # No request of this run can expire before then.
         self._served_at = self._saved_at = time.monotonic()
 
-    async def run(self, rows: Iterable[PlannedRow | BadRow], in_flight: int) -> None:
-        """Raises SetupError if no more rows can be answered for now."""
+    async def run(self, blocks: Iterable[list[tuple[str, Plan]]], in_flight: int) -> None:
+        """Each block has keys and plans that are distinct, and have no answer in the work folder.
+
+        Raises SetupError if no more rows can be answered for now.
+        """
         async with Reader(self._caller.connection, following=True) as reader:
             partition, start = await next_reply_position(reader, self._topic, self._work.caller)
             settled = self._work.next_offset is None  # No earlier run's reply is still due.
             await self._catch_up(partition, start)
             self._reading = asyncio.create_task(self._read(reader, partition, start))
             try:
-                await self._send(rows, in_flight)
+                await self._send(blocks, in_flight)
                 await self._wait(count=0, size=0)
                 settled = True
             finally:
@@ -99,26 +101,17 @@ class Fetcher:
         self._work.next_offset = start
         self._work.save()
 
-    async def _send(self, rows: Iterable[PlannedRow | BadRow], in_flight: int) -> None:
-        for row in rows:
-            self._summary.rows += 1
-            if isinstance(row, BadRow):
-                self._work.add(Row(line=row.line, id=wire.encode(row.id), keys="", note=row.why))
-            else:
-                keys = [_key(plan, row.id) for plan in row.plans]
-                self._work.add(
-                    Row(line=row.line, id=wire.encode(row.id), keys=" ".join(keys), note=row.note)
-                )
-                for key, plan in zip(keys, row.plans, strict=True):
-                    self._ask(key, plan)
-                    if key in self._pending and self._may_be_misspelt(plan.lane):
-                        await self._wait(count=0, size=0)
-                    if len(self._pending) >= in_flight or self._pending_bytes > _IN_FLIGHT_BYTES:
-                        # Inputs that are sent together go to the provider together.
-                        await self._wait(count=in_flight * 3 // 4, size=_IN_FLIGHT_BYTES * 3 // 4)
-            if not self._summary.rows % _ROWS_PER_TURN:
-                self._check()
-                await asyncio.sleep(0)
+    async def _send(self, blocks: Iterable[list[tuple[str, Plan]]], in_flight: int) -> None:
+        for block in blocks:
+            for key, plan in block:
+                self._ask(key, plan)
+                if self._may_be_misspelt(plan.lane):
+                    await self._wait(count=0, size=0)
+                if len(self._pending) >= in_flight or self._pending_bytes > _IN_FLIGHT_BYTES:
+                    # Inputs that are sent together go to the provider together.
+                    await self._wait(count=in_flight * 3 // 4, size=_IN_FLIGHT_BYTES * 3 // 4)
+            self._check()
+            await asyncio.sleep(0)
 
     def _may_be_misspelt(self, lane: Lane) -> bool:
         """True once for a model that its route does not list. If it is misspelt, trying one row
@@ -126,31 +119,17 @@ class Fetcher:
         listed = self._caller.control.cluster.catalogues.get(lane.route)
         if "model_not_found" not in self._fatal_codes or not listed or lane.model in listed:
             return False
-        return self._work.first_sight(f"model {lane.model}")
+        is_untried = lane.model not in self._tried_models
+        self._tried_models.add(lane.model)
+        return is_untried
 
     def _ask(self, key: str, plan: Plan) -> None:
-        self._summary.inputs += 1
-        if not self._work.first_sight(key):
-            return
-        self._summary.distinct += 1
-        if self._work.has(key, self._purged_at(plan.lane)):
-            self._summary.resumed += 1
-            return
         if plan.batch_key and not plan.kept:
             self._progress.route_without_store = plan.lane.route
         self._expiry = min(self._expiry, time.time() + plan.resolved.timeout_s - _SKEW_S)
         self._pending[key] = len(plan.body)
         self._pending_bytes += len(plan.body)
         self._caller.write(plan, caller=self._work.caller, request_id=key, trace="")
-
-    def _purged_at(self, lane: Lane) -> float:
-        purges = self._caller.control.cluster.purges.values()
-        named = (
-            each
-            for each in purges
-            if each.tenant in (None, lane.tenant) and each.model in (None, lane.model)
-        )
-        return max((each.at for each in named), default=0)
 
     async def _wait(self, *, count: int, size: int) -> None:
         """Until no more than `count` requests, of no more than `size` bytes, are in flight."""
@@ -168,7 +147,7 @@ class Fetcher:
         self._on_progress(self._progress)
         now = time.monotonic()
         if now > self._saved_at + _SAVE_S:
-            self._work.save()
+            self._work.save(wait=False)
             self._saved_at = time.monotonic()
         if self._caller.has_workers():
             self._served_at = now
@@ -193,13 +172,14 @@ class Fetcher:
                 # It may be a row's only reply, which the run would wait for without end.
                 raise SetupError(f"A reply on {self._topic} cannot be read")
             self._work.next_offset = record.offset + 1
+        self._work.flush()
 
     def _on_reply(self, key: str, reply: WireReply) -> None:
         # An earlier run's request has the same id, and may have expired meanwhile.
         stale = reply.status == "expired" and time.time() < self._expiry
         awaited = key in self._pending and not stale
         # The worker's fingerprint says which model and route really answered.
-        as_asked = reply.error or key.startswith((reply.fingerprint or "?")[:_KEY_CHARS])
+        as_asked = reply.error or key.startswith((reply.fingerprint or "?")[:KEY_CHARS])
         if not awaited and (reply.error or not as_asked):
             return
         if not as_asked:
@@ -224,15 +204,10 @@ class Fetcher:
             summary.sent += 1
             summary.tokens += stored.tokens
             if reply.attempt and not reply.error:
-                summary.calls += self._work.first_sight(f"call {reply.attempt}")
+                self._calls.add(reply.attempt)
+                summary.calls = len(self._calls)
         else:
             summary.cached += 1
-
-
-def _key(plan: Plan, row_id: object) -> str:
-    """The request's id. Rows that may share an answer have the same one, in every run."""
-    own = fingerprint.digest(row_id)[:_KEY_CHARS] if plan.unshared else ""
-    return f"{plan.fingerprint[:_KEY_CHARS]}{own}{'v' if plan.inputs else ''}"
 
 
 def _explained(reply: WireReply, why: Fault) -> Fault:

@@ -1,58 +1,72 @@
-"""What `embed` and `batch` each supply, and the numbers that both report."""
+"""What `embed`, `map` and `batch` each supply, and the numbers that all three report."""
 
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Callable, Generator, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import Any, BinaryIO, NamedTuple
 
-from ...schemas.errors import Fault
 from ...schemas.planning.plan import Plan
 from ...schemas.planning.planner import Planner
 from ...schemas.settings.environment import SetupError
-from .formats.lines import BadRow
-from .work import Row, StoredReply
+from .answered import Answered
+from .formats.blocks import Block
+from .formats.files import STDIN, File, find_files
+
+Paths = Path | Sequence[Path]
 
 
-class PlannedRow(NamedTuple):
-    """A row, and the requests that answer it."""
+@dataclass(slots=True, kw_only=True)
+class Planned:
+    """The requests that answer a block's rows, in order. A bad row has none."""
 
+    keys: list[str]  # Their ids. Rows that may share an answer have the same one, in every run.
+    plans: list[Plan]
+    counts: list[int]  # How many of them each row has.
+    lasting: list[bool] | bool = False  # Whether a finished run may carry each answer over.
+    notes: list[Any] = field(default_factory=list[Any])  # The job's own, for writing each row.
+
+
+class Job(ABC):
+    """One run. Making one raises SetupError for whatever is already plainly wrong."""
+
+    # Errors that mean the same for every row, besides those that always do.
+    fatal_codes: tuple[str, ...] = ()
+    in_flight = 512  # The most inputs that wait for an answer at once, unless the run says.
+    keeps_failures = False  # Failed rows are in OUT, as well as in the list beside it.
+
+    def __init__(self, out: Path) -> None:
+        self.out = out
+        self.files: list[File] = []
+        self.notices: list[str] = []  # What its user should know of how the input was read.
+
+    def _find_files(self, given: Paths, *, format: str | None, encoding: str) -> None:
+        paths = [given] if isinstance(given, Path) else list(given)
+        _check_paths(paths, self.out)
+        self.files = find_files(paths, format=format, encoding=encoding, notice=self.notices.append)
+
+    @abstractmethod
+    def read(self) -> Iterator[Block]:
+        """The whole input, once. It runs in a thread, and ends before any request is sent."""
+
+    @abstractmethod
+    def plan(self, block: Block, planner: Planner, options: dict[str, Any]) -> Planned:
+        """A row that is refused is added to the block's bad ones."""
+
+    @abstractmethod
+    def write(self, file: BinaryIO, blocks: Iterator[Answered]) -> None:
+        """Write OUT, in a thread, while later blocks are fetched. It must take every block."""
+
+
+class FailedRow(NamedTuple):
+    file: str
     line: int
     id: object
-    plans: list[Plan]
-    note: str = ""
-
-
-class FinishedRow(NamedTuple):
-    row: Row
-    answers: list[StoredReply]
-    failure: Fault | None
-
-
-class Job(Protocol):
-    """One run of one file. Making one raises SetupError for whatever is already plainly wrong."""
-
-    file: Path
-    out: Path
-    # Errors that mean the same for every row, besides those that always do.
-    fatal_codes: tuple[str, ...]
-    in_flight: int  # The most inputs that wait for an answer at once, unless the run says.
-    keeps_failures: bool  # Failed rows are in OUT. Otherwise they are listed beside it.
-
-    def plan_rows(
-        self, planner: Planner, options: dict[str, Any], is_new: Callable[[str], bool]
-    ) -> Iterator[PlannedRow | BadRow]:
-        """Read the file, once. `is_new` says whether this run has not yet seen a name."""
-        ...
-
-    def check(self, row: Row, answers: list[StoredReply]) -> Fault | None:
-        """Why a row fails even though each of its requests was answered."""
-
-    def write(self, file: BinaryIO, rows: Iterator[FinishedRow]) -> None:
-        """Write OUT. It must take every row, and it runs in a thread of its own."""
+    why: str
 
 
 @dataclass(slots=True)
@@ -61,14 +75,15 @@ class Summary:
     failed: int = 0  # Rows.
     inputs: int = 0
     distinct: int = 0  # Inputs. Each is resumed, cached or sent.
-    resumed: int = 0
+    resumed: int = 0  # From the work folder: an earlier run paid for them.
     cached: int = 0  # Or shared with another caller.
     sent: int = 0
-    calls: int = 0  # Those that answered.
+    calls: int = 0
     tokens: int = 0  # Billed in this run.
     tokens_saved: int = 0
     seconds: float = 0
     out: str | None = None
+    notices: list[str] = field(default_factory=list[str])
 
 
 @dataclass(slots=True)
@@ -76,9 +91,10 @@ class Progress:
     """How a run stands. It is one object, which changes as the run goes on."""
 
     summary: Summary = field(default_factory=Summary)
-    writing: bool = False  # Every row has its answers, and OUT is being written.
+    writing: bool = False  # Every row has its answers, and the rest of OUT is being written.
+    succeeded: bool = False  # OUT is written, and no more rows failed than were allowed to.
     failures_file: Path | None = None  # It lists the rows that failed.
-    kept_folder: Path | None = None  # The work folder, if it was kept for another run to resume.
+    kept_folder: Path | None = None  # The work folder, if it was kept for another run.
     route_without_store: str = ""  # A route that embedded, and does not keep vectors on disk.
 
 
@@ -86,15 +102,18 @@ def beside(out: Path, ending: str) -> Path:
     return out.with_name(f"{out.name}.{ending}")
 
 
-def check_paths(file: Path, out: Path) -> None:
+def _check_paths(paths: list[Path], out: Path) -> None:
     with disk_errors(out):
         if not out.parent.is_dir():
             raise SetupError(f"--out: the folder {out.parent} does not exist")
-        if out.exists() and not out.is_file():
+        if out == STDIN or (out.exists() and not out.is_file()):
             raise SetupError(f"--out must name an ordinary file, and {out} is not one")
-        for path in (out, *(beside(out, ending) for ending in ("errors", "part", "work"))):
-            if path.exists() and file.exists() and path.samefile(file):
-                raise SetupError(f"--out would write over {file}")
+        own = [out, *(beside(out, ending) for ending in ("errors", "part", "work"))]
+        for path in (each for each in paths if each != STDIN and each.exists()):
+            if any(each.exists() and each.samefile(path) for each in own):
+                raise SetupError(f"--out would write over {path}")
+            if out.resolve().is_relative_to(path.resolve()):
+                raise SetupError(f"--out is inside {path}, so the next run would take it for input")
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The work folder beside OUT: every answer so far, and the rows that they belong to.
+"""The work folder beside OUT: the answers so far, and those that a finished run carries over.
 
 An answer is kept under its request's fingerprint, never under its place in the file. So a changed
 row, model or route finds nothing stale, and an unchanged one is never paid for again.
@@ -6,32 +6,49 @@ row, model or route finds nothing stale, and an unchanged one is never paid for 
 
 from __future__ import annotations
 
+import mmap
 import os
 import secrets
 import sqlite3
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from ...schemas.settings.environment import SetupError
+from ...schemas.settings.models import DAY_S
 from ...schemas.stored.tally import FILE_CALLER
+from .numbering import DIGEST, Mask, Numbering, Numbers, digests_of
 
-_FORMAT = 1
+# A model may change under its name, and nothing in an answer shows that.
+CARRIED_S = 30 * DAY_S
+_FORMAT = 2
 _INDEX, _BODIES = "index.sqlite", "bodies"
-_SCHEMA = f"""
-BEGIN EXCLUSIVE;
-CREATE TABLE IF NOT EXISTS run (caller TEXT, next_offset INTEGER, size INTEGER);
-CREATE TABLE IF NOT EXISTS answers (
-    key TEXT UNIQUE, at REAL, status INTEGER, tokens INTEGER, model TEXT, error TEXT,
-    start INTEGER, size INTEGER
-);
-CREATE INDEX IF NOT EXISTS failures ON answers (key) WHERE error != '';
-CREATE TEMP TABLE rows (line INTEGER, id BLOB, keys TEXT, note TEXT);
-CREATE TEMP TABLE seen (name TEXT PRIMARY KEY) WITHOUT ROWID;
-PRAGMA user_version = {_FORMAT};
-COMMIT;
-"""
+
+# An entry's states. A carried answer comes from a run that finished.
+EMPTY, FAILED, ANSWERED, CARRIED = range(4)
+_ENTRY = np.dtype(
+    [
+        ("key", DIGEST),
+        ("at", "<f8"),
+        ("start", "<i8"),  # In the file of bodies. A failure's begins with its fault, on one line.
+        ("size", "<u4"),
+        ("tokens", "<u4"),
+        ("status", "<u2"),
+        ("model", "<u4"),  # Its row in the table of models.
+        ("state", "u1"),
+        ("wanted", "?"),  # By a row of this run.
+        ("lasting", "?"),  # This run may carry it over.
+    ]
+)
+Entries = NDArray[np.void]
 
 
 class StoredReply(NamedTuple):
@@ -44,112 +61,255 @@ class StoredReply(NamedTuple):
     body: bytes  # For an embedding, the packed vector.
 
 
-class Row(NamedTuple):
-    line: int
-    id: bytes  # As JSON.
-    keys: str  # Of its answers, with spaces between. Empty if it could not be sent.
-    note: str  # The job's own. With no keys, why it could not be sent.
+class Wanted(NamedTuple):
+    """What the folder knows of some keys."""
+
+    slots: Numbers  # Where each one's entry is.
+    first: Mask  # No earlier row of this run has it.
+    missing: Mask  # It is the first, and has no answer yet.
 
 
 class WorkFolder:
-    """A SQLite index, and a file of bodies that only grows: SQLite is slow with large values."""
+    """A file of bodies that only grows, and an entry for each. SQLite holds the entries in blocks.
 
-    def __init__(self, folder: Path) -> None:
+    One thread fetches. Another may call `entries`, `reply` and `vectors` meanwhile.
+    """
+
+    def __init__(self, folder: Path, *, fresh: bool = False) -> None:
+        """With `fresh`, nothing that an earlier run carried over is used."""
         self.folder = folder
         folder.mkdir(exist_ok=True)
         self._db = _open(folder)
-        self._db.execute("DELETE FROM answers WHERE error != ''")  # They get another try.
-        run = self._db.execute("SELECT * FROM run").fetchone()
-        if not run:
-            run = f"{FILE_CALLER}{secrets.token_hex(8)}", None, 0
-            self._db.execute("INSERT INTO run VALUES (?, ?, ?)", run)
+        run = self._db.execute("SELECT caller, next_offset, size, bodies FROM run").fetchone()
         self.caller: str = run[0]
         self.next_offset: int | None = run[1]  # Replies before it are stored. None: none is due.
         self._size: int = run[2]
-        self._bodies = (folder / _BODIES).open("a+b", buffering=2**20)
+        self._bodies_name: str = run[3]
+        self._bodies = (folder / self._bodies_name).open("a+b", buffering=2**20)
         if self._bodies.tell() < self._size:
             raise SetupError(f"{folder} is damaged. Delete it.")
         self._bodies.truncate(self._size)
+        self._models = [name for (name,) in self._db.execute("SELECT name FROM models")]
+        self._numbering, self._entries = Numbering(), np.zeros(0, _ENTRY)
+        self._changing = threading.Lock()
+        self._arrived: list[tuple[str, float, StoredReply]] = []
+        self._unsaved: list[Entries] = []
+        self._saver, self._saving = ThreadPoolExecutor(1), Future[None]()
+        self._saving.set_result(None)
+        self._load(carried_since=np.inf if fresh else time.time() - CARRIED_S)
 
-    def save(self) -> None:
-        """Put every answer so far on disk, with the offset that they reach."""
-        self._bodies.flush()
-        os.fsync(self._bodies.fileno())  # Before the index may point into it.
-        self._db.execute("UPDATE run SET next_offset = ?, size = ?", (self.next_offset, self._size))
-        self._db.commit()
+    def _load(self, carried_since: float) -> None:
+        for (block,) in self._db.execute("SELECT entries FROM blocks ORDER BY rowid"):
+            entries = np.frombuffer(block, _ENTRY)
+            expired = (entries["state"] == CARRIED) & (entries["at"] < carried_since)
+            entries = entries[(entries["state"] != FAILED) & ~expired]  # They get another try.
+            slots = self._slots(entries["key"])
+            self._entries[slots] = entries
+        self._entries["wanted"] = False
 
-    def close(self, *, keep: bool) -> None:
-        with closing(self._db), self._bodies:
-            if keep:
-                return self.save()
-            for name in (_INDEX, f"{_INDEX}-journal", _BODIES):
-                (self.folder / name).unlink(missing_ok=True)
-        with suppress(OSError):  # Someone else's files are in it.
-            self.folder.rmdir()
+    def _slots(self, digests: NDArray[Any]) -> Numbers:
+        slots, _ = self._numbering.number(digests)
+        with self._changing:
+            if (count := self._numbering.count) > len(self._entries):
+                grown = np.zeros(count * 3 // 2, _ENTRY)
+                grown[: len(self._entries)] = self._entries
+                self._entries = grown
+        return slots
 
-    def first_sight(self, name: str) -> bool:
-        """Whether this run has not asked about this name before."""
-        return bool(self._db.execute("INSERT OR IGNORE INTO seen VALUES (?)", (name,)).rowcount)
+    # Fetching
 
-    def holds_anything(self) -> bool:
-        answered = self._db.execute("SELECT 1 FROM answers WHERE error = ''").fetchone()
-        return self.next_offset is not None or bool(answered)
-
-    def has(self, key: str, purged_at: float) -> bool:
-        """Whether an answer is stored. One from before `purged_at` is deleted first."""
-        if purged_at:
-            self._db.execute("DELETE FROM answers WHERE key = ? AND at <= ?", (key, purged_at))
-        return bool(self._db.execute("SELECT 1 FROM answers WHERE key = ?", (key,)).fetchone())
+    def want(self, keys: Sequence[str], *, purged_at: Any, lasting: Any) -> Wanted:
+        """Note the keys of some rows. An answer from before `purged_at` is forgotten, and so is a
+        carried one unless it is `lasting`. Each of those is one value, or one for each key."""
+        self.flush()
+        slots = self._slots(digests_of(keys))
+        entries = self._entries[slots]
+        first = np.zeros(len(slots), np.bool_)
+        first[np.unique(slots, return_index=True)[1]] = True
+        first &= ~entries["wanted"]
+        purged = (entries["at"] <= purged_at) & (np.asarray(purged_at) > 0)
+        stale = purged | ((entries["state"] == CARRIED) & np.logical_not(lasting))
+        entries["state"][stale], entries["wanted"], entries["lasting"] = EMPTY, True, lasting
+        with self._changing:
+            self._entries[slots[first]] = entries[first]
+        return Wanted(slots=slots, first=first, missing=first & (entries["state"] == EMPTY))
 
     def put(self, key: str, at: float, stored: StoredReply) -> None:
-        values = (
-            key,
-            at,
-            stored.status,
-            stored.tokens,
-            stored.model,
-            stored.error,
-            self._size,
-            len(stored.body),
-        )
-        query = "INSERT OR IGNORE INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-        if self._db.execute(query, values).rowcount:
-            self._size += self._bodies.write(stored.body)
+        """It counts from the next `flush`. A key keeps the first reply that it gets."""
+        self._arrived.append((key, at, stored))
 
-    def add(self, row: Row) -> None:
-        self._db.execute("INSERT INTO rows VALUES (?, ?, ?, ?)", row)
-
-    def rows(self) -> Iterator[tuple[Row, list[StoredReply]]]:
-        """This run's rows in order, each with its answers."""
+    def flush(self) -> None:
+        arrived, self._arrived = self._arrived, []
+        if not arrived:
+            return
+        digests = digests_of(key for key, _, _ in arrived)
+        slots = self._slots(digests)
+        firsts = np.sort(np.unique(slots, return_index=True)[1])
+        places = firsts[self._entries["state"][slots[firsts]] == EMPTY]
+        arrived = [arrived[int(place)] for place in places.tolist()]
+        replies = [stored for _, _, stored in arrived]
+        bodies = [f"{r.error}\n".encode() + r.body if r.error else r.body for r in replies]
+        self._bodies.writelines(bodies)
         self._bodies.flush()
-        for row in map(Row._make, self._db.execute("SELECT * FROM rows ORDER BY rowid")):
-            yield row, [self._get(key) for key in row.keys.split()]
+        self._models += {each.model for each in replies}.difference(self._models)
+        entries = self._entries[slots[places]]
+        entries["key"], entries["at"] = digests[places], [at for _, at, _ in arrived]
+        entries["size"] = list(map(len, bodies))
+        entries["start"] = _starts(entries, self._size)
+        entries["tokens"] = [each.tokens for each in replies]
+        entries["status"] = [each.status for each in replies]
+        entries["model"] = [self._models.index(each.model) for each in replies]
+        entries["state"] = [FAILED if each.error else ANSWERED for each in replies]
+        self._size += int(entries["size"].sum())
+        self._unsaved.append(entries)
+        with self._changing:
+            self._entries[slots[places]] = entries
 
-    def _get(self, key: str) -> StoredReply:
-        query = "SELECT status, tokens, model, error, start, size FROM answers WHERE key = ?"
-        status, tokens, model, error, start, size = self._db.execute(query, (key,)).fetchone()
+    def save(self, *, wait: bool = True) -> None:
+        """Put every answer so far on disk, with the offset that they reach.
+
+        Without `wait`, a thread does it, unless that is still busy with the last save.
+        """
+        if not wait and not self._saving.done():
+            return
+        self._saving.result()
+        self.flush()
+        blocks, self._unsaved = self._unsaved, []
+        run = self.caller, self.next_offset, self._size, self._bodies_name
+        self._saving = self._saver.submit(self._commit, blocks, list(self._models), run)
+        if wait:
+            self._saving.result()
+
+    def _commit(self, blocks: list[Entries], models: list[str], run: tuple[object, ...]) -> None:
+        os.fsync(self._bodies.fileno())  # Before an entry may point into it.
+        if blocks:
+            self._db.execute("INSERT INTO blocks VALUES (?)", (np.concatenate(blocks).tobytes(),))
+        self._db.executemany("INSERT OR IGNORE INTO models VALUES (?, ?)", enumerate(models))
+        self._db.execute("UPDATE run SET caller = ?, next_offset = ?, size = ?, bodies = ?", run)
+        self._db.commit()
+
+    # Writing OUT
+
+    def entries(self, slots: Numbers) -> Entries:
+        with self._changing:
+            return self._entries[slots]
+
+    def reply(self, entry: np.void) -> StoredReply:
+        error, body = b"", os.pread(self._bodies.fileno(), int(entry["size"]), int(entry["start"]))
+        if entry["state"] == FAILED:
+            error, _, body = body.partition(b"\n")
         return StoredReply(
-            status=status,
-            tokens=tokens,
-            model=model,
-            error=error,
-            body=os.pread(self._bodies.fileno(), size, start),
+            status=int(entry["status"]),
+            tokens=int(entry["tokens"]),
+            model=self._models[int(entry["model"])],
+            error=error.decode(),
+            body=body,
         )
+
+    def vectors(self, entries: Entries) -> NDArray[np.float32]:
+        """A row for each entry. There must be some, and all of one size."""
+        # Mapped anew each time, so that what has been read does not stay in this process.
+        mapped = mmap.mmap(self._bodies.fileno(), 0, access=mmap.ACCESS_READ)
+        windows = sliding_window_view(np.frombuffer(mapped, np.uint8), int(entries["size"][0]))
+        return windows[entries["start"]].view("<f4")
+
+    # Ending
+
+    def forget(self, slots: Sequence[int], *, at_once: bool) -> None:
+        """Ask for these again in the next run, or else in the first one after this has finished."""
+        field, value = ("state", EMPTY) if at_once else ("lasting", False)
+        self._entries[field][list(slots)] = value
+
+    def close(self, *, finished: bool) -> bool:
+        """Keep what the next run can use, and say whether there is any. If not, the folder goes."""
+        with closing(self._db), self._bodies, self._saver:
+            self._saving.exception()
+            self.flush()
+            entries = self._entries[self._entries["state"] >= ANSWERED]
+            if finished:
+                entries = entries[
+                    entries["lasting"] & (entries["wanted"] | (entries["state"] == CARRIED))
+                ]
+                entries["state"] = CARRIED
+                # Under the old name, a worker would take a new request for a copy of an old one.
+                self.caller, self.next_offset = _new_caller(), None
+            keep = bool(len(entries)) or self.next_offset is not None
+            if keep:
+                self._replace_entries(entries, compact=finished)
+            for path in (*self.folder.glob(f"{_BODIES}*"), *self.folder.glob(f"{_INDEX}*")):
+                if not keep or (path.name.startswith(_BODIES) and path.name != self._bodies_name):
+                    path.unlink(missing_ok=True)
+        with suppress(OSError):  # It is kept, or someone else's files are in it.
+            self.folder.rmdir()
+        return keep
+
+    def _replace_entries(self, entries: Entries, *, compact: bool) -> None:
+        if compact and (size := int(entries["size"].sum())) < self._size:
+            # Under a new name, so that a crash leaves the old entries with the old bodies.
+            name = f"{_BODIES}-{secrets.token_hex(4)}"
+            with (self.folder / name).open("wb") as file:
+                file.writelines(self.reply(entry).body for entry in entries)
+                file.flush()
+                os.fsync(file.fileno())
+            entries["start"] = _starts(entries, 0)
+            self._bodies_name, self._size = name, size
+        self._db.execute("DELETE FROM blocks")
+        parts = np.array_split(entries, 1 + len(entries) // 2**20)  # SQLite limits a value's size.
+        self._db.executemany("INSERT INTO blocks VALUES (?)", ((p.tobytes(),) for p in parts))
+        run = self.caller, self.next_offset, self._size, self._bodies_name
+        self._commit([], self._models, run)
+
+    def abandon(self) -> None:
+        """Close it as it was found."""
+        with closing(self._db), self._bodies, self._saver:
+            pass
+
+
+def _starts(entries: Entries, first: int) -> Numbers:
+    sizes = entries["size"].astype(np.int64)
+    return first + np.cumsum(sizes) - sizes
+
+
+def _new_caller() -> str:
+    return f"{FILE_CALLER}{secrets.token_hex(8)}"
 
 
 def _open(folder: Path) -> sqlite3.Connection:
-    # One thread fetches, and then another writes OUT.
     db = sqlite3.connect(folder / _INDEX, timeout=0, check_same_thread=False)
     try:
         # The lock lasts as long as the process, so two runs never write one OUT.
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
-        db.execute("PRAGMA cache_size = -16000")
         db.execute("BEGIN EXCLUSIVE")
-        if db.execute("PRAGMA user_version").fetchone()[0] not in (0, _FORMAT):
-            raise SetupError(f"{folder} is from another version of Carpool. Delete it.")
-        db.executescript(_SCHEMA)
+        (found,) = db.execute("PRAGMA user_version").fetchone()
+        if found > _FORMAT:
+            raise SetupError(f"{folder} is from a newer version of Carpool. Delete it.")
+        if found < _FORMAT:
+            _make_tables(db, has_format_1=found == 1)
+        db.commit()
     except sqlite3.DatabaseError as error:
         if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
             raise SetupError(f"Another run is using {folder}") from None
         raise
     return db
+
+
+def _make_tables(db: sqlite3.Connection, *, has_format_1: bool) -> None:
+    db.execute("CREATE TABLE IF NOT EXISTS run (caller TEXT, next_offset INTEGER, size INTEGER)")
+    db.execute(f"ALTER TABLE run ADD COLUMN bodies TEXT DEFAULT '{_BODIES}'")
+    if not db.execute("SELECT 1 FROM run").fetchone():
+        db.execute("INSERT INTO run (caller, size) VALUES (?, 0)", (_new_caller(),))
+    db.execute("CREATE TABLE blocks (entries BLOB)")
+    db.execute("CREATE TABLE models (number INTEGER PRIMARY KEY, name TEXT)")
+    if has_format_1:  # It had a row for each answer, and the same file of bodies.
+        models: dict[str, int] = {}
+        query = "SELECT key, at, start, size, tokens, status, model FROM answers WHERE error = ''"
+        answers = db.execute(query)
+        while rows := answers.fetchmany(2**16):
+            entries = [
+                (key, *row[1:6], models.setdefault(row[6], len(models)), ANSWERED, False, False)
+                for key, row in zip(digests_of(row[0] for row in rows), rows, strict=True)
+            ]
+            db.execute("INSERT INTO blocks VALUES (?)", (np.array(entries, _ENTRY).tobytes(),))
+        db.executemany("INSERT INTO models VALUES (?, ?)", enumerate(models))
+        db.execute("DROP TABLE answers")
+    db.execute(f"PRAGMA user_version = {_FORMAT}")

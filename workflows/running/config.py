@@ -58,11 +58,32 @@ def load_settings(
         values = _merged(_read(config), EnvSettingsSource(Settings)())
     except SettingsError as error:
         raise SetupError(f"A CARPOOL_* variable cannot be read: {error}") from None
-    if upstream or not values.get("routes"):
-        values["routes"] = upstream_route(upstream) if upstream else routes_from_keys()
+    written = obj(values.get("routes"))
+    if upstream:
+        values["routes"] = _adjusted(upstream_route(upstream), written)
+    elif not any("base_url" in obj(each) for each in written.values()):
+        values["routes"] = written | _adjusted(routes_from_keys(), written)
     if workload:
         values["workload"] = workload
     return validated(values)
+
+
+def _adjusted(made: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
+    """Routes that a flag or a key has made, with the settings that were written under their names.
+
+    Limits and keys that were written for another address would be wrong here.
+    """
+
+    def settings_for(name: str) -> dict[str, Any]:
+        own, address = obj(written.get(name)), made[name]["base_url"]
+        if str(own.get("base_url", address)).rstrip("/") == address.rstrip("/"):
+            return {key: value for key, value in own.items() if key != "fallback"}
+        return {key: value for key, value in own.items() if key == "embedding_ttl_s"}
+
+    return {
+        name: settings_for(name) | {key: value for key, value in route.items() if value}
+        for name, route in made.items()
+    }
 
 
 def validated(values: dict[str, Any]) -> Settings:

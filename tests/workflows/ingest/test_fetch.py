@@ -27,4 +27,4 @@ def test_an_unreadable_reply_stops_the_run_but_not_the_next(tmp_path):
         with pytest.raises(SetupError, match="cannot be read"):
             fetcher._take([record])
     finally:
-        work.close(keep=False)
+        work.close(finished=True)

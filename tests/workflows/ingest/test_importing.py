@@ -32,7 +32,7 @@ async def test_a_program_embeds_a_file_and_nothing_is_printed(rig, tmp_path, cap
         rig,
         EmbedJob(source, out, model="sim-embed"),
         on_progress=lambda now: stages.append(now.writing),
-        on_failed_row=lambda line, why: failed_lines.append(line),
+        on_failed_row=lambda row: failed_lines.append(row.line),
     )
 
     assert jsonl(out) == expected(own)
@@ -45,7 +45,7 @@ async def test_cancelling_while_out_is_written_leaves_no_file_and_can_be_resumed
     own, writing, go_on = texts(3), threading.Event(), threading.Event()
     source, out = corpus(tmp_path, ["", *own])
 
-    def pause(line, why):
+    def pause(row):
         writing.set()
         go_on.wait(30)
 

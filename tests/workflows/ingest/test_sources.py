@@ -1,15 +1,20 @@
 """Files as people really save them."""
 
+import bz2
+import gzip
+import io
+import json
+import lzma
 import uuid
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
+import zstandard
 
 from carpool.schemas.settings.environment import SetupError
-from carpool.workflows.ingest.formats.columns import Columns
-from carpool.workflows.ingest.formats.lines import BadRow
-from carpool.workflows.ingest.formats.sources import read_texts
+from carpool.workflows.ingest import EmbedJob
 
 ROWS = [("a", 'Café, "au lait"'), ("b", "two\nlines")]
 CSV = 'id,text\na,"Café, ""au lait"""\nb,"two\nlines"\n'
@@ -18,11 +23,18 @@ JSONL = '{"id":"a","text":"Café, \\"au lait\\""}\n{"id":"b","text":"two\\nlines
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content=None, encoding="utf-8", **columns):
+    def read(name, content=None, encoding="utf-8", **options):
         if content is not None:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        rows = read_texts(tmp_path / name, None, encoding, Columns(**{"text": "text"} | columns))
-        return [row.line if isinstance(row, BadRow) else (row.id, row.text) for row in rows]
+        out = tmp_path.parent / "vectors.jsonl"
+        job = EmbedJob(tmp_path / name, out, model="m", encoding=encoding, **options)
+        rows = [
+            line if place in block.bad else (block.ids[place], block.needed[0][place])
+            for block in job.read()
+            for place, line in enumerate(block.lines)
+        ]
+        read.notices = job.notices
+        return rows
 
     return read
 
@@ -108,6 +120,101 @@ def test_another_encoding_is_read_when_it_is_named(read):
         assert read("a.csv", CSV.encode(encoding), encoding) == ROWS
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(("name", "content"), [("a.csv", CSV), ("a.jsonl", JSONL)])
+def test_a_byte_order_mark_names_the_encoding(read, name, content, encoding):
+    mark = "\ufeff" if encoding.endswith("be") else ""
+    assert read(name, (mark + content).encode(encoding)) == ROWS
+
+
+def test_an_invalid_byte_fails_only_its_row(read):
+    assert read("a.txt", b"tea\ncaf\xe9\nmilk\n") == [(1, "tea"), 2, (3, "milk")]
+    assert read("a.csv", b'id,text\n1,"a\n\xff"\n2,b\n') == [2, ("2", "b")]
+    assert read("a.jsonl", b'{"text":"a","x":"\xff"}\n{"text":"b"}\n') == [1, (2, "b")]
+    pyarrow.parquet.write_table(pyarrow.table({"text": [b"\xff", b"b"]}), sink := io.BytesIO())
+    assert read("a.parquet", sink.getvalue()) == [1, (2, "b")]
+
+
+@pytest.mark.parametrize(
+    ("ending", "compress"),
+    [
+        ("gz", gzip.compress),
+        ("bz2", bz2.compress),
+        ("xz", lzma.compress),
+        ("ZST", zstandard.compress),
+    ],
+)
+def test_compressed_files_are_read_to_their_end(read, ending, compress):
+    first, second = JSONL.encode().splitlines(keepends=True)
+    assert read(f"a.jsonl.{ending}", compress(first) + compress(second)) == ROWS
+    pandas.DataFrame(ROWS, columns=["id", "text"]).to_parquet(sink := io.BytesIO())
+    assert read(f"a.parquet.{ending}", compress(sink.getvalue())) == ROWS
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_of_any_length_is_read(read, indent):
+    rows = [{"id": n, "text": f"[{n}], {{" * 40} for n in range(5000)]
+    wanted = [(row["id"], row["text"]) for row in rows]
+    assert read("a.json", json.dumps(rows, indent=indent)) == wanted
+    assert read("b.json", "".join(json.dumps(row, indent=1) for row in rows[:3])) == wanted[:3]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id\ttext\r\na\t"Café, ""au lait"""\r\nb\t"two\nlines"\r\n'.encode("utf-16"),
+        'Export\t\n\t\nID\tText\na\t"Café, ""au lait"""\nb\t"two\nlines"\n',
+        CSV,
+    ],
+)
+def test_a_table_that_is_saved_as_text_is_a_table(read, content):
+    assert read("a.txt", content) == ROWS
+
+
+def test_prose_is_not_taken_for_a_table(read):
+    lines = ["We take voice, text, and video", "\tAn indented line", "text", "name, id, age"]
+    assert read("a.txt", "\n".join(lines)) == list(enumerate(lines, 1))
+    assert read("a.txt", "1\tone\n2\ttwo\n", format="lines") == [(1, "1\tone"), (2, "2\ttwo")]
+
+
+@pytest.mark.parametrize("ids", [[0, 1, 2], [30, 20, 10], [5, 9, 7], range(3)])
+def test_a_pandas_index_gives_the_ids(read, tmp_path, ids):
+    pandas.DataFrame({"id": ids, "text": list("abc")}).set_index("id").to_parquet(tmp_path / "a.pq")
+    assert read("a.pq") == list(zip(ids, "abc", strict=True))
+
+
+@pytest.mark.parametrize("name", ["_id", "chunk_id", "docId"])
+def test_row_numbers_are_announced_with_the_column_that_may_be_meant(read, name):
+    assert read("a.csv", f"paid,{name},text\nno,x,one\n") == [(1, "one")]
+    (notice,) = read.notices
+    assert "row numbers, from 1" in notice and f"{name!r}, name it with --id-column" in notice
+    assert (read("a.csv", id_column=name), read.notices) == ([("x", "one")], [])
+
+
+def test_repeated_ids_are_announced(read):
+    rows = "".join(f"{n % 2999},text\n" for n in range(3001))
+    assert len(read("a.csv", f"id,text\n{rows}")) == 3001
+    (notice,) = read.notices
+    assert "as 2 rows. The first is '0', at line 3001" in notice
+
+
+def test_a_folder_is_read_in_order_without_its_hidden_files(read, tmp_path):
+    frame = pandas.DataFrame({"id": [1, 2, 3], "text": list("abc"), "lang": ["en", "de", "en"]})
+    frame.to_parquet(tmp_path / "set", partition_cols=["lang"])
+    for name in ("_SUCCESS", ".part.crc", "README.md"):
+        (tmp_path / "set" / name).write_text("no rows")
+    assert read("set") == [(2, "b"), (1, "a"), (3, "c")]
+    assert "README.md" in read.notices[0]
+    assert read("set", id_column="lang") == [("de", "b"), ("en", "a"), ("en", "c")]
+
+
+def test_rows_without_ids_are_named_by_file_if_there_are_several(read, tmp_path):
+    (tmp_path / "a.txt").write_text("one\n")
+    (tmp_path / "b.txt").write_text("\ntwo\n")
+    (tmp_path / "c.csv").write_text("")
+    assert read("") == [(f"{tmp_path}/a.txt:1", "one"), (f"{tmp_path}/b.txt:2", "two")]
+
+
 def test_parquet_ids_and_gaps(read, tmp_path):
     name = uuid.uuid4()
     table = pyarrow.table({"Id": [name] * 3, "text": [b"one", None, b"three"], "other": [1, 2, 3]})
@@ -121,13 +228,22 @@ def test_parquet_ids_and_gaps(read, tmp_path):
         ("a.csv", "id,body\n1,x\n", {}, "no column 'text'.*'id', 'body'"),
         ("a.csv", "id,kind,body\n1,text,x\n2,text,y\n", {}, "no column 'text'.*'body'"),
         ("a.csv", "id,text,text\n1,x,y\n", {}, "More than one column"),
-        ("a.csv", CSV, {"id": "key"}, "no column 'key'.*--id-column"),
+        ("a.csv", CSV, {"id_column": "key"}, "no column 'key'.*--id-column"),
         ("a.csv", CSV, {"encoding": "klingon"}, "not a text encoding"),
-        ("a.txt", "one\ntwo\n".encode("utf-16"), {}, "--encoding utf-16"),
-        ("a.txt", b"caf\xe9\ntea\n", {}, "--encoding cp1252"),
-        ("a.txt", b"tea\ncaf\xe9\n", {}, "--encoding cp1252"),
+        ("a.txt", "1\tone\n2\ttwo\n", {}, "could be a table.*--format lines"),
+        ("a.txt", "key\tbody\n1\tone\n", {}, "could be a table.*--text-column"),
+        ("a.txt", "Text\none\ntwo\n", {}, "could be a table"),
+        ("a.txt.gz", gzip.compress(b"one\n" * 999)[:-9], {}, "Cannot read"),
+        ("a.txt.zst", zstandard.compress(b"one\n" * 999)[:-3], {}, "Cannot read"),
+        ("a.txt.xz", lzma.compress(b"one\n" * 999)[:-30], {}, "Cannot read"),
+        ("a.csv", CSV, {"keep": ["title"]}, "no column 'title'.*--keep"),
+        ("a.jsonl", JSONL, {"keep": ["title"]}, "no column 'title'.*--keep"),
+        ("a.csv", "id,text,embedding\n1,x,y\n", {"keep": None}, "a column 'embedding'"),
+        ("a.csv", "id,key,text\n1,2,x\n", {"keep": None, "id_column": "key"}, "cannot be kept"),
+        ("a.csv", "id,text\n", {}, "has no rows"),
         ("a.jsonl", '{"content":"x"}\n', {}, "--text-column.*'content'"),
-        ("a.json", '[{"text":"x"}]', {}, "not JSONL"),
+        ("a.json", '[{"text":"x"},\n{"text":}]', {}, "line 2 is not valid JSON"),
+        ("a.json", '[{"text":"x"},', {}, "before its array is closed"),
         ("a.parquet", "text", {}, "as Parquet"),
         ("a.xlsx", "", {}, "--format"),
         ("absent.txt", None, {}, "Cannot read"),

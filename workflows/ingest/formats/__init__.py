@@ -1,1 +1,1 @@
-"""Reading rows from JSONL, CSV, Parquet and plain lines, and writing Parquet."""
+"""Reading and writing the files that people bring, a block of rows at a time."""

@@ -1,68 +1,81 @@
-"""Reading and writing Parquet. pyarrow is an extra, and has no types."""
+"""Reading Parquet files, and Arrow's batches wherever they come from."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from datetime import date
-from decimal import Decimal
-from importlib import import_module
-from itertools import chain, islice
-from pathlib import Path
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, BinaryIO
-from uuid import UUID
+from urllib.parse import unquote
 
 from ....schemas.settings.environment import SetupError
-from .columns import Columns, Text, checked
-from .lines import BadRow
+from .arrow import Column, arrow, parquet
+from .blocks import BLOCK_ROWS, Block, Chosen, Columns
+from .files import File
 
-_GROUP_BYTES = 16 * 2**20
-_GROUP_ROWS = 20_000
+MAGIC = b"PAR1"
 
-
-def load() -> tuple[Any, Any]:
-    try:
-        return import_module("pyarrow"), import_module("pyarrow.parquet")
-    except ImportError:
-        raise SetupError("Parquet needs pyarrow: pip install pyarrow") from None
+# Gives the values of a column that is not stored, for the rows at these places.
+_Implied = dict[str, Callable[[range], Column]]
 
 
-def read_parquet(path: Path, wanted: Columns) -> Iterator[Text | BadRow]:
-    arrow, parquet = load()
+def parquet_blocks(file: File, data: BinaryIO, wanted: Columns) -> Iterator[Block]:
+    if not data.seekable():  # Parquet is read from its end.
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(data, copy)
+            yield from parquet_blocks(file, copy, wanted)
+        return
     try:
         # Unbuffered, a whole row group is read at once, and many files are one row group.
-        with parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            columns = wanted.among(file.schema_arrow.names, path)
-            names = list({name for name in columns if name})
-            batches = file.iter_batches(1024, columns=names, use_threads=False)
-            rows: Iterator[Any] = chain.from_iterable(each.to_pylist() for each in batches)
-            for number, row in enumerate(rows, 1):
-                row_id = _plain(row[columns.id]) if columns.id else number
-                yield checked(number, row_id, _plain(row[columns.text]))
-    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
-        raise SetupError(f"Cannot read {path} as Parquet: {error}") from None
+        with parquet.ParquetFile(data, buffer_size=2**20, pre_buffer=False) as table:
+            stored: list[str] = table.schema_arrow.names
+            implied = _pandas_index(table) | _partition_columns(file)
+            implied = {name: each for name, each in implied.items() if name not in stored}
+            chosen = wanted.among([*implied, *stored], file)
+            used = [name for name in stored if name in (*chosen.needed, chosen.id, *chosen.keep)]
+            batches = table.iter_batches(BLOCK_ROWS, columns=used, use_threads=False)
+            yield from arrow_blocks(file, batches, chosen, implied)
+    except (arrow.ArrowException, UnicodeDecodeError) as error:
+        raise SetupError(f"Cannot read {file} as Parquet: {error}") from None
 
 
-def _plain(value: object) -> object:
-    if isinstance(value, bytes):  # Some writers do not mark their strings as such.
-        return value.decode()
-    return str(value) if isinstance(value, UUID | Decimal | date) else value
+def arrow_blocks(
+    file: object, batches: Iterable[Any], chosen: Chosen, implied: _Implied
+) -> Iterator[Block]:
+    places = range(0)
+    for batch in batches:
+        places = range(places.stop, places.stop + batch.num_rows)
+
+        def column(name: str, batch: Any = batch, places: range = places) -> Column:
+            return implied[name](places) if name in implied else batch.column(name)
+
+        numbers = [place + 1 for place in places]
+        yield chosen.block(file, column, lines=numbers, numbers=numbers, bad={})
 
 
-def write_parquet(file: BinaryIO, rows: Iterator[tuple[str | int, bytes]], numbered: bool) -> None:
-    """Vectors are packed float32, all of one width. `numbered`: every id fits in an int64."""
-    arrow, parquet = load()
-    first = next(rows, None)
-    if first is None:
-        return
-    size, rows = len(first[1]), chain([first], rows)
-    id_type = arrow.int64() if numbered else arrow.string()
-    schema = arrow.schema([("id", id_type), ("embedding", arrow.list_(arrow.float32(), size // 4))])
-    # Vectors neither repeat nor compress, so trying only takes time.
-    plain = {"use_dictionary": False, "compression": "none", "write_statistics": ["id"]}
-    with parquet.ParquetWriter(file, schema, write_batch_size=2**16, **plain) as writer:
-        while group := list(islice(rows, min(_GROUP_ROWS, 1 + _GROUP_BYTES // size))):
-            ids = [row_id if numbered else str(row_id) for row_id, _ in group]
-            data = arrow.py_buffer(b"".join(vector for _, vector in group))
-            floats = arrow.Array.from_buffers(arrow.float32(), data.size // 4, [None, data])
-            vectors = arrow.FixedSizeListArray.from_arrays(floats, size // 4)
-            writer.write_table(arrow.table([arrow.array(ids, id_type), vectors], schema=schema))
+def _pandas_index(table: Any) -> _Implied:
+    """pandas stores an index of evenly spaced numbers as a note, and not as a column."""
+    about: dict[str, Any] = table.schema_arrow.pandas_metadata or {}
+    for index in about.get("index_columns", ()):
+        match index:
+            case {"name": str(name), "start": int(start), "stop": int(stop), "step": int(step)}:
+                values = range(start, stop, step)
+                # Another tool may have dropped rows and left the note as it was.
+                if len(values) == table.metadata.num_rows:
+                    return {name: partial(_part_of, values)}
+            case _:
+                continue
+    return {}
+
+
+def _part_of(values: range, places: range) -> Column:
+    return arrow.array(values[places.start : places.stop], arrow.int64())
+
+
+def _partition_columns(file: File) -> _Implied:
+    """A data set that is split by a column has that column in its folders' names: `lang=en/`."""
+    folders = file.path.relative_to(file.folder).parts[:-1] if file.folder else ()
+    pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
+    values = {n: None if v == "__HIVE_DEFAULT_PARTITION__" else unquote(v) for n, v in pairs}
+    return {name: lambda at, own=value: [own] * len(at) for name, value in values.items()}

@@ -1,76 +1,70 @@
-"""The rows of a file of texts, whatever its format."""
+"""The rows of a job's input, whatever holds them."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from itertools import chain, islice
-from pathlib import Path
+from typing import Protocol
 
 from ....schemas.settings.environment import SetupError
-from .columns import Columns, Text, checked, find
-from .csv_table import read_table
-from .lines import BadRow, filled_lines, read_objects
-from .parquet import read_parquet
-
-FORMATS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    ".txt": "lines",
-}
-# JSONL has no header, so its first rows stand in for one.
-_SAMPLE = 1000
+from .blocks import Block, Columns, Row, in_blocks
+from .csv_table import HEADER_WITHIN, is_table, table_blocks
+from .files import FORMATS, STDIN, File
+from .json_rows import object_blocks, read_objects
+from .lines import invalid_bytes, lines_in, read_pieces
+from .parquet import MAGIC, parquet_blocks
 
 
-def read_texts(
-    path: Path, format: str | None, encoding: str, wanted: Columns
-) -> Iterator[Text | BadRow]:
+class InMemory(Protocol):
+    """Rows that a program holds."""
+
+    def blocks(self, wanted: Columns) -> Iterator[Block]: ...
+
+
+def read_blocks(file: File, wanted: Columns) -> Iterator[Block]:
     """Raises SetupError for what is wrong with the file as a whole."""
-    match format or FORMATS.get(path.suffix.lower()):
-        case "jsonl":
-            yield from _read_jsonl(path, encoding, wanted)
-        case "csv":
-            yield from read_table(path, encoding, wanted)
-        case "parquet":
-            yield from read_parquet(path, wanted)
-        case "lines":
-            for number, line in filled_lines(path, encoding):
-                yield Text(line=number, id=number, text=line)
-        case _:
+    format = file.format
+    with file.open() as data:
+        if format == "parquet" or (not format and data.peek(4).startswith(MAGIC)):
+            yield from parquet_blocks(file, data, wanted)
+            return
+        if not format and file.path != STDIN:
             raise SetupError(
-                f"The name {path} does not end in any of {' '.join(FORMATS)}. If it is in one of "
-                "those formats, say which with --format."
+                f"The name {file} does not end in any of {' '.join(FORMATS)}. If it is in one of "
+                "those formats, say which with --format. Save a workbook as CSV first."
             )
+        pieces = read_pieces(file, data)
+        head = next(pieces, "")
+        pieces = chain([head], pieces)
+        if format == "jsonl" or (not format and head.lstrip().startswith(("{", "["))):
+            yield from object_blocks(file, read_objects(file, pieces), wanted)
+            return
+        lines = lines_in(file, pieces)
+        top = list(islice(lines, HEADER_WITHIN))
+        lines = chain(top, lines)
+        if format == "csv" or (format != "lines" and is_table(file, top, wanted)):
+            yield from table_blocks(file, lines, wanted)
+        elif format:
+            yield from _line_blocks(file, lines, wanted)
+        elif top:
+            raise SetupError("Say what stdin holds, with --format lines or --format csv")
 
 
-def _read_jsonl(path: Path, encoding: str, wanted: Columns) -> Iterator[Text | BadRow]:
-    # This parser takes NaN, which Python and pandas write for a gap in some other field.
-    rows = read_objects(path, encoding, json.loads)
-    sample = list(islice(rows, _SAMPLE))
-    names = {
-        name.strip().casefold(): name
-        for row in sample
-        if not isinstance(row, BadRow)
-        for name in row[1]
-    }
-    numbered = not names or wanted.among(names.values(), path).id is None
-    for number, row in enumerate(chain(sample, rows), 1):
-        if isinstance(row, BadRow):
-            yield row
-            continue
-        line, fields = row
-        try:
-            row_id, text = _field(fields, wanted.id or "id"), _field(fields, wanted.text)
-        except ValueError as error:
-            yield BadRow(line, str(error))
-            continue
-        if numbered and row_id is not None:
-            yield BadRow(line, f"It has an id, but the first {_SAMPLE:,} rows have none")
-        else:
-            yield checked(line, number if numbered else row_id, text)
+def _line_blocks(file: File, lines: Iterator[str], wanted: Columns) -> Iterator[Block]:
+    """Lines are a table with one column, `text`."""
+    chosen = wanted.among(["text"], file)
+    rows = (
+        Row(number, number, len(line), line, invalid_bytes(file, line))
+        for number, line in enumerate(lines, 1)
+        if line.strip()
+    )
+    for block in in_blocks(rows):
+        columns = {"text": [row.value for row in block]}
+        yield chosen.block_of_rows(file, block, columns.__getitem__, {})
 
 
-def _field(fields: dict[str, object], wanted: str) -> object:
-    name = wanted if wanted in fields else find(wanted, fields)
-    return None if name is None else fields[name]
+def with_first_block_read(blocks: Iterator[Block], where: object) -> Iterator[Block]:
+    """Read the first rows now, so that a wrong file is refused before anything is started."""
+    for first in blocks:
+        return chain([first], blocks)
+    raise SetupError(f"{where} has no rows")

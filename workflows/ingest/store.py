@@ -1,0 +1,83 @@
+"""What Carpool has already paid for, read from its topics without a worker."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from ...schemas.planning.plan import Plan
+from ...schemas.planning.planner import Planner, planner_for
+from ...schemas.settings.environment import SetupError
+from ...schemas.settings.models import Settings
+from ...schemas.stored.answer import Answer
+from ...schemas.stored.control import Cluster
+from ...schemas.stored.results import read_result
+from ...transport.connection import Connection, Unreachable
+from ...transport.reader import Reader
+from ...transport.session import read_cluster
+from ..running.config import NO_PROVIDER
+from ..running.parts import kafka
+from .numbering import DIGEST, digests_of
+
+
+class Store:
+    """Starting a worker would resume unfinished work, which could make paid calls."""
+
+    def __init__(self, planner: Planner, cluster: Cluster) -> None:
+        self.planner, self.cluster = planner, cluster
+        self._keys = np.zeros(0, DIGEST)  # Sorted.
+
+    @classmethod
+    async def load(cls, settings: Settings, data_dir: Path, tenant: str) -> Self:
+        store = cls(Planner(settings.policy()), Cluster())
+        is_served = False
+        if settings.kafka.bootstrap_servers or (data_dir / "kafka").exists():
+            async with kafka(settings, data_dir) as parts:
+                try:
+                    store.cluster = await read_cluster(parts.connection)
+                except Unreachable:
+                    raise
+                except SetupError:  # The topics do not exist yet.
+                    pass
+                if is_served := not parts.embedded and bool(store.cluster.workers(time.time())):
+                    store.planner = planner_for(store.cluster.policy)
+                if store.cluster.policy:
+                    await store._read_keys(parts.connection, tenant)
+        if not is_served and not settings.routes:
+            raise SetupError(NO_PROVIDER)
+        return store
+
+    async def _read_keys(self, connection: Connection, tenant: str) -> None:
+        found, now = [self._keys], time.time()
+        async with Reader(connection) as reader:
+            topic = connection.topics.kept
+            numbers = await reader.partitions(topic)
+            starts, ends = (
+                await reader.beginnings(topic, numbers),
+                await reader.ends(topic, numbers),
+            )
+            async for run in reader.scan(topic, starts, ends):
+                results = (read_result(record.value or b"") for record in run)
+                answers = (each for each in results if isinstance(each, Answer))
+                found.append(
+                    digests_of(
+                        each.key
+                        for each in answers
+                        if each.tenant == tenant
+                        and each.reusable
+                        and now < each.until
+                        and not self.cluster.purged(each)
+                    )
+                )
+        self._keys = np.unique(np.concatenate(found))
+
+    def lacking(self, plans: list[Plan]) -> list[Plan]:
+        if not len(self._keys):
+            return plans
+        keys = digests_of(plan.fingerprint for plan in plans)
+        nearest = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
+        held = self._keys[nearest] == keys
+        return [plan for plan, has in zip(plans, held, strict=True) if not (has and plan.ttl_s)]
