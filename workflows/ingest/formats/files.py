@@ -43,7 +43,8 @@ class File(NamedTuple):
         try:
             with open(name, "rb", closefd=name != 0) as raw:
                 if self.compression == "xz":
-                    yield io.BufferedReader(lzma.LZMAFile(raw))
+                    with lzma.open(raw) as inflated:
+                        yield io.BufferedReader(inflated)
                 elif self.compression:
                     yield io.BufferedReader(arrow.CompressedInputStream(raw, self.compression))
                 else:
