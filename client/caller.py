@@ -8,17 +8,20 @@ from __future__ import annotations
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from typing import Self
 
 from ..schemas.errors import Refusal, fault
 from ..schemas.events import wire
-from ..schemas.events.records import FORWARDED
+from ..schemas.events.columns import ColumnReply
+from ..schemas.events.records import COLUMN, FORWARDED, TRANSIENT, Headers
 from ..schemas.events.topics import partition_of
 from ..schemas.events.wire import WireReply
 from ..schemas.planning import embeddings
-from ..schemas.planning.plan import Plan
+from ..schemas.planning.inputs import inputs_of
+from ..schemas.planning.plan import Inputs, Plan
 from ..schemas.planning.planner import Planner, planner_for
 from ..schemas.settings.environment import SetupError
 from ..schemas.stored.audit import Outcome
@@ -30,9 +33,17 @@ from ..transport.outbox import Outbox
 from ..transport.reader import Reader
 from ..transport.session import Session
 from ..transport.tasks import end, start_essential
+from .columns import OutgoingColumn, columns_of
 from .exchange import NO_ROOM, Arrival, Exchange, PendingRequest
 from .repeats import Repeats
-from .replies import BROKEN, UNREADABLE, next_reply_position, reply_in
+from .replies import (
+    BROKEN,
+    UNREADABLE,
+    column_reply_in,
+    next_reply_position,
+    reply_in,
+    transient_position,
+)
 from .spool import Spool, SpooledReply, Spools, in_memory, spooled
 
 # The worker's own `expired` should come first, since that is the one in the audit.
@@ -43,11 +54,12 @@ _MAX_UNSENT_BYTES = 2**26
 # Longer than it takes to replace a dead worker.
 NO_WORKER_S = 6 * ALIVE_S
 # Other tasks get a turn after this many inputs. Inputs sent together can share a provider call.
-_PLANNED_AT_ONCE, _SENT_AT_ONCE = 128, 2048
+_PLANNED_AT_ONCE, _SENT_AT_ONCE, _COLUMNS_AT_ONCE = 128, 2048, 64
 _EXPIRED = fault("expired", "The deadline passed with no word from a worker")
 _UNAVAILABLE = fault("unavailable", "Kafka is not accepting requests", retry_after_s=2)
 _CLOSED = fault("unavailable", "Carpool is shutting down", retry_after_s=1)
 _ROUTED = ((FORWARDED, b""),)
+_OF_A_VECTOR, _OF_A_COLUMN = ((TRANSIENT, b""),), ((TRANSIENT, COLUMN),)
 
 
 def new_id() -> str:
@@ -76,6 +88,7 @@ class Caller:
         self.durable = DurableWrites(connection, self.outbox)
         self._reader = Reader(connection, following=True)
         self._pending: dict[str, PendingRequest] = {}
+        self._with_transient: set[str] = set()  # The tenants whose transient topic it reads.
         self._closing = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -90,9 +103,14 @@ class Caller:
                 raise SetupError(f"The workers have no tenant {min(unknown)!r}")
             await self.durable.start()
             starts: dict[tuple[str, int], int] = {}
-            for topic in map(self.connection.topics.replies, self._tenants):
+            topics = self.connection.topics
+            for tenant in self._tenants:
+                topic, transient = topics.replies(tenant), topics.transient(tenant)
                 partition, offset = await next_reply_position(self._reader, topic, self.name)
                 starts[topic, partition] = offset
+                if start := await transient_position(self._reader, transient, self.name):
+                    starts |= start
+                    self._with_transient.add(tenant)
             if self.repeats:
                 self.control.listeners.append(self.repeats.hear)
             tasks = [start_essential(work) for work in (self._read(starts), self._watch())]
@@ -157,28 +175,71 @@ class Caller:
         if not plan.inputs:
             whole = in_memory(await self.call(plan, request_id, trace))
             return embeddings.input_replies(plan, whole)
+        exchange, ids = Exchange(count=plan.inputs, spools=self.spools), list[str]()
+        inputs = inputs_of(plan) if plan.inputs > 1 and self.takes_columns(plan) else None
+        try:
+            if inputs:
+                asked = await self._send_columns(exchange, plan, inputs, ids, request_id, trace)
+            else:
+                asked = await self._send_each(exchange, plan, ids, request_id, trace)
+        except asyncio.CancelledError:
+            self._withdraw(ids)
+            raise
+        await self._complete(exchange, ids, plan.resolved.timeout_s)
+        if not exchange.failure and embeddings.mixes_settings(asked, _replies_of(exchange)):
+            return wire.failure(embeddings.UNSETTLED, plan.fingerprint)
+        return exchange.failure or _replies_of(exchange)
+
+    def takes_columns(self, plan: Plan) -> bool:
+        """Whether the plan's inputs may travel many to a record."""
+        is_shared = plan.inputs > 0 and not plan.unshared and not plan.resolved.ticket
+        return is_shared and plan.resolved.tenant in self._with_transient
+
+    async def _send_columns(
+        self,
+        exchange: Exchange,
+        plan: Plan,
+        inputs: Inputs,
+        ids: list[str],
+        request_id: str,
+        trace: str,
+    ) -> Sequence[str]:
+        """Adds the ids that it sends to `ids`. Returns the inputs' fingerprints."""
+        if self.kafka_is_down:
+            self._refuse(exchange, plan, request_id, trace)
+            return inputs.fingerprints
+        every, partitions = range(plan.inputs), self.planner.policy.partitions
+        for column in columns_of(plan, inputs, every, partitions=partitions, one_request=True):
+            ids.append(column_id := embeddings.input_id(request_id, column.indexes[0], plan.inputs))
+            pending = self._pending[column_id] = PendingRequest(
+                exchange=exchange, index=column.indexes[0], partition=column.partition, plan=plan
+            )
+            asked = [inputs.fingerprints[index] for index in column.indexes]
+            pending.on_column = partial(exchange.add_column, column.indexes, asked)
+            self.write_column(column, caller=self.name, request_id=column_id, trace=trace)
+            exchange.outbox_round = self.outbox.next_round
+            if len(ids) % _COLUMNS_AT_ONCE == 0:
+                await asyncio.sleep(0)
+        return inputs.fingerprints
+
+    async def _send_each(
+        self, exchange: Exchange, plan: Plan, ids: list[str], request_id: str, trace: str
+    ) -> Sequence[str]:
+        """Likewise, with a request for each input."""
         plans: list[Plan] = []
         for each in embeddings.plan_inputs(self.planner, plan):
             plans.append(each)
             if len(plans) % _PLANNED_AT_ONCE == 0:
                 await asyncio.sleep(0)
-        ids = [embeddings.input_id(request_id, n, len(plans)) for n in range(len(plans))]
-        exchange = Exchange(count=len(plans), spools=self.spools)
-        try:
-            for index, (input_id, each) in enumerate(zip(ids, plans, strict=True)):
-                if index and index % _SENT_AT_ONCE == 0:
-                    await asyncio.sleep(0)
-                if self.repeats and (reply := self.repeats.find(each, self.name, input_id, trace)):
-                    exchange.add(index, Arrival(reply))
-                else:
-                    self._send(exchange, each, input_id, trace, index=index)
-        except asyncio.CancelledError:
-            self._withdraw(ids)
-            raise
-        await self._complete(exchange, ids, plan.resolved.timeout_s)
-        if not exchange.failure and embeddings.mixes_settings(plans, _replies_of(exchange)):
-            return wire.failure(embeddings.UNSETTLED, plan.fingerprint)
-        return exchange.failure or _replies_of(exchange)
+        for index, each in enumerate(plans):
+            if index and index % _SENT_AT_ONCE == 0:
+                await asyncio.sleep(0)
+            ids.append(input_id := embeddings.input_id(request_id, index, len(plans)))
+            if self.repeats and (reply := self.repeats.find(each, self.name, input_id, trace)):
+                exchange.add(index, Arrival(reply))
+            else:
+                self._send(exchange, each, input_id, trace, index=index)
+        return [each.fingerprint for each in plans]
 
     async def stream(
         self, plan: Plan, request_id: str, trace: str = ""
@@ -238,27 +299,37 @@ class Caller:
         self, exchange: Exchange, plan: Plan, request_id: str, trace: str, *, index: int = 0
     ) -> None:
         if self.kafka_is_down:
-            if self.repeats:
-                key_name = plan.resolved.options.key_name
-                outcome = Outcome(
-                    caller=self.name,
-                    id=request_id,
-                    result="error",
-                    offset=-1,
-                    key_name=key_name,
-                    shape=plan.shape,
-                    traceparent=trace,
-                )
-                self.repeats.refused(plan.resolved.tenant, outcome, _UNAVAILABLE, plan)
-            return exchange.fail(_UNAVAILABLE)
-        partition = self.write(plan, self.name, request_id, trace)
+            return self._refuse(exchange, plan, request_id, trace)
+        transient = plan.embeds and plan.resolved.tenant in self._with_transient
+        headers = _OF_A_VECTOR if transient else ()
+        partition = self.write(plan, self.name, request_id, trace, headers=headers)
         self._pending[request_id] = PendingRequest(
             exchange=exchange, index=index, partition=partition, plan=plan
         )
         exchange.outbox_round = self.outbox.next_round
 
+    def _refuse(self, exchange: Exchange, plan: Plan, request_id: str, trace: str) -> None:
+        if self.repeats:
+            outcome = Outcome(
+                caller=self.name,
+                id=request_id,
+                result="error",
+                offset=-1,
+                key_name=plan.resolved.options.key_name,
+                shape=plan.shape,
+                traceparent=trace,
+            )
+            self.repeats.refused(plan.resolved.tenant, outcome, _UNAVAILABLE, plan)
+        exchange.fail(_UNAVAILABLE)
+
     def write(
-        self, plan: Plan, caller: str, request_id: str, trace: str, durably: bool = False
+        self,
+        plan: Plan,
+        caller: str,
+        request_id: str,
+        trace: str,
+        durably: bool = False,
+        headers: Headers = (),
     ) -> int:
         """Send a request as `caller`, and give its partition. Nobody here waits for the reply."""
         key, partition = plan.key(caller, request_id), plan.partition
@@ -266,8 +337,16 @@ class Caller:
             partition = partition_of(key, self.planner.policy.partitions)
         event = wire.write_event(request_id, caller, plan.resolved.raw, plan.body, trace)
         send = self.durable.send if durably else self.outbox.send
-        send(self.connection.topics.requests, partition, key.encode(), event)
+        send(self.connection.topics.requests, partition, key.encode(), event, None, headers)
         return partition
+
+    def write_column(
+        self, column: OutgoingColumn, *, caller: str, request_id: str, trace: str = ""
+    ) -> None:
+        """Its reply comes on the transient topic, unless it fails as a whole."""
+        event = wire.write_event(request_id, caller, column.options, column.body, trace)
+        topic = self.connection.topics.requests
+        self.outbox.send(topic, column.partition, None, event, headers=_OF_A_COLUMN)
 
     def _command(self, partition: int, options: bytes, request_id: str) -> None:
         event = wire.write_event(request_id, self.name, options, b"null")
@@ -296,10 +375,20 @@ class Caller:
         own = self.name.encode()
         async for _, run in self._reader.follow(starts):
             for record in run:
-                reply = reply_in(record) if record.key == own else None
-                if reply:
-                    with suppress(*UNREADABLE):  # Its content is not what it claims to be.
+                with suppress(*UNREADABLE):  # Its content is not what it claims to be.
+                    if record.key != own:
+                        continue
+                    if column := column_reply_in(record):
+                        self._deliver_column(column)
+                    elif reply := reply_in(record):
                         self._deliver(reply)
+
+    def _deliver_column(self, reply: ColumnReply) -> None:
+        pending = self._pending.get(reply.id)
+        if pending and pending.on_column:
+            del self._pending[reply.id]
+            with suppress(ValueError, LookupError):  # Anyone with access may write to the topic.
+                pending.on_column(reply)
 
     def _deliver(self, reply: WireReply) -> None:
         arrival, answered = Arrival(reply), None

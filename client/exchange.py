@@ -7,12 +7,17 @@ input to embed.
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
+from ..schemas.dialects.embedding import Vector
 from ..schemas.errors import Fault, fault
 from ..schemas.events import wire
+from ..schemas.events.columns import ColumnReply
 from ..schemas.events.wire import WireReply
+from ..schemas.planning.embeddings import VectorReply
 from ..schemas.planning.plan import Plan
 from .replies import BROKEN
 from .spool import SLICE_BYTES, Spool, Spools, in_memory, spooled
@@ -124,6 +129,53 @@ class Exchange:
             self._notify()
         return True
 
+    def add_column(self, indexes: list[int], fingerprints: list[str], reply: ColumnReply) -> None:
+        """Take the reply to the inputs that have these indexes and fingerprints."""
+        if reply.failures:
+            return self._fail_with(wire.read_reply(reply.failures[min(reply.failures)]))
+        as_asked = reply.fingerprint == fingerprints[0]
+        try:
+            loaders = self._keep_vectors(reply)
+        except OSError:
+            return self.fail(NO_ROOM)
+        for index, asked, cell, load in zip(
+            indexes, fingerprints, reply.cells, loaders, strict=True
+        ):
+            source = reply.sources[cell.source]
+            self.replies[index] = VectorReply(
+                v=1,
+                id=reply.id,
+                caller="",
+                status="ok",
+                served=cell.served,
+                fingerprint=asked if as_asked else None,
+                flight=reply.flight,
+                route=source.route or None,
+                http_status=200,
+                answered_at=cell.answered_at,
+                tokens=(cell.tokens, 0),
+                usd=cell.usd or None,
+                provider_request_id=source.provider_request_id or None,
+                attempt=source.attempt or None,
+                load=load,
+            )
+        self.missing -= len(indexes)
+        if not self.missing:
+            self._notify()
+
+    def _keep_vectors(self, reply: ColumnReply) -> list[Callable[[], Vector]]:
+        spool, loaders = self._vectors, list[Callable[[], Vector]]()
+        for cell in reply.cells:
+            about = cell.tokens, reply.sources[cell.source].model
+            if spool is None:
+                loaders.append(partial(Vector, cell.packed, *about))
+            else:
+                loaders.append(
+                    partial(_spooled_vector, spool, spool.size, len(cell.packed), *about)
+                )
+                spool.append(cell.packed)
+        return loaders
+
     def _add_part(self, index: int, arrival: Arrival) -> WireReply | None:
         """The whole reply once its last part is here. A gap before that part fails the call."""
         if self.failure:
@@ -166,10 +218,15 @@ class Exchange:
             self.wake.set_result(None)
 
 
+def _spooled_vector(spool: Spool, start: int, size: int, tokens: int, model: str) -> Vector:
+    return Vector(packed=spool.read(start, size), tokens=tokens, model=model)
+
+
 class PendingRequest:
     """A request that awaits its reply."""
 
-    __slots__ = ("exchange", "index", "partition", "plan")
+    __slots__ = ("exchange", "index", "on_column", "partition", "plan")
 
     def __init__(self, exchange: Exchange, index: int, partition: int, plan: Plan | None) -> None:
         self.exchange, self.index, self.partition, self.plan = exchange, index, partition, plan
+        self.on_column: Callable[[ColumnReply], None] | None = None

@@ -15,6 +15,7 @@ from ..schemas.events.records import Record
 from ..schemas.events.wire import TICKET, encode
 from ..schemas.planning.embeddings import read_input_id
 from ..schemas.stored.audit import AuditRecord, Outcome, read_audit
+from ..schemas.stored.column_audit import expanded
 from ..transport.connection import Connection
 from ..transport.reader import Reader
 
@@ -49,7 +50,8 @@ class Filter:
     @property
     def needle(self) -> bytes:
         """Bytes that every match holds, as do its repeats. The rest need no decoding."""
-        return encode(self.id or self.caller.removesuffix("*") or self.tenant)[1:-1]
+        whole_id = read_input_id(self.id)[0]
+        return encode(whole_id or self.caller.removesuffix("*") or self.tenant)[1:-1]
 
     def narrow(self, record: AuditRecord) -> bool:
         """Leave only the matching requests in the record. False if it is of no interest."""
@@ -99,7 +101,10 @@ class Deduplicator:
         """The first word on a request counts, as it does for its caller."""
         if record.attempts and not self._new_name((record.flight, record.attempts[-1].id)):
             record.attempts, record.action = [], ""
-        record.requests = [each for each in record.requests if self._is_new(record, each)]
+        asked = record.requests
+        record.requests = [each for each in asked if self._is_new(record, each)]
+        for failed in record.column.failed if record.column and asked != record.requests else ():
+            failed.requests = []
 
     def _is_new(self, record: AuditRecord, outcome: Outcome) -> bool:
         if outcome.offset >= 0:
@@ -202,8 +207,7 @@ class History:
                 self.unreadable += 1
                 continue
             self._seen[each.partition].drop_repeats(record)
-            if narrow(record):
-                records.append(record)
+            records += filter(narrow, expanded(record))
         return records
 
 

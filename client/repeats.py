@@ -62,9 +62,11 @@ class Repeats:
         ):
             return
         known = self._cache.get(plan.fingerprint)
-        if plan.kept and plan.embeds:  # A corpus would only flush the cache.
-            return
-        if known and known.answer.at >= (reply.answered_at or 0):
+        # A vector's time is extended whenever its model has been checked.
+        if known and (known.answer.at, known.answer.until) >= (
+            reply.answered_at or 0,
+            reply.reusable_until,
+        ):
             return
         if isinstance(reply, SpooledReply) and reply.size > self._max_answer_bytes:
             return

@@ -9,9 +9,11 @@ import msgspec
 
 from ..schemas.errors import fault
 from ..schemas.events import wire
+from ..schemas.events.columns import ColumnReply, is_column_reply, read_column_reply
 from ..schemas.events.records import Record
 from ..schemas.events.topics import partition_of
 from ..schemas.events.wire import WireReply
+from ..schemas.settings.environment import SetupError
 from ..transport.reader import Reader
 
 BROKEN = fault("stream_broken", "The answer broke off, because its worker or provider was lost")
@@ -28,6 +30,26 @@ async def next_reply_position(reader: Reader, topic: str, caller: str) -> tuple[
     partition = partition_of(caller, len(await reader.partitions(topic)))
     ends = await reader.ends(topic, [partition])
     return partition, ends[partition]
+
+
+async def transient_position(reader: Reader, topic: str, caller: str) -> dict[tuple[str, int], int]:
+    """Likewise on a transient topic. Empty if the cluster has none that this caller may read."""
+    try:
+        partition, offset = await next_reply_position(reader, topic, caller)
+    except SetupError:
+        return {}
+    return {(topic, partition): offset}
+
+
+def column_reply_in(record: Record) -> ColumnReply | None:
+    try:
+        return (
+            read_column_reply(record.value)
+            if record.value and is_column_reply(record.value)
+            else None
+        )
+    except UNREADABLE:
+        return None
 
 
 def reply_in(record: Record) -> WireReply | None:

@@ -16,6 +16,8 @@ from .connection import Connection, admin_api, is_embedded
 log = structlog.get_logger()
 
 _RECORD_BYTES = PIECE_BYTES + 50_000
+# Longer than a caller takes to read on after an outage.
+_TRANSIENT_S = 600
 _SET_ON_TOPIC = 1  # Kafka's number for a setting's source, as against a broker's default.
 FIXED_COUNT = (
     "Keys and the table's rows are tied to their partitions, so the count cannot change. Set "
@@ -30,11 +32,13 @@ class Wanted(NamedTuple):
     partitions: int
     config: dict[str, str]
     exact: bool = True  # Whether the number of partitions matters.
+    needed: bool = True  # Otherwise Carpool is only slower without it.
 
 
 class Layout(NamedTuple):
     cluster_id: str
     reply_partitions: dict[str, int]  # By tenant.
+    transient_partitions: dict[str, int]
 
 
 def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wanted]:
@@ -56,6 +60,13 @@ def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wante
     content = kept_for(settings.retention_s)
     # Compaction never reaches an idle partition's last segment, whose rows may quote prompts.
     journal = content | compacted | {"cleanup.policy": "compact,delete"}
+    transient = Wanted(
+        partitions=min(count, 4),
+        # Nothing on it is worth the wait for a disk.
+        config=kept_for(_TRANSIENT_S) | {"flush.ms": str(_TRANSIENT_S * 2000)},
+        exact=False,
+        needed=False,
+    )
     return {
         topics.requests: Wanted(partitions=count, config=content),
         topics.journal: Wanted(partitions=count, config=journal),
@@ -70,6 +81,7 @@ def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wante
             topics.replies(tenant): Wanted(partitions=count, config=content, exact=False)
             for tenant in settings.all_tenants
         },
+        **{topics.transient(tenant): transient for tenant in settings.all_tenants},
     }
 
 
@@ -87,18 +99,23 @@ async def prepare(settings: Settings, connection: Connection, change: bool = Tru
             missing = wanted.keys() - found.keys()
             if change and missing:
                 copies = settings.kafka.replication_factor or min(3, len(cluster["brokers"]))
-                await _create(admin, {name: wanted[name] for name in missing}, copies)
+                for name in await _create(admin, {name: wanted[name] for name in missing}, copies):
+                    del wanted[name]
                 for _ in range(100):
                     found = await _partition_counts(admin, wanted)
                     if len(found) == len(wanted):
                         break
                     await asyncio.sleep(0.1)
+            wanted = {name: each for name, each in wanted.items() if each.needed or name in found}
             _check_partitions(wanted, found)
             await _check_configs(admin, wanted, change)
     except KafkaError as error:
         raise SetupError(f"Kafka did not let Carpool check its topics: {error!r}") from error
     replies = {name: found[connection.topics.replies(name)] for name in settings.all_tenants}
-    return Layout(cluster_id=cluster["cluster_id"], reply_partitions=replies)
+    transient = {name: found.get(connection.topics.transient(name), 0) for name in replies}
+    return Layout(
+        cluster_id=cluster["cluster_id"], reply_partitions=replies, transient_partitions=transient
+    )
 
 
 async def _partition_counts(admin: Any, wanted: dict[str, Wanted]) -> dict[str, int]:
@@ -110,7 +127,8 @@ async def _partition_counts(admin: Any, wanted: dict[str, Wanted]) -> dict[str, 
     }
 
 
-async def _create(admin: Any, topics: dict[str, Wanted], copies: int) -> None:
+async def _create(admin: Any, topics: dict[str, Wanted], copies: int) -> list[str]:
+    """Returns those that were refused, and are not needed."""
     in_sync = {"min.insync.replicas": str(min(2, max(1, copies - 1)))}
     response = await admin.create_topics(
         [
@@ -123,9 +141,14 @@ async def _create(admin: Any, topics: dict[str, Wanted], copies: int) -> None:
             for name, topic in topics.items()
         ]
     )
+    refused: list[str] = []
     for name, code, *detail in response.topic_errors:
-        if code not in (0, TopicAlreadyExistsError.errno):
+        if code in (0, TopicAlreadyExistsError.errno):
+            continue
+        if topics[name].needed:
             raise SetupError(f"Cannot create the topic {name}: {for_code(code).__name__} {detail}")
+        refused.append(name)
+    return refused
 
 
 def _check_partitions(wanted: dict[str, Wanted], found: dict[str, int]) -> None:

@@ -15,6 +15,7 @@ PIECE = "carpool-piece"
 FORWARDED = "carpool-forwarded"
 CHILD_REPLY = "carpool-reply"
 TRANSIENT = "carpool-transient"  # On a request whose caller also reads that topic.
+COLUMN = b"column"  # Its value on a column, which is far more work than other records.
 
 
 class Record(Protocol):

@@ -12,7 +12,7 @@ from ..bodies import fingerprint
 from ..dialects.embedding import Embedding, Vector
 from ..dialects.values import obj
 from ..errors import Fault, fault
-from ..events.wire import NO_BODY, WireReply, change_options, encode, failure
+from ..events.wire import WireReply, change_options, encode, failure
 from .plan import Plan
 from .planner import Planner
 
@@ -76,6 +76,11 @@ def read_input_id(child_id: str) -> tuple[str, int, int]:
     return (found[1], int(found[2]), int(found[3])) if found else (child_id, 0, 1)
 
 
+def id_in_column(column_id: str, places: Sequence[int], count: int, index: int) -> str:
+    """The id that one of a column's inputs would have had as a request of its own."""
+    return input_id(read_input_id(column_id)[0], places[index] if places else index, count)
+
+
 def request_inputs(plan: Plan, child_id: str) -> int:
     """How many inputs its caller asked for at once with this one. 0 for a row of a file."""
     count = read_input_id(child_id)[2]
@@ -95,8 +100,14 @@ def _render_row(endpoint: Embedding, shape: str, index: int, packed: bytes) -> b
     return encode(endpoint.row(shape, index, packed))
 
 
+class VectorReply(WireReply, kw_only=True):
+    """One input's part of the reply to a column. Its vector was never JSON."""
+
+    load: Callable[[], Vector]
+
+
 def vector_of(reply: WireReply) -> Vector:
-    return _read_vector(reply.content)
+    return reply.load() if isinstance(reply, VectorReply) else _read_vector(reply.content)
 
 
 def vectors_in(plan: Plan, answer: bytes) -> list[Vector]:
@@ -134,21 +145,30 @@ def input_replies(plan: Plan, whole: WireReply) -> list[WireReply] | WireReply:
 def summarise(plan: Plan, replies: Sequence[WireReply]) -> WireReply:
     """The reply to the whole request, still without a body, from its inputs' replies."""
     ways = {reply.served for reply in replies}
-    return msgspec.structs.replace(
-        replies[0],
+    first = replies[0]
+    return WireReply(
+        v=1,
+        id=first.id,
+        caller=first.caller,
+        status="ok",
         served=next(way for way in ("called", "joined", "cached") if way in ways),
         fingerprint=plan.fingerprint,
+        flight=first.flight,
+        route=first.route,
+        unshared=first.unshared,
+        http_status=first.http_status,
+        answered_at=first.answered_at,
         tokens=(sum(reply.tokens[0] for reply in replies if reply.tokens), 0),
         usd=sum(reply.usd or 0 for reply in replies) or None,
-        reusable_until=None,
-        body=NO_BODY,
+        provider_request_id=first.provider_request_id,
+        attempt=first.attempt,
     )
 
 
-def mixes_settings(plans: list[Plan], replies: list[WireReply]) -> bool:
+def mixes_settings(fingerprints: Sequence[str], replies: Sequence[WireReply]) -> bool:
     """Whether the inputs were embedded under different settings, as when an alias moves."""
-    pairs = zip(plans, replies, strict=True)
-    return len({plan.fingerprint == reply.fingerprint for plan, reply in pairs}) > 1
+    pairs = zip(fingerprints, replies, strict=True)
+    return len({asked == reply.fingerprint for asked, reply in pairs}) > 1
 
 
 def checked_vectors(plan: Plan, replies: Sequence[WireReply]) -> list[Vector] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import msgspec
 
@@ -49,16 +49,33 @@ class Outcome(msgspec.Struct, array_like=True, gc=False):
     rendered: str | None = None
 
 
+class ColumnAudit(msgspec.Struct, omit_defaults=True, gc=False, kw_only=True):
+    """How each input of a column ended. Most fields have an item for each."""
+
+    WAYS: ClassVar[dict[str, str]] = {"c": "called", "j": "joined", "h": "cached"}
+
+    places: list[int] = []
+    of: int = 0
+    served: str  # A letter of `WAYS`, or `-` for an input that got no vector.
+    fingerprints: bytes  # End to end.
+    answer_hashes: bytes
+    flights: list[str]
+    tokens: list[int]
+    usd: list[float] = []
+    attempts: list[int]  # The index of the attempt that answered it here, or -1.
+    failed: list[AuditRecord] = []  # A record for each input that failed.
+
+
 class AuditRecord(msgspec.Struct, omit_defaults=True, gc=False):
     """Holds no prompt and no answer.
 
     `flight`: a flight ended. `ticket`: a ticket delivered its children's answer. `hits`: requests
     were given an answer that already existed. `unanswered`: requests ended with `error`,
-    or polled a job too early.
+    or polled a job too early. `column`: many inputs to embed ended, which `column_audit.py` reads.
     """
 
     v: Literal[1]
-    kind: Literal["flight", "ticket", "hits", "unanswered"]
+    kind: Literal["flight", "ticket", "hits", "unanswered", "column"]
     at: float
     tenant: str
     requests: list[Outcome]
@@ -87,6 +104,7 @@ class AuditRecord(msgspec.Struct, omit_defaults=True, gc=False):
     retries: int = 0
     validation: str = ""  # `passed` or `failed`, if there was a contract to check.
     child_id: str = ""  # The id of a ticket's child requests.
+    column: ColumnAudit | None = None
 
     def describe(self, answer: Answer) -> None:
         self.model, self.route = answer.model or self.model, answer.route or self.route

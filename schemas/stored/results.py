@@ -1,4 +1,4 @@
-"""The three kinds of record on `results` and `results.kept`, told apart by their `form`."""
+"""The four kinds of record on `results` and `results.kept`, told apart by their `form`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from .answer import Answer, read_answer
+from .blocks import Block
 
 
 class Mark(msgspec.Struct, omit_defaults=True, gc=False, kw_only=True):
@@ -42,9 +43,10 @@ class _Kind(msgspec.Struct, gc=False):
     form: str
 
 
-Result = Answer | Mark | Release
+Result = Answer | Block | Mark | Release
 write_result = msgspec.msgpack.Encoder().encode
 _read_kind = msgspec.msgpack.Decoder(_Kind).decode
+_read_block = msgspec.msgpack.Decoder(Block).decode
 _read_mark = msgspec.msgpack.Decoder(Mark).decode
 _read_release = msgspec.msgpack.Decoder(Release).decode
 
@@ -52,6 +54,8 @@ _read_release = msgspec.msgpack.Decoder(Release).decode
 def read_result(value: bytes) -> Result:
     """Raises msgspec.DecodeError, as it does for a record from a newer release."""
     match _read_kind(value).form:
+        case "block":
+            return _read_block(value)
         case "mark":
             return _read_mark(value)
         case "released":

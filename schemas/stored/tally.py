@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ..events.wire import TICKET
 from ..planning.embeddings import read_input_id
-from .audit import SERVED, Attempt, AuditRecord, Outcome
+from .audit import SERVED, Attempt, AuditRecord, ColumnAudit, Outcome
 
 FILE_CALLER = "file-"  # Begins the names of `carpool embed` and `carpool batch`.
 _SHARED = SERVED[1:]
@@ -49,6 +49,8 @@ class Tally:
 
     def add_requests(self, record: AuditRecord) -> int:
         """Returns how many of them were spared a call of their own."""
+        if record.column:
+            return sum(self._add_column(record.column, each) for each in record.requests)
         requests, shared = self.requests, list[Outcome]()
         for outcome in record.requests:
             result = record.result_of(outcome)
@@ -65,6 +67,17 @@ class Tally:
         self.avoided_calls += sum(map(_part_of_a_call, shared)) if shared[0].shape else len(shared)
         self.avoided_tokens += len(shared) * (record.tokens_in + record.tokens_out)
         self.avoided_usd += len(shared) * record.usd
+        return len(shared)
+
+    def _add_column(self, column: ColumnAudit, outcome: Outcome) -> int:
+        """Its inputs that got a vector. Those that failed have records of their own."""
+        for letter, way in ColumnAudit.WAYS.items():
+            if count := column.served.count(letter):
+                self.requests[way] += count
+        shared = [index for index, letter in enumerate(column.served) if letter in "jh"]
+        self.avoided_calls += len(shared) * _part_of_a_call(outcome)
+        self.avoided_tokens += sum([column.tokens[index] for index in shared])
+        self.avoided_usd += sum([column.usd[index] for index in shared]) if column.usd else 0
         return len(shared)
 
     def merge(self, other: Tally) -> None:

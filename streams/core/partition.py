@@ -121,9 +121,9 @@ class Partition(PartitionState):
         if flight := self.flights.awaiting(result):
             self.attempt(flight.offset, partial(self.flights.take_result, flight, result), now)
 
-    def disown(self) -> None:
+    def disown(self, now: float) -> None:
         self.owned = False
-        self.flights.disown()
+        self.flights.disown(now)
         self.deliveries.disown()
 
     # Logs that lose their ends
@@ -190,7 +190,7 @@ class Partition(PartitionState):
             del failures[next(iter(failures))]
         self._warn_of(offset, error)
         self.flights.lease(now + self.context.settings.grace_s)
-        self.disown()
+        self.disown(now)
         self.context.on_failure()
 
     def _warn_of(self, offset: int, error: BaseException | None) -> None:

@@ -9,7 +9,7 @@ import msgspec
 
 from ...schemas.errors import Fault, Refusal, fault
 from ...schemas.events import wire
-from ...schemas.events.records import CHILD_REPLY, FORWARDED, Record, header, piece_of
+from ...schemas.events.records import CHILD_REPLY, FORWARDED, TRANSIENT, Record, header, piece_of
 from ...schemas.events.topics import partition_of
 from ...schemas.events.wire import TICKET, WireReply
 from ...schemas.planning.plan import Ownership, Plan
@@ -65,7 +65,7 @@ class Router:
             if plan is None:
                 return self._on_command(waiter, record, forwarded, now)
             state, key = self._state, plan.key(waiter.caller, waiter.id)
-            shared = plan.ownership is Ownership.SHARED
+            shared = plan.ownership is Ownership.SHARED or plan.column
             home = plan.partition if shared else partition_of(key, self._partitions)
             if home != state.number and not forwarded:
                 state.publisher.forward(home, key, record.value or b"", record.timestamp)
@@ -110,6 +110,7 @@ class Router:
             shape=plan.shape if plan else "",
             trace=trace,
             sent_at=sent_at,
+            transient=bool(record.headers) and header(record, TRANSIENT) is not None,
         )
         return waiter, plan
 

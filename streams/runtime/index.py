@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sqlite3
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -15,15 +15,20 @@ from filelock import FileLock, Timeout
 from ...schemas.events.landmarks import Landmark
 from ...schemas.settings.environment import SetupError
 from ...schemas.stored.answer import Answer
+from ...schemas.stored.blocks import Block
 from ...schemas.stored.cache import MIN_STAY_S
 from ...schemas.stored.control import Purge
-from ...schemas.stored.results import Mark, Release, read_result
+from ...schemas.stored.results import Mark, read_result, write_result
 from ...transport.disk import full_disk
 from ..core.state.store import IndexLost
+from . import index_blocks
+from .index_blocks import BlockFiles, Damaged, marks
 
 # An index in any other format is rebuilt from the topic.
 _FORMAT = 2
 _EVICTED_BYTES = 2**18
+# A smaller block is not worth a file, so each of its vectors gets a row.
+_FILE_BYTES = 2**15
 # One step of a long deletion, after which requests have their turn.
 _STEP_ROWS, _STEP_BYTES = 500, 2**21
 # SQLite does not notice damage inside a long value, so each has a checksum.
@@ -70,6 +75,8 @@ class SqliteIndex:
         self._folder, self._source = folder, f"{_FORMAT} {source}"
         self._max_bytes, self._on_lost = max_bytes, on_lost
         self._pending: dict[str, tuple[Answer | Mark, bytes]] = {}
+        self._pending_blocks: list[Block] = []
+        self._pending_slots: dict[str, tuple[Block, int]] = {}
         self._purges: list[Purge] = []  # In force, though their rows are not all deleted yet.
         self.changed = False
         self.generation = 0  # Goes up whenever it is emptied.
@@ -84,7 +91,7 @@ class SqliteIndex:
     def _open(self) -> sqlite3.Connection:
         db = sqlite3.connect(self._path)
         try:
-            db.executescript(_SCHEMA)
+            db.executescript(_SCHEMA + index_blocks.SCHEMA)
             with db:
                 db.execute(
                     "INSERT INTO source SELECT ? WHERE NOT EXISTS (SELECT 1 FROM source)",
@@ -92,6 +99,7 @@ class SqliteIndex:
                 )
             if db.execute("SELECT name FROM source").fetchone() != (self._source,):
                 raise sqlite3.DatabaseError("another source")
+            self._blocks = BlockFiles(db, self._path.with_suffix(".vectors"))
         except sqlite3.DatabaseError:
             db.close()
             raise
@@ -116,6 +124,7 @@ class SqliteIndex:
         try:
             with self._naming_a_full_disk(), self._db:
                 yield
+            self._blocks.delete_files()
         except sqlite3.DatabaseError:
             self._start_again()
 
@@ -135,34 +144,71 @@ class SqliteIndex:
     # Answers
 
     def get(self, key: str) -> Answer | Mark | None:
-        found = pending[0] if (pending := self._pending.get(key)) else self._read(key)
-        if isinstance(found, Answer) and any(each.covers(found) for each in self._purges):
-            return None
+        return self.get_many([key]).get(key)
+
+    def get_many(self, keys: Sequence[str]) -> dict[str, Answer | Mark]:
+        found: dict[str, Answer | Mark] = {}
+        unseen: list[bytes] = []
+        for key in keys:
+            if pending := self._pending.get(key):
+                found[key] = pending[0]
+            elif slot := self._pending_slots.get(key):
+                found[key] = slot[0].answer(slot[1], key)
+            else:
+                unseen.append(bytes.fromhex(key))
+        try:
+            found |= self._read(unseen)
+        except sqlite3.DatabaseError:
+            self._start_again()
+            raise IndexLost from None
+        for purge in self._purges:
+            found = {
+                key: each
+                for key, each in found.items()
+                if isinstance(each, Mark) or not purge.covers(each)
+            }
         return found
 
-    def _read(self, key: str) -> Answer | Mark | None:
-        query, name = "SELECT value, checksum FROM answers WHERE key = ?", bytes.fromhex(key)
-        with suppress(sqlite3.DatabaseError):
-            if (row := self._db.execute(query, (name,)).fetchone()) is None:
-                return None
-            if isinstance(row[0], bytes) and _checksum(name, row[0]) == row[1]:
-                return None if isinstance(found := read_result(row[0]), Release) else found
-        self._start_again()
-        raise IndexLost
+    def _read(self, keys: list[bytes]) -> dict[str, Answer | Mark]:
+        if not keys:
+            return {}
+        found: dict[str, Answer | Mark] = {**self._blocks.find(keys)} if self._blocks.size else {}
+        query = f"SELECT key, value, checksum FROM answers WHERE key IN {marks(keys)}"
+        for key, value, checksum in self._db.execute(query, keys).fetchall():
+            if not isinstance(value, bytes) or _checksum(key, value) != checksum:
+                raise Damaged
+            if isinstance(result := read_result(value), Answer | Mark):
+                found[key.hex()] = result
+        return found
 
     def put(self, result: Answer | Mark, value: bytes) -> None:
         self._pending[result.key] = result, value
         self.changed = True
 
+    def put_block(self, block: Block) -> None:
+        if len(block.vectors) < _FILE_BYTES:
+            for answer in block.answers():
+                self.put(answer, write_result(answer))
+            return
+        self._pending_blocks.append(block)
+        for slot, key in enumerate(block.fingerprints):
+            self._pending_slots[key] = block, slot
+            self._pending.pop(key, None)
+        self.changed = True
+
     def write(self) -> None:
         """Store what has been put, in one transaction, and keep within the cap."""
-        if not self._pending:
+        if not self._pending and not self._pending_blocks:
             return
         rows = [_row(result, value) for result, value in self._pending.values()]
+        size = sum(len(value) for _, value in self._pending.values())
         with self._transaction():
+            for block in self._pending_blocks:
+                self._blocks.add(block)
             self._db.executemany(_PUT, rows)
-            self._make_room(sum(len(value) for _, value in self._pending.values()) // len(rows))
-        self._pending.clear()
+            self._blocks.supersede([bytes.fromhex(key) for key in self._pending])
+            self._make_room(size // len(rows) if rows else _EVICTED_BYTES)
+        self._pending, self._pending_blocks, self._pending_slots = {}, [], {}
 
     def _make_room(self, row_bytes: int) -> None:
         """Evict at random: with the oldest first, a scan a little too large would always miss.
@@ -170,14 +216,17 @@ class SqliteIndex:
         Keys are hashes, so one picks a place. Its neighbours go too, which frees whole pages.
         """
         run, misses = 1 + min(_EVICTED_BYTES, self._max_bytes // 50) // row_bytes, 0
-        while self.size() > self._max_bytes and misses < 3:
+        while (size := self.size()) > self._max_bytes and misses < 3:
+            if 2 * self._blocks.size > size and self._blocks.evict_one():
+                continue
             start = os.urandom(4) if misses < 2 else None
-            misses += not self._db.execute(_EVICT, (start, run)).rowcount
+            evicted = self._db.execute(_EVICT, (start, run)).rowcount
+            misses += not evicted and not (start is None and self._blocks.evict_one())
 
     def size(self) -> int:
         pragmas = ("page_count", "freelist_count", "page_size")
         pages, free, size = (self._db.execute(f"PRAGMA {name}").fetchone()[0] for name in pragmas)
-        return (pages - free) * size
+        return (pages - free) * size + self._blocks.size
 
     # Deleting. Each of these gives way between its steps, and does nothing unless it is iterated.
 
@@ -196,6 +245,7 @@ class SqliteIndex:
     def expire(self, now: float) -> Iterator[None]:
         while self._delete_some(_EXPIRED, (now, _STEP_ROWS)) is not None:
             yield
+        yield from self._delete_blocks("expires < :now", {"now": now})
 
     def forget(self, partition: int) -> Iterator[None]:
         yield from self._delete_where("partition = :partition", {"partition": partition})
@@ -205,6 +255,15 @@ class SqliteIndex:
             WHERE rowid > :after ORDER BY rowid LIMIT {_STEP_ROWS}"""
         after = 0
         while (after := self._delete_some(query, {**values, "after": after})) is not None:
+            yield
+        yield from self._delete_blocks(condition, values)
+
+    def _delete_blocks(self, condition: str, values: Mapping[str, object]) -> Iterator[None]:
+        found = True
+        while found:
+            found = False
+            with self._transaction():
+                found = self._blocks.drop_some(condition, values)
             yield
 
     def _delete_some(

@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 import time
 from asyncio import FIRST_COMPLETED
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import structlog
 from aiokafka.errors import KafkaError
 
+from ...schemas.events.records import COLUMN, TRANSIENT, Record, header
 from ...transport.connection import Connection
 from ...transport.outbox import Outbox
 from ...transport.reader import Positions, Reader
@@ -27,7 +28,7 @@ _MAX_REREAD_BYTES = 4 * 2**20
 # Timers can also be set by the dispatcher's word, but none of those is urgent.
 _LONGEST_SLEEP_S = 0.25
 _ROOM_POLL_S = 0.005
-_STEP = 128
+_STEP, _COLUMNS_PER_STEP = 128, 4
 
 
 class Intake:
@@ -108,23 +109,28 @@ class Intake:
             return await asyncio.shield(self._over)
         async for _, run in self._reader.follow(starts, join=False, relocate=self._relocate):
             partition = self._partitions[run[0].partition]
-            taken = 0
-            while taken < len(run):
-                records = run[taken : taken + self._step]
-                taken += len(records)
+            for records in self._steps(run):
                 partition.take(records, now := time.time())
                 if partition.timers.next_at < self._alarm_at:
                     self._set_alarm(partition.timers.next_at, now)
                 if partition.backlog.lanes:
                     self._parked.set()
                 await self._until_room()
+                # Not after a few: the columns of one request should go out in one call.
+                if len(records) == _COLUMNS_PER_STEP and _is_column(records[-1]):
+                    await asyncio.sleep(0)
             if len(run) > 200:
                 await asyncio.sleep(0)
 
-    @property
-    def _step(self) -> int:
-        """How many records to take at once. Any one may put a whole answer in the outbox."""
-        return 1 if self._context.store.cache.large_answers else _STEP
+    def _steps(self, run: list[Record]) -> Iterator[list[Record]]:
+        """The records to take at once. Any one may put a whole answer in the outbox."""
+        taken = 0
+        while taken < len(run):
+            records = run[taken : taken + (1 if self._context.store.cache.large_answers else _STEP)]
+            if any(map(_is_column, records)):
+                records = records[:_COLUMNS_PER_STEP]
+            taken += len(records)
+            yield records
 
     def _is_full(self) -> bool:
         return self._outbox.congested or self._outbox.large_size > self._max_large_bytes
@@ -158,9 +164,14 @@ class Intake:
             offsets = partition.backlog.peek(lane)[: max(1, room // 4096)]
             max_bytes = max(1, min(room // _GROWTH, _MAX_REREAD_BYTES))
             records = await reader.fetch(self._topic, partition.number, offsets, max_bytes)
-            partition.unpark(lane, records, time.time())
+            lost = {offset: record for offset, record in records.items() if record is None}
+            partition.unpark(lane, lost, time.time())
+            for step in self._steps([*filter(None, records.values())]):
+                partition.unpark(lane, {each.offset: each for each in step}, time.time())
+                await self._until_room()
+                if self._context.memory.room(lane) <= 0:
+                    break
             progress = True
-            await self._until_room()
         return progress
 
     def _is_worth_reading(self, partition: Partition, lane: ParkingLane) -> bool:
@@ -188,3 +199,8 @@ class Intake:
             self._alarm.cancel()
         self._alarm_at = at
         self._alarm = asyncio.get_running_loop().call_later(at - now + 0.001, self._tick)
+
+
+def _is_column(record: Record) -> bool:
+    """Only a hint, from the header that Carpool's own callers set."""
+    return bool(record.headers) and header(record, TRANSIENT) == COLUMN

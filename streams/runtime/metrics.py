@@ -64,13 +64,19 @@ class Metrics(Collector):
         self._routes = {name: _Route() for name in worker.settings.routes}
 
     def observe(self, record: AuditRecord) -> None:
-        if record.kind == "flight":
+        for failed in record.column.failed if record.column else ():
+            self.observe(failed)
+        if record.kind == "flight" or (record.column and record.attempts):
             _log_flight(record)
         route = self._routes.get(record.route)
         self._requests.add(record.route if route else NO_ROUTE, record)
         if route is None or not record.action:
             return
         route.joined += max(0, record.joined - 1)
+        if record.column and (called := record.column.served.count("c")):
+            route.actions[record.action] += called
+            route.joined += record.column.served.count("j")
+            route.flights.observe(record.took_s)
         if record.kind == "flight":
             route.actions[record.action] += 1
             if record.action != "abandoned":

@@ -70,7 +70,8 @@ class Rebalancer:
 
     def on_assigned(self, partitions: set[int], unbroken: bool) -> set[int]:
         self._assigned = partitions
-        self.holdings.keep_only(partitions if unbroken else (), lease_until=self._lease_until)
+        kept = partitions if unbroken else ()
+        self.holdings.keep_only(kept, lease_until=self._lease_until, now=time.time())
         if not self._stopping:
             self.holdings.lease(until=0)
         return set(self.holdings.held)
@@ -124,7 +125,8 @@ class Rebalancer:
     async def _take_over(self) -> None:
         """Every assigned partition that is not held, or that has failed."""
         while True:
-            self.holdings.drop_failed(lease_until=time.time() + self.context.settings.grace_s)
+            now = time.time()
+            self.holdings.drop_failed(lease_until=now + self.context.settings.grace_s, now=now)
             if not (gained := self._assigned - self.holdings.held.keys()):
                 return
             commits = await self.checkpoints.committed(gained)

@@ -108,7 +108,7 @@ class Worker:
         await (durable := DurableWrites(connection, self._outbox)).start()
         index = self._open_index(source=f"{layout.cluster_id} {connection.topics.kept}")
         return_large_blocks()
-        self.context = self._new_context(index, durable, layout.reply_partitions)
+        self.context = self._new_context(index, durable, layout)
 
         self._control.listeners.append(self._hear)
         self._heartbeat.beat(self.dispatcher)  # First, or another worker would restore its own.
@@ -128,7 +128,7 @@ class Worker:
         return index
 
     def _new_context(
-        self, index: SqliteIndex, durable: DurableWrites, reply_partitions: dict[str, int]
+        self, index: SqliteIndex, durable: DurableWrites, layout: topic_setup.Layout
     ) -> WorkerContext:
         return WorkerContext(
             settings=self.settings,
@@ -137,7 +137,8 @@ class Worker:
             store=Store(Cache(self._memory.cache), index),
             memory=Memory(self._memory.lanes),
             ids=(f"{self.name}-{number}" for number in count(1)),
-            reply_partitions=reply_partitions,
+            reply_partitions=layout.reply_partitions,
+            transient_partitions=layout.transient_partitions,
             send=self._outbox.send,
             send_durably=durable.send,
             send_shared=self._outbox.send_shared,

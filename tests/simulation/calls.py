@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from carpool.schemas.errors import fault
 from carpool.schemas.stored.answer import STREAM, Answer, failed
 from carpool.schemas.stored.audit import Attempt
+from carpool.streams.core.flights.columns import InputCall
 from carpool.workflows.simulator import vector_for
 
 DIMENSIONS = 2
@@ -62,11 +63,8 @@ class Dispatcher:
         del self.queued[call]
         if not call.wanted:
             return self._drop(call)
-        key = _flight_of(call).key
-        own = [
-            _flight_of(each.call) for each in self.running if each.call.listener is call.listener
-        ]
-        assert not any(each.key == key and not each.done for each in own), (
+        own = [each.call for each in self.running if each.call.listener is call.listener]
+        assert not any(_key_of(each) == _key_of(call) and _is_live(each) for each in own), (
             "two live calls for one key"
         )
         self.running.append(sending := Sending(call))
@@ -133,14 +131,22 @@ class Dispatcher:
 
 
 def _flight_of(call):
-    return call.listener._by_call[call]
+    return call.flight if isinstance(call, InputCall) else call.listener._by_call[call]
+
+
+def _key_of(call):
+    return call.plan.fingerprint if isinstance(call, InputCall) else _flight_of(call).key
+
+
+def _is_live(call):
+    return not _flight_of(call).done
 
 
 def _answer(sending):
     plan = sending.call.plan
     if plan.batch_key:
         vector = vector_for(f"{sending.tenant} {sending.prompt}", DIMENSIONS)
-        return Answer(v=1, form="vector", body=vector, tokens_in=1, reusable=True)
+        return Answer(v=1, form="vector", body=vector, model="m", tokens_in=1, reusable=True)
     form, content_type = ("text", STREAM) if plan.stream else ("json", "")
     return Answer(
         v=1,

@@ -5,7 +5,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import count
 
+import msgspec
+
+from carpool.schemas.dialects.embedding import unpack
 from carpool.schemas.events import wire
+from carpool.schemas.events.columns import read_column_reply
 from carpool.schemas.events.topics import Topics
 from carpool.schemas.planning.planner import Planner
 from carpool.schemas.settings.models import Settings
@@ -59,6 +63,17 @@ class Sent:
         return json.loads(self.reply.content)
 
 
+def _as_reply(column):
+    """As if it were the reply to an ordinary request, with each input's `served` in its row."""
+    if column.failures:
+        reply = wire.read_reply(column.failures[min(column.failures)])
+        reply.id = column.id
+        return reply
+    rows = [{"embedding": unpack(each.packed), "served": each.served} for each in column.cells]
+    body = msgspec.Raw(wire.encode({"data": rows}))
+    return wire.WireReply(v=1, id=column.id, caller="", status="ok", body=body)
+
+
 class Driver:
     def __init__(self, partitions=1, memory=2**28, **values):
         routes = {"main": {"base_url": "http://127.0.0.1/v1", "allow_state": True}}
@@ -87,8 +102,25 @@ class Driver:
         self.log.append(self.topics.requests, partition, None, value, at_ms)
         return Sent(self, event, self.now)
 
+    def write_column(self, texts, tenant="default", **fields):
+        """Those of the texts that belong to the first one's partition."""
+        event = {"url": "/v1/embeddings", "tenant": tenant, "packed": "float"} | fields
+        options = wire.write_options({"url": event["url"], "tenant": tenant})
+        homes = [
+            self.planner.plan(options, wire.encode({"model": "m", "input": text})).partition
+            for text in texts
+        ]
+        own = [text for text, home in zip(texts, homes, strict=True) if home == homes[0]]
+        return self.write(event | {"column": {}, "body": {"model": "m", "input": own}}, homes[0])
+
     def replies(self):
         for tenant in self.settings.all_tenants:
+            topic = self.topics.transient(tenant)
+            for record in self.log.records[topic, 0][self._read[topic] :]:
+                reply = _as_reply(read_column_reply(record.value))
+                seen = record.timestamp / 1000, reply
+                self._replies[tenant, record.key.decode(), reply.id].append(seen)
+            self._read[topic] = len(self.log.records[topic, 0])
             records = self.log.records[self.topics.replies(tenant), 0]
             for record in records[self._read[tenant] :]:
                 reply = wire.read_reply(record.value)
@@ -106,8 +138,10 @@ class Driver:
             return
         self.replies()
         del self.log.records[topic, partition][-count:]
-        for tenant in self._read:
+        for tenant in self.settings.all_tenants:
+            transient = self.topics.transient(tenant)
             self._read[tenant] = len(self.log.records[self.topics.replies(tenant), 0])
+            self._read[transient] = len(self.log.records[transient, 0])
 
     def audit(self):
         for worker in self.workers:

@@ -48,7 +48,7 @@ class Story:
     def run(self):
         steps = {self.request: 12, self.repeat: 2, self.cancel: 0.5, self.wait: 8, self.work: 100}
         steps |= {self.thaw: 2} | dict.fromkeys(self.faults, 1)
-        steps |= {self.change_state: 1} | dict.fromkeys(self.rare_faults, 0.5)
+        steps |= {self.change_state: 1, self.column: 3} | dict.fromkeys(self.rare_faults, 0.5)
         for step in self.chance.choices(list(steps), list(steps.values()), k=_STEPS):
             step()
         self._calm()
@@ -107,6 +107,14 @@ class Story:
                 event |= {"tenant": "a", "caller": "webhook:hook", "timeout_s": 20_000}
                 event["source"] = source | {"delivery": f"d{len(self.sent)}"}
         self.sent.append(self.driver.write(event, chance.choice(self.driver.numbers)))
+
+    def column(self):
+        chance = self.chance
+        texts = [f"t{chance.randrange(12)}" for _ in range(chance.randint(1, 8))]
+        texts[0] += chance.choice(["", "", "x" * 5000])
+        fields = {"timeout_s": chance.choice([1, 5, 20_000, 20_000]), "caller": chance.choice("xy")}
+        fields |= {"priority": chance.choice([1, 5]), "refresh": chance.random() < 0.1}
+        self.sent.append(self.driver.write_column(texts, chance.choice("ab"), **fields))
 
     def change_state(self):
         """A home-made sender, whose events have no id, no version and often the same bytes."""

@@ -38,6 +38,12 @@ class Index:
     def put(self, result, value):
         self._results[result.key] = read_result(value)
 
+    def get_many(self, keys):
+        return {key: found for key in keys if (found := self.get(key))}
+
+    def put_block(self, block):
+        self._results |= {each.key: each for each in block.answers()}
+
     def forget(self, partition):
         self._results = {
             k: each for k, each in self._results.items() if each.partition != partition
@@ -81,6 +87,7 @@ class Worker:
             memory=Memory(driver.memory),
             ids=(f"{name}-{number}" for number in count(1)),
             reply_partitions=dict.fromkeys(driver.settings.all_tenants, 1),
+            transient_partitions=dict.fromkeys(driver.settings.all_tenants, 1),
             send=self.outbox.send,
             send_durably=self.outbox.send,
             dispatcher=self.calls,
@@ -139,7 +146,9 @@ class Worker:
 
     def disown(self, number, lease_until=0):
         del self._takeovers[number]
-        self.holdings.keep_only(self.partitions.keys() - {number}, lease_until=lease_until)
+        self.holdings.keep_only(
+            self.partitions.keys() - {number}, lease_until=lease_until, now=self.now()
+        )
 
     # Steps
 

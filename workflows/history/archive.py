@@ -167,8 +167,9 @@ class Archive:
         return {whole for (whole,) in self.db.execute(query)}
 
     def has_flight(self, flight: str) -> bool:
-        query = "SELECT 1 FROM entries WHERE flight = ? AND has_body"
-        return bool(self.db.execute(query, (flight,)).fetchone())
+        """Given a block's name, whether it has the flight of any of its vectors."""
+        query = "SELECT 1 FROM entries WHERE (flight = ? OR flight BETWEEN ? AND ?) AND has_body"
+        return bool(self.db.execute(query, (flight, f"{flight}.0", f"{flight}.:")).fetchone())
 
     def first_time(self, kind: str, name: str) -> bool:
         """Whether this archive has not been asked about this kind and name before."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
+from functools import lru_cache
 from itertools import groupby, islice
 from operator import itemgetter
 from typing import NamedTuple
@@ -16,8 +17,12 @@ from ...schemas.errors import Refusal
 from ...schemas.events import wire
 from ...schemas.events.records import Record
 from ...schemas.events.topics import partition_of
+from ...schemas.planning.inputs import body_of
+from ...schemas.planning.plan import Plan
 from ...schemas.planning.planner import planner_for
-from ...schemas.stored.answer import read_answer
+from ...schemas.stored.answer import Answer
+from ...schemas.stored.blocks import Block
+from ...schemas.stored.results import read_result
 from ...transport.connection import Connection
 from ...transport.reader import Reader
 from ...transport.session import read_cluster
@@ -88,9 +93,16 @@ async def _gather_answers(archive: Archive, connection: Connection, reader: Read
             async for record in _since(reader, topic, partitions, earliest - reach_s):
                 with suppress(msgspec.DecodeError, UnicodeDecodeError):
                     if archive.has_flight((record.key or b"").decode()):
-                        answer = read_answer(record.value or b"")
-                        if answer.body:
-                            archive.add_answer(answer)
+                        for answer in _answers_in(record):
+                            if answer.body and archive.has_flight(answer.flight):
+                                archive.add_answer(answer)
+
+
+def _answers_in(record: Record) -> list[Answer]:
+    result = read_result(record.value or b"")
+    if isinstance(result, Block):
+        return result.answers()
+    return [result] if isinstance(result, Answer) else []
 
 
 async def _gather_partials(archive: Archive, connection: Connection, reader: Reader) -> None:
@@ -158,6 +170,8 @@ def _prompt(place: _Place, record: Record | None, policy: bytes) -> Prompt | Non
     with suppress(Refusal):
         _, _, options, body, _, _ = wire.read_event((record.value if record else None) or b"")
         assert record is not None
+        if "column" in msgspec.json.decode(options):
+            return _prompt_in_column(place, options, body, policy)
         sent_before = record.timestamp / 1000 <= place.audited_at
         if (
             sent_before
@@ -168,6 +182,19 @@ def _prompt(place: _Place, record: Record | None, policy: bytes) -> Prompt | Non
         if planner_for(policy).plan(options, body).fingerprint == place.fingerprint:
             return Prompt(options, body)
     return None
+
+
+@lru_cache(maxsize=16)  # Each of a column's inputs asks for it.
+def _column_plan(options: bytes, body: bytes, policy: bytes) -> Plan:
+    return planner_for(policy).plan(options, body)
+
+
+def _prompt_in_column(place: _Place, options: bytes, body: bytes, policy: bytes) -> Prompt | None:
+    plan = _column_plan(options, body, policy)
+    if not plan.column or place.fingerprint not in plan.column.fingerprints:
+        return None
+    own = body_of(plan, plan.column, [plan.column.fingerprints.index(place.fingerprint)])
+    return Prompt(wire.change_options(options, column=None), own)
 
 
 async def _since(

@@ -14,6 +14,23 @@ from ....schemas.stored.audit import Attempt
 @dataclass(slots=True, eq=False, kw_only=True)
 class FlightCall(Call):
     listener: CallListener
+    # For an input to embed: other flights that wait for it, and a stored vector to compare with.
+    followers: dict[Follower, None] | None = None
+    doubted: Answer | None = None
+
+    def hearers(self, own: Follower) -> list[Follower]:
+        return [own, *(self.followers or ())]
+
+
+class Follower(Protocol):
+    """A flight that waits for a call."""
+
+    def on_ended(self, now: float) -> None:
+        """The call's answer is in the store, or else it will have none."""
+
+    def on_delay(self, until: float, why: Fault, now: float) -> None: ...
+
+    def on_outage(self, why: Fault, now: float) -> None: ...
 
 
 class CallListener(Protocol):

@@ -225,7 +225,7 @@ class Children:
             plans.append(each)
             if _ends_a_step(index):
                 yield
-        if embeddings.mixes_settings(plans, replies):
+        if embeddings.mixes_settings([each.fingerprint for each in plans], replies):
             return wire.failure(embeddings.UNSETTLED)
         body = BytesIO()
         whole = yield from embeddings.gather_in_steps(plan, replies, body.write)

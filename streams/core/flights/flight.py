@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import chain
+from math import inf
+from typing import Protocol
 
 import msgspec
 
 from ....schemas.bodies.fingerprint import digest
 from ....schemas.bodies.transcript import Transcript
+from ....schemas.errors import Fault
 from ....schemas.planning.plan import Plan, ResolvedOptions
+from ....schemas.stored.answer import Answer
 from ....schemas.stored.audit import Outcome
+from ....schemas.stored.cache import Cached
 from ..state.journal import Member
 from ..state.lanes import MemoryLane, TicketLane
 from ..state.rows import INLINE_BYTES, KEEPER, FlightEntry, RowData, WaiterEntry
 from .call import FlightCall
 from .children import Children
+from .column import Column
 
 
 class State(Enum):
-    PENDING = auto()  # It waits for its window to pass, or for the partition to be warm.
+    PENDING = auto()  # It waits for its window, a warm partition, or another flight's call.
     LEASED = auto()  # The partition's former owner is finishing its call.
-    CALLING = auto()  # The dispatcher has its call.
+    CALLING = auto()  # The dispatcher has its call, or those of its column.
     DELEGATED = auto()  # It is a ticket, and waits for its children.
     ENDED = auto()  # It was answered or abandoned, and is no longer found by its key.
 
@@ -49,6 +55,7 @@ class Waiter(Member, kw_only=True):
     shape: str = ""  # How it wants its vectors.
     trace: str = ""
     sent_at: float = 0  # Its record's timestamp. Not known after a crash, nor needed.
+    transient: bool = False  # Its caller also reads that topic. Not known after a crash either.
     flight: Flight | None = None
 
     @property
@@ -132,9 +139,11 @@ class Flight(msgspec.Struct, eq=False, kw_only=True):
     size: int = 0  # What that lane has been charged.
     state: State = State.PENDING
 
-    # How it gets its answer: a ticket has children, and any other flight has a call.
+    # How it gets its answer: a ticket has children, a column has inputs, and any other a call.
     call: FlightCall | None = None
     children: Children | None = None
+    column: Column | None = None
+    follows: bool = False  # It is pending because of another flight's call.
     stream: Stream | None = None
     may_have_acted: bool = False  # A state-changing attempt may have begun, here or elsewhere.
     lease_until: float = 0  # Whoever runs its attempt finishes it, even if the partition moves.
@@ -149,6 +158,7 @@ class Flight(msgspec.Struct, eq=False, kw_only=True):
 
     # What its waiters want done with the answer.
     ttl_s: float = 0  # The longest that any wants it reused.
+    max_age_s: float = inf  # The oldest stored answer that all of them would take.
     kept: bool = False  # It goes to disk.
     refresh: bool = False  # It takes the place of a cached one.
 
@@ -170,6 +180,8 @@ class Flight(msgspec.Struct, eq=False, kw_only=True):
     @property
     def running(self) -> bool:
         """Whether an attempt is under way in this worker."""
+        if self.column:
+            return self.column.running
         return self.call is not None and self.call.running is not None
 
     @property
@@ -186,8 +198,13 @@ class Flight(msgspec.Struct, eq=False, kw_only=True):
         self.count += 1
         self.joined += 1
         self.ttl_s = max(self.ttl_s, plan.ttl_s)
+        self.max_age_s = min(self.max_age_s, plan.ttl_s)
         self.kept |= plan.kept
         self.refresh |= plan.resolved.options.refresh
+
+    def accepts(self, stored: Answer, now: float) -> bool:
+        """For a shared flight or a column: whether its waiters would all take this answer."""
+        return not self.refresh and stored.fresh(now, self.max_age_s)
 
     def remove(self, waiter: Waiter) -> None:
         rank = self.ranks[waiter.resolved.priority]
@@ -241,6 +258,32 @@ class Flight(msgspec.Struct, eq=False, kw_only=True):
             child_id=self.children.id if self.children else "",
             fingerprint=self.children.fingerprint if self.children else "",
         )
+
+
+class FlightTable(Protocol):
+    """What `Flights` does for the parts that it is made of."""
+
+    by_key: dict[str, Flight]
+
+    def start(self, flight: Flight, now: float) -> None: ...
+
+    def charge(self, flight: Flight, size: int) -> None: ...
+
+    def stream(
+        self, flight: Flight, attempt: str, data: bytes, text: Transcript | None
+    ) -> None: ...
+
+    def turn_away(
+        self, flight: Flight, whom: Callable[[Waiter], bool], why: Fault, now: float
+    ) -> None: ...
+
+    def finish(self, flight: Flight, answer: Answer, now: float, served: str = ...) -> None: ...
+
+    def adopt(self, flight: Flight, entry: Cached, now: float) -> None: ...
+
+    def release(self, flight: Flight) -> None: ...
+
+    def end(self, flight: Flight, now: float, *, abort: bool = False) -> None: ...
 
 
 def lane_of(plan: Plan) -> MemoryLane:

@@ -23,21 +23,38 @@ class Responder:
     def __init__(self, state: PartitionState) -> None:
         self._number, self._store = state.number, state.context.store
         self._publisher, self._audit = state.publisher, state.audit
+        self._position, self._checks = state.position, state.context.checks
 
     # Requests that have no flight
 
     def answer_from_store(self, key: str, plan: Plan, waiter: Waiter, now: float) -> bool:
         """Reply from finished work, if there is any that this request may have."""
-        if (entry := self._store.find_answer(key, kept=plan.kept)) is None:
+        if plan.column or (entry := self._store.find_answer(key, kept=plan.kept)) is None:
             return False
         answer = entry.answer
-        if not self.was_in_time(waiter, answer) and not _may_reuse(plan, answer, now):
+        if not self.was_in_time(waiter, answer) and not self._may_reuse(plan, answer, now):
             return False
         if plan.resolved.ticket and answer.fingerprint not in ("", plan.fingerprint):
             self.refuse(plan, waiter, CONFLICT, now)
         else:
             self.hit(entry, plan, waiter, now)
         return True
+
+    def _may_reuse(self, plan: Plan, answer: Answer, now: float) -> bool:
+        """Whether a request that came after this answer was given may have it."""
+        options = plan.resolved.options
+        if plan.ownership is Ownership.SHARED:
+            is_fresh = not options.refresh and answer.fresh(now, plan.ttl_s)
+            return is_fresh and now < self._reusable_until(plan, answer)
+        # It is the same request again, or has the same idempotency key.
+        try_again = answer.error and (options.redrive or answer.error.code == "lost")
+        return now < answer.until and not try_again
+
+    def _reusable_until(self, plan: Plan | None, answer: Answer) -> float:
+        """After that, a vector's model must be checked before it is served again."""
+        if plan is None or answer.form != "vector" or not answer.until:
+            return answer.until
+        return min(answer.until, self._checks.of(plan).trusted_until(answer, plan))
 
     def was_in_time(self, asker: Waiter | Flight, answer: Answer) -> bool:
         """Whether it was asked before this answer was given, so that it would have joined.
@@ -55,10 +72,12 @@ class Responder:
         answer, served = entry.answer, "cached"
         if plan and self.was_in_time(waiter, answer):
             served = "called" if waiter.offset == answer.first else "joined"
-        if (encoded := entry.forms.get(form := (served, waiter.shape))) is None:
-            encoded = _encode(answer, plan, served=served, shape=waiter.shape)
+        until = self._reusable_until(plan, answer)
+        if (encoded := entry.forms.get(form := (served, waiter.shape, until))) is None:
+            encoded = _encode(answer, plan, served=served, shape=waiter.shape, until=until)
             self._store.cache.remember(entry, form, encoded)
-        self._publisher.reply(waiter.resolved.tenant, waiter.caller, waiter.id, encoded)
+        tenant, transient = waiter.resolved.tenant, waiter.transient
+        self._publisher.reply(tenant, waiter.caller, waiter.id, encoded, transient=transient)
         outcome = waiter.outcome(served if plan else "polled")
         self._audit.hit(answer, outcome, now, waiter.resolved.options.url)
 
@@ -72,6 +91,14 @@ class Responder:
         return outcome
 
     # Waiters
+
+    def stamp(self, flight: Flight, answer: Answer, now: float) -> None:
+        """Say whose answer it is, and which requests were in time for it."""
+        plan = flight.plan
+        answer.key, answer.flight, answer.fingerprint = flight.key, flight.id, plan.fingerprint
+        answer.tenant, answer.at = plan.resolved.tenant, now
+        answer.first, answer.joinable_before = flight.offset, self._position.next_offset
+        answer.pinned = plan.changes_state or bool(plan.resolved.ticket)
 
     def turn_away(self, flight: Flight, waiter: Waiter, why: Fault, now: float) -> None:
         outcome = self.refuse(flight.plan, waiter, why, now, flight=flight.id)
@@ -109,12 +136,15 @@ class Responder:
         stream, sent = flight.stream, 0
         if stream and stream.attempt == answer.attempt and not answer.error:
             sent = len(stream.text)
+        until = self._reusable_until(flight.plan, answer)
         for (served, shape), waiters in groups.items():
-            encoded = _encode(answer, flight.plan, served=served, shape=shape, sent=sent)
+            encoded = _encode(
+                answer, flight.plan, served=served, shape=shape, until=until, sent=sent
+            )
             self._publisher.reply_all(waiters, encoded, stream=flight.key if stream else "")
         self.audit_ending(flight, answer, outcomes, now)
         if answer.error and answer.error.code != "cancelled":
-            self._dead_letter(flight, answer.error, outcomes or flight.left, now)
+            self.dead_letter(flight, answer.error, outcomes or flight.left, now)
 
     def answer_waiters_from(self, flight: Flight, entry: Cached, now: float) -> None:
         """With the answer that a former owner stored, and audited."""
@@ -128,6 +158,11 @@ class Responder:
         self, flight: Flight, answer: Answer | None, outcomes: list[Outcome], now: float
     ) -> None:
         """A flight has ended, with an answer or because nobody wanted one any more."""
+        self._audit.records.append(self.ending_of(flight, answer, outcomes, now))
+
+    def ending_of(
+        self, flight: Flight, answer: Answer | None, outcomes: list[Outcome], now: float
+    ) -> AuditRecord:
         plan = flight.plan
         record = AuditRecord(
             v=1,
@@ -158,9 +193,9 @@ class Responder:
             record.describe(answer)
             cached = answer.until and not plan.unshared
             record.action = "failed" if answer.error else "cached" if cached else "answered"
-        self._audit.records.append(record)
+        return record
 
-    def _dead_letter(self, flight: Flight, why: Fault, outcomes: list[Outcome], now: float) -> None:
+    def dead_letter(self, flight: Flight, why: Fault, outcomes: list[Outcome], now: float) -> None:
         # A ticket writes its own, for the request that its caller made.
         callers = [each for each in outcomes if not each.caller.startswith(wire.TICKET)]
         if not callers:
@@ -181,24 +216,15 @@ class Responder:
         self._publisher.dead_letter(letter)
 
 
-def _may_reuse(plan: Plan, answer: Answer, now: float) -> bool:
-    """Whether a request that came after this answer was given may have it."""
-    options = plan.resolved.options
-    if plan.ownership is Ownership.SHARED:
-        return not options.refresh and answer.fresh(now, plan.ttl_s)
-    # It is the same request again, or has the same idempotency key.
-    try_again = answer.error and (options.redrive or answer.error.code == "lost")
-    return now < answer.until and not try_again
-
-
 def _served(flight: Flight, waiter: Waiter) -> str:
     return "called" if waiter.offset == flight.offset else "joined"
 
 
 def _encode(
-    answer: Answer, plan: Plan | None, *, served: str, shape: str, sent: int = 0
+    answer: Answer, plan: Plan | None, *, served: str, shape: str, until: float, sent: int = 0
 ) -> list[bytes]:
     reply = answer.reply(served, shape, plan and plan.target.endpoint, sent)
+    reply.reusable_until = until or None
     if plan and answer.key != plan.fingerprint:
         reply.unshared, reply.reusable_until = plan.unshared or None, None
     return wire.encode_unaddressed(reply)

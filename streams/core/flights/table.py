@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import inf
 
 from ....schemas.bodies.transcript import Transcript
 from ....schemas.errors import Fault, fault
-from ....schemas.events.wire import WireReply
 from ....schemas.planning.embeddings import request_inputs
 from ....schemas.planning.plan import Plan, Work
-from ....schemas.stored.answer import Answer, failed, from_reply
+from ....schemas.stored.answer import Answer, failed
 from ....schemas.stored.audit import Attempt
 from ....schemas.stored.cache import Cached
 from ....schemas.stored.results import Release
 from ..state.partition_state import PartitionState
 from ..state.store import IndexLost
 from .call import FlightCall
-from .children import RESEND_AFTER_S, Children
+from .children import Children
+from .column import Column
+from .columns import Columns
 from .flight import Flight, Keeper, State, Waiter, lane_of
+from .following import Following, SharedInputs, wake_followers
 from .responder import CONFLICT, EXPIRED, Responder
 from .reuse import reusable_s
+from .tickets import Tickets
 
 UNKNOWN = fault("outcome_unknown", "A worker stopped during this call, which may have run")
 _SHED = fault("shed", "Too many requests wait for this answer", retry_after_s=1)
@@ -28,11 +32,12 @@ _SHED = fault("shed", "Too many requests wait for this answer", retry_after_s=1)
 _LINGER_S = 30
 _WAITER_BYTES = 700
 _FLIGHT_BYTES = 2500
+_INPUT_BYTES = 1500  # Of a column, until it has its vector.
 _VECTOR_BYTES = 4000  # Set aside for each input that a ticket will gather.
 
 
 class Flights:
-    """The `CallListener` of its flights' calls, and the `Parent` of its tickets' children."""
+    """The `CallListener` of its flights' calls."""
 
     def __init__(self, state: PartitionState, responder: Responder) -> None:
         self._state, self._context, self._responder = state, state.context, responder
@@ -41,6 +46,8 @@ class Flights:
         self.waiting: dict[tuple[str, str, str], Waiter] = {}  # By tenant, caller and id.
         # Also has ended flights, for as long as the dispatcher may still report on their calls.
         self._by_call: dict[FlightCall, Flight] = {}
+        self._tickets, self._inputs = Tickets(self), SharedInputs(state, self)
+        self._columns = Columns(state, self, responder, self._inputs)
 
     # Beginning
 
@@ -102,33 +109,52 @@ class Flights:
         )
         if plan.is_ticket:
             flight.children = Children(
-                self._state, self, ticket=key, plan=plan, id=child_id, offset=offset, trace=trace
+                self._state,
+                self._tickets,
+                ticket=key,
+                plan=plan,
+                id=child_id,
+                offset=offset,
+                trace=trace,
             )
+        elif plan.column:
+            flight.column = Column(plan, plan.column)
+            self.charge(flight, _INPUT_BYTES * plan.inputs)
         else:
             priority = plan.resolved.priority
             call = FlightCall(id=id, plan=plan, priority=priority, trace=trace, listener=self)
             flight.call, self._by_call[call] = call, flight
         vectors = _VECTOR_BYTES * plan.inputs if plan.work is Work.SPLIT else 0
-        self._charge(flight, _FLIGHT_BYTES + 2 * len(plan.body) + len(plan.input_json) + vectors)
+        self.charge(flight, _FLIGHT_BYTES + 2 * len(plan.body) + len(plan.input_json) + vectors)
         return flight
 
     def start(self, flight: Flight, now: float) -> None:
         """Start its work, unless that is done already, or a former owner is still at it."""
         state = self._state
-        if not flight.unstarted or not state.owned or (flight.kept and not state.warm):
+        if flight.done or not state.owned or (flight.kept and not state.warm):
+            return
+        if flight.column and flight.unstarted and flight.lease_until <= now:
+            flight.move_to(State.CALLING)
+            flight.lease_until = 0
+        if flight.column and flight.state is State.CALLING:
+            return self._columns.advance(flight, flight.column, now)
+        if not flight.unstarted:
             return
         try:
             stored = self._context.store.find_answer(flight.key, kept=flight.kept)
         except IndexLost:
             return  # It is started when the partition is warm again.
         if stored and self._is_answer_to(flight, stored.answer):
-            self._adopt(flight, stored, now)
+            self.adopt(flight, stored, now)
         elif flight.lease_until > now:
             flight.move_to(State.LEASED)
             self._timers.add(flight.lease_until, self.start, flight)
         elif flight.may_have_acted:
             self.finish(flight, failed(UNKNOWN), now)
         elif call := flight.call:
+            is_input = flight.shared and flight.plan.batch_key
+            if is_input and not self._inputs.needs_call(flight, stored, now):
+                return
             flight.move_to(State.CALLING)
             flight.lease_until = 0
             if flight.plan.changes_state:  # So that no former owner's release applies to this call.
@@ -141,7 +167,7 @@ class Flights:
             else:
                 children.send(now)
 
-    def _charge(self, flight: Flight, size: int) -> None:
+    def charge(self, flight: Flight, size: int) -> None:
         flight.size += size
         self._context.memory.charge(flight.lane, size)
 
@@ -163,13 +189,15 @@ class Flights:
         waiter.flight = flight
         self.waiting[identity] = waiter
         flight.add(waiter, plan)
-        self._charge(flight, _WAITER_BYTES)
+        self.charge(flight, _WAITER_BYTES)
         self._journal.add(waiter)
         self._timers.add(waiter.deadline, self._expire, waiter)
         if flight.stream:
             self._responder.send_missed(flight, waiter)
         if call := flight.call:
             self._press(flight, call, waiter)
+        if flight.follows or (flight.column and flight.state is State.CALLING):
+            self.start(flight, now)
 
     def _make_room(self, flight: Flight, priority: int, now: float) -> bool:
         """Shed the latest waiter of the lowest priority, if that is below this one."""
@@ -195,7 +223,7 @@ class Flights:
         self._remove_keeper(flight)
         keeper = flight.keeper = Keeper(offset=flight.offset, deadline=until, flight=flight)
         flight.count += 1
-        self._charge(flight, _WAITER_BYTES)
+        self.charge(flight, _WAITER_BYTES)
         self._journal.add(keeper)
         self._timers.add(until, self._expire_keeper, keeper)
 
@@ -212,7 +240,10 @@ class Flights:
         flight.empty_since = now
         if call := flight.call:
             call.wanted, call.soonest = False, inf
-        if flight.shared and not flight.plan.stream:
+            wake_followers([call], now)
+        if flight.column:
+            self._columns.withdraw(flight, flight.column, now)
+        elif flight.shared and not flight.plan.stream:
             self._timers.add(now + _LINGER_S, self._abandon_if_idle, flight)
         elif not (flight.plan.changes_state and flight.running):
             self._abandon(flight, now)
@@ -232,14 +263,14 @@ class Flights:
 
     def _remove(self, flight: Flight, waiter: Waiter, *, urgent: bool = False) -> None:
         flight.remove(waiter)
-        self._charge(flight, -_WAITER_BYTES)
+        self.charge(flight, -_WAITER_BYTES)
         self._forget(waiter, urgent)
 
     def _remove_keeper(self, flight: Flight) -> None:
         if keeper := flight.keeper:
             flight.keeper = None
             flight.count -= 1
-            self._charge(flight, -_WAITER_BYTES)
+            self.charge(flight, -_WAITER_BYTES)
             self._forget(keeper, urgent=False)
 
     def _forget(self, member: Waiter | Keeper, urgent: bool) -> None:
@@ -252,11 +283,8 @@ class Flights:
 
     def finish(self, flight: Flight, answer: Answer, now: float, served: str = "called") -> None:
         """Store the answer, and give it to the waiters. The first of them is told `served`."""
-        plan, publisher = flight.plan, self._state.publisher
-        answer.key, answer.flight, answer.fingerprint = flight.key, flight.id, plan.fingerprint
-        answer.tenant, answer.at = plan.resolved.tenant, now
-        answer.first, answer.joinable_before = flight.offset, self._state.position.next_offset
-        answer.pinned = plan.changes_state or bool(plan.resolved.ticket)
+        publisher = self._state.publisher
+        self._responder.stamp(flight, answer, now)
         if reuse_s := reusable_s(flight, answer):
             answer.until = now + reuse_s
         # A refresh must also replace a copy on disk, or that would be served again later.
@@ -265,7 +293,7 @@ class Flights:
         if flight.refresh and flight.shared:
             publisher.replaced(flight.key)
         self._responder.answer_waiters(flight, answer, served, now)
-        self._end(flight)
+        self.end(flight, now)
 
     def stop(self, ticket: Flight, why: Fault, now: float) -> None:
         """Withdraw a ticket's children, and end it with this error."""
@@ -273,9 +301,9 @@ class Flights:
             ticket.children.cancel(now)
         self.finish(ticket, failed(why), now)
 
-    def _adopt(self, flight: Flight, entry: Cached, now: float) -> None:
+    def adopt(self, flight: Flight, entry: Cached, now: float) -> None:
         self._responder.answer_waiters_from(flight, entry, now)
-        self._end(flight)
+        self.end(flight, now)
 
     def _abandon_if_idle(self, flight: Flight, now: float) -> None:
         # A running call is let finish into the cache.
@@ -285,14 +313,14 @@ class Flights:
     def _abandon(self, flight: Flight, now: float) -> None:
         if flight.children:
             flight.children.cancel(now)
-        self._end(flight, abort=True)
+        self.end(flight, now, abort=True)
         if not flight.running:  # Otherwise it is audited once its attempt is known.
             self._responder.audit_ending(flight, None, [], now)
 
-    def _end(self, flight: Flight, *, abort: bool = False) -> None:
+    def end(self, flight: Flight, now: float, *, abort: bool = False) -> None:
         flight.move_to(State.ENDED)
         del self.by_key[flight.key]
-        self._charge(flight, -flight.size)
+        self.charge(flight, -flight.size)
         # Found in the table again, these would not just be answered again from the cache.
         urgent = flight.may_have_acted or flight.children is not None
         for member in flight.members:
@@ -304,6 +332,7 @@ class Flights:
                 self._context.dispatcher.abort(call)
             if not call.active:
                 del self._by_call[call]
+            wake_followers([call], now)
 
     # Moves between workers
 
@@ -318,22 +347,28 @@ class Flights:
         """Until when a former owner may be finishing one of these flights."""
         return max((each.lease_until for each in self.by_key.values() if each.unstarted), default=0)
 
-    def disown(self) -> None:
+    def disown(self, now: float) -> None:
         """Another worker has the partition. Only running attempts go on, into `results`."""
         for flight in list(self.by_key.values()):
             if flight.call:
                 flight.call.wanted = False
-            if not flight.running:
-                if flight.state is State.CALLING and flight.lease_until:
-                    self._release(flight)
-                self._end(flight, abort=True)
+            if column := flight.column:
+                self._columns.withdraw(flight, column, now)
+            if flight.running or flight.done:
+                continue
+            if column and flight.state is State.CALLING:
+                self._columns.end(flight, column, outcomes=[], now=now)
+                continue
+            if flight.state is State.CALLING and flight.lease_until:
+                self.release(flight)
+            self.end(flight, now, abort=True)
 
     def abort_calls(self) -> None:
         for flight in list(self.by_key.values()):
             if flight.call:
                 self._context.dispatcher.abort(flight.call)
 
-    def _release(self, flight: Flight) -> None:
+    def release(self, flight: Flight) -> None:
         """Tell the new owner not to wait for the lease, unless the call may have changed state."""
         if not flight.may_have_acted:
             self._state.publisher.release(flight.key, flight.id, flight.lease_until)
@@ -351,7 +386,7 @@ class Flights:
 
     def take_result(self, flight: Flight, result: Answer | Release, now: float) -> None:
         if isinstance(result, Answer):
-            return self._adopt(flight, Cached(result), now)
+            return self.adopt(flight, Cached(result), now)
         flight.may_have_acted, flight.lease_until = False, 0
         self._journal_again(flight)
         self.start(flight, now)
@@ -367,6 +402,8 @@ class Flights:
 
     def on_answer(self, call: FlightCall, answer: Answer, now: float) -> None:
         flight = self._by_call[call]
+        if call.doubted:
+            self._inputs.finish_check(call, answer, now)
         if not flight.done:
             return self.finish(flight, answer, now)
         # It was abandoned, but its batch went on.
@@ -376,12 +413,13 @@ class Flights:
     def on_dropped(self, call: FlightCall, now: float) -> None:
         if (flight := self._by_call.get(call)) is None:
             return
+        wake_followers([call], now)
         if flight.done:
             del self._by_call[call]
             if call.attempts and call.attempts[-1].result == "cancelled":
                 self._responder.audit_ending(flight, None, [], now)
         elif not self._state.owned:
-            self._release(flight)
+            self.release(flight)
             self._abandon(flight, now)
         elif flight.shared:
             self._abandon_if_idle(flight, now)
@@ -390,7 +428,7 @@ class Flights:
 
     def on_part(self, call: FlightCall, attempt: str, data: bytes) -> None:
         if not (flight := self._by_call[call]).done:
-            self._stream(flight, attempt, data, call.transcript)
+            self.stream(flight, attempt, data, call.transcript)
 
     def before_acting(self, call: FlightCall) -> None:
         flight = self._by_call[call]
@@ -404,49 +442,28 @@ class Flights:
             self._journal_again(flight)
 
     def on_delay(self, call: FlightCall, until: float, why: Fault, now: float) -> None:
-        for waiter in self._waiters_of(call):
-            if waiter.deadline < until:
-                self.leave(waiter, why, now)
-        call.soonest = min((waiter.deadline for waiter in self._waiters_of(call)), default=inf)
+        if flight := self._by_call.get(call):
+            for each in call.hearers(Following(self, flight)):
+                each.on_delay(until, why, now)
+            call.soonest = min((waiter.deadline for waiter in flight.waiters), default=inf)
 
     def on_outage(self, call: FlightCall, why: Fault, now: float) -> None:
-        for waiter in self._waiters_of(call):
-            if not waiter.resolved.options.wait_for_route:
+        if flight := self._by_call.get(call):
+            for each in call.hearers(Following(self, flight)):
+                each.on_outage(why, now)
+
+    def turn_away(
+        self, flight: Flight, whom: Callable[[Waiter], bool], why: Fault, now: float
+    ) -> None:
+        for waiter in list(flight.waiters):
+            if waiter.flight and whom(waiter):
                 self.leave(waiter, why, now)
 
-    def _waiters_of(self, call: FlightCall) -> list[Waiter]:
-        flight = self._by_call.get(call)
-        return list(flight.waiters) if flight and not flight.done else []
-
-    def _stream(self, flight: Flight, attempt: str, data: bytes, text: Transcript | None) -> None:
-        self._charge(flight, flight.add_part(attempt, data, text))
+    def stream(self, flight: Flight, attempt: str, data: bytes, text: Transcript | None) -> None:
+        self.charge(flight, flight.add_part(attempt, data, text))
         self._responder.send_part(flight, data)
-
-    # As the parent of children
-
-    def retry_after_s(self, ticket: str, code: str) -> float | None:
-        if code == "expired" and not self.by_key[ticket].plan.resolved.options.job:
-            return 0  # A retry may have joined since. Waiters expire by their own timers.
-        # Only a former owner can have cancelled a child, and it did not live to end the ticket.
-        return RESEND_AFTER_S if code in ("lost", "cancelled") else None
-
-    def deadline_of(self, ticket: str, now: float) -> float | None:
-        return max((each.deadline for each in self.by_key[ticket].members), default=None)
 
     def probe_children(self, now: float) -> None:
         for flight in self.by_key.values():
             if flight.children and flight.state is State.DELEGATED:
                 flight.children.probe_later(now)
-
-    def charge_ticket(self, ticket: str, size: int) -> None:
-        self._charge(self.by_key[ticket], size)
-
-    def on_child_part(self, ticket: str, attempt: str, data: bytes) -> None:
-        if (flight := self.by_key[ticket]).plan.stream:
-            self._stream(flight, attempt, data, text=None)
-
-    def on_child_result(self, ticket: str, result: WireReply, at: float, now: float) -> None:
-        flight, answer = self.by_key[ticket], from_reply(result)
-        if flight.children and flight.children.gathered:
-            answer.form, answer.body = "json", flight.children.gathered
-        self.finish(flight, answer, now, result.served or "called")

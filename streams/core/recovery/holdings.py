@@ -22,15 +22,15 @@ class Holdings:
         for partition in self.owned:
             partition.flights.lease(until)
 
-    def keep_only(self, numbers: Collection[int], *, lease_until: float) -> None:
+    def keep_only(self, numbers: Collection[int], *, lease_until: float, now: float) -> None:
         for number in [each for each in self.held if each not in numbers]:
             partition = self.held.pop(number)
-            partition.disown()
+            partition.disown(now)
             self._leaving[partition] = lease_until
 
-    def drop_failed(self, *, lease_until: float) -> None:
+    def drop_failed(self, *, lease_until: float, now: float) -> None:
         """So that they are taken over again."""
-        self.keep_only([each.number for each in self.owned], lease_until=lease_until)
+        self.keep_only([each.number for each in self.owned], lease_until=lease_until, now=now)
 
     def make_cold(self) -> None:
         for partition in self.held.values():
@@ -43,7 +43,7 @@ class Holdings:
 
     def end_leases(self, now: float) -> None:
         for partition, until in list(self._leaving.items()):
-            partition.flights.disown()  # Gives up those whose attempt has failed since.
+            partition.flights.disown(now)  # Gives up those whose attempt has failed since.
             partition.flush_audit()
             if not partition.flights.by_key:
                 del self._leaving[partition]

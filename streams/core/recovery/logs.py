@@ -11,6 +11,7 @@ from ....schemas.events.landmarks import Landmark
 from ....schemas.events.records import Record
 from ....schemas.settings.environment import SetupError
 from ....schemas.stored.answer import Answer
+from ....schemas.stored.blocks import Block
 from ....schemas.stored.control import Cluster
 from ....schemas.stored.results import Mark, Result, read_result
 from ..state.context import WorkerContext
@@ -68,6 +69,8 @@ def load_result(context: WorkerContext, cluster: Cluster, record: Record, *, kep
     result, value, store = result_in(record), record.value or b"", context.store
     if isinstance(result, Answer) and not cluster.purged(result):
         store.add_answer(result, value, kept=kept)
+    elif isinstance(result, Block) and not cluster.purged(result.common):
+        store.add_block(result, kept=kept)
     elif isinstance(result, Mark) and not store.is_outranked(result):
         store.add_mark(result, value)
     return result

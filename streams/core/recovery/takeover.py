@@ -8,6 +8,7 @@ import msgspec
 
 from ....schemas.events.records import Record
 from ....schemas.settings.environment import SetupError
+from ....schemas.stored.blocks import Block
 from ....schemas.stored.cache import MIN_STAY_S
 from ....schemas.stored.control import Cluster
 from ....schemas.stored.results import Mark, Release
@@ -111,9 +112,12 @@ class Takeover:
     def take_in(self, topic: str, run: Iterable[Record]) -> None:
         for record in run:
             partition, result = self._partitions[record.partition], result_in(record)
+            kept = topic == self._topics.kept
+            if isinstance(result, Block):
+                load_result(self._context, self._cluster, record, kept=kept)
             # Most of these are this worker's own, which it has already.
-            if not isinstance(result, Mark) and partition.flights.awaiting(result):
-                load_result(self._context, self._cluster, record, kept=topic == self._topics.kept)
+            elif not isinstance(result, Mark) and partition.flights.awaiting(result):
+                load_result(self._context, self._cluster, record, kept=kept)
                 partition.on_result(result, self._clock())
 
 

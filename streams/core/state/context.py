@@ -12,6 +12,7 @@ from ....schemas.planning.planner import Planner
 from ....schemas.settings.models import Settings
 from ....schemas.stored.audit import AuditRecord
 from .lanes import Memory
+from .model_checks import ModelChecks
 from .store import Store
 
 
@@ -83,6 +84,9 @@ class WorkerContext:
     memory: Memory
     ids: Iterator[str]  # Never repeated, by any worker.
     reply_partitions: dict[str, int]  # By tenant.
+    # Likewise, for the tenants that have that topic.
+    transient_partitions: dict[str, int] = field(default_factory=dict[str, int])
+    checks: ModelChecks = field(default_factory=ModelChecks)
     send: Send
     send_durably: Send  # For what must outlast a power cut, even on one node.
     send_shared: SendShared | None = None  # Without it, each reply is a copy for `send`.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from itertools import islice
 from typing import Protocol
 
@@ -12,7 +13,8 @@ from ....schemas.events.topics import partition_of
 from ....schemas.planning.plan import ResolvedOptions
 from ....schemas.stored.answer import Answer
 from ....schemas.stored.audit import AuditRecord, DeadLetter
-from ....schemas.stored.control import Replaced, key_of
+from ....schemas.stored.blocks import Block
+from ....schemas.stored.control import Purge, Replaced, key_of
 from ....schemas.stored.results import Mark, Release, write_result
 from .context import WorkerContext
 
@@ -29,6 +31,7 @@ class Addressee(Protocol):
     caller: str
     id: str
     resolved: ResolvedOptions
+    transient: bool
 
 
 class Publisher:
@@ -50,14 +53,15 @@ class Publisher:
         durably: bool = False,
         copies: int = 1,
         stream: str = "",
+        transient: bool = False,
     ) -> None:
         """`copies` of it go out in all, to various callers. Those of one `stream` stay in order."""
         context, key = self._context, caller.encode()
         if caller.startswith(wire.TICKET):  # A child's reply goes to its ticket's partition.
             topic, partition = self._topics.requests, int(caller.split(":")[1])
             headers = ((CHILD_REPLY, tenant.encode()),)
-        elif topic := self._reply_topics.get(tenant):
-            partition, headers = partition_of(caller, context.reply_partitions[tenant]), ()
+        elif tenant in self._reply_topics:
+            (topic, partition), headers = self._place_of(tenant, caller, transient), ()
         else:
             return
         size = len(encoded[0])
@@ -69,26 +73,35 @@ class Publisher:
         for each in encoded:
             send(topic, partition, key, wire.address(request_id, caller, each, also), None, headers)
 
+    def reply_to_column(self, tenant: str, caller: str, reply: bytes) -> None:
+        self._send(*self._place_of(tenant, caller, transient=True), caller.encode(), reply)
+
+    def _place_of(self, tenant: str, caller: str, transient: bool) -> tuple[str, int]:
+        if transient and (count := self._context.transient_partitions.get(tenant)):
+            return self._topics.transient(tenant), partition_of(caller, count)
+        count = self._context.reply_partitions[tenant]
+        return self._reply_topics[tenant], partition_of(caller, count)
+
     def reply_all(
         self, waiters: Iterable[Addressee], encoded: list[bytes], *, stream: str = ""
     ) -> None:
         """One reply for each waiter, or for each caller that takes many ids at once."""
-        groups: dict[tuple[str, str], list[str]] = {}
+        groups: dict[tuple[str, str, bool], list[str]] = {}
         alone: list[Addressee] = []
-        for waiter in waiters:
-            if waiter.resolved.options.grouped:
-                groups.setdefault((waiter.resolved.tenant, waiter.caller), []).append(waiter.id)
+        for each in waiters:
+            if each.resolved.options.grouped:
+                name = each.resolved.tenant, each.caller, each.transient
+                groups.setdefault(name, []).append(each.id)
             else:
-                alone.append(waiter)
-        copies = len(alone) + len(groups)
+                alone.append(each)
+        reply = partial(self.reply, copies=len(alone) + len(groups), stream=stream)
         for each in alone:
-            tenant = each.resolved.tenant
-            self.reply(tenant, each.caller, each.id, encoded, copies=copies, stream=stream)
-        for (tenant, caller), ids in groups.items():
+            reply(each.resolved.tenant, each.caller, each.id, encoded, transient=each.transient)
+        for (tenant, caller, transient), ids in groups.items():
             pending = iter(ids)
             for first in pending:
                 also = list(islice(pending, _IDS_PER_REPLY))
-                self.reply(tenant, caller, first, encoded, also=also, copies=copies, stream=stream)
+                reply(tenant, caller, first, encoded, also=also, transient=transient)
 
     def forward(
         self, partition: int, key: str, event: bytes, timestamp_ms: int, *, as_probe: bool = False
@@ -104,6 +117,22 @@ class Publisher:
         send = self._context.send_durably if answer.pinned else self._send
         send(topic, self._partition, answer.flight.encode(), value)
         self._context.store.add_answer(answer, value, kept=kept)
+
+    def store_block(self, block: Block, *, kept: bool, leased: bool) -> None:
+        """`leased`: a new owner must have it before it hears of the release, on `results`."""
+        block.common.partition = self._partition
+        name, value = block.common.flight.encode(), write_result(block)
+        if kept:
+            self._send(self._topics.kept, self._partition, name, value)
+        if leased or not kept:
+            self._send(self._topics.results, self._partition, name, value)
+        self._context.store.add_block(block, kept=kept)
+
+    def retire(self, tenant: str, model: str, *, at: float) -> None:
+        """Withdraw a model's answers up to this time: here at once, and then everywhere."""
+        purge = Purge(at=at, tenant=tenant, model=model)
+        self._context.store.purge(purge)
+        self._send(self._topics.control, 0, key_of(purge), wire.encode(purge))
 
     def store_mark(self, mark: Mark) -> None:
         """Not durably, since losing a mark only lets a redelivery through."""

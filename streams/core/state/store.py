@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 from ....schemas.events.landmarks import Landmark
 from ....schemas.stored.answer import Answer
+from ....schemas.stored.blocks import Block
 from ....schemas.stored.cache import Cache, Cached
 from ....schemas.stored.control import Purge
 from ....schemas.stored.results import Mark
@@ -28,7 +29,13 @@ class Index(Protocol):
         """Raises IndexLost, since wrongly finding nothing could repeat a call."""
         ...
 
+    def get_many(self, keys: Sequence[str]) -> dict[str, Answer | Mark]:
+        """Those that it has. Raises IndexLost."""
+        ...
+
     def put(self, result: Answer | Mark, value: bytes) -> None: ...
+
+    def put_block(self, block: Block) -> None: ...
 
     def purge(self, purge: Purge) -> None: ...
 
@@ -54,9 +61,17 @@ class Store:
         """With `kept`, the index is asked too, which may raise IndexLost."""
         entry = self.cache.get(key)
         if entry is None and kept and isinstance(answer := self.index.get(key), Answer):
-            # Those who ask for a large answer together must share one copy of it.
-            return self.cache.put(answer) if len(answer.body) > _LARGE_BYTES else Cached(answer)
+            # Those who ask for a large answer together must share one copy of it, and a vector
+            # that is asked for on its own is likely to be a query that comes again.
+            is_worth_holding = len(answer.body) > _LARGE_BYTES or answer.form == "vector"
+            return self.cache.put(answer) if is_worth_holding else Cached(answer)
         return entry
+
+    def find_answers(self, keys: Sequence[str], *, kept: bool) -> dict[str, Answer]:
+        """`find_answer` for many keys. It leaves the cache as it is."""
+        found = {key: entry.answer for key in keys if (entry := self.cache.get(key))}
+        rest = self.index.get_many([key for key in keys if key not in found]) if kept else {}
+        return found | {key: each for key, each in rest.items() if isinstance(each, Answer)}
 
     def find_mark(self, key: str) -> Mark | None:
         """Raises IndexLost."""
@@ -77,6 +92,16 @@ class Store:
         # A corpus of vectors would only flush the cache.
         if not kept or cached or answer.form != "vector":
             self.cache.put(answer)
+
+    def add_block(self, block: Block, *, kept: bool) -> None:
+        if not kept:
+            for answer in block.answers():
+                self.add_answer(answer, b"", kept=False)
+            return
+        self.index.put_block(block)
+        for key in block.fingerprints:
+            if (cached := self.cache.get(key)) and not _is_later(cached.answer, than=block.common):
+                self.cache.remove(key)
 
     def add_mark(self, mark: Mark, value: bytes) -> None:
         self.index.put(mark, value)

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 
 from carpool.schemas.stored.audit import read_audit
+from carpool.schemas.stored.column_audit import expanded
 from tests.rigs.cluster import CHAT, chat, eventually
 from tests.workflows.ingest.rig import EMBEDDINGS, Rig, texts, vectors_for
 
@@ -59,7 +60,7 @@ async def test_tenants_share_nothing_pay_once_and_are_purged_alone(carpool, prov
 
     async def spend():
         records = [read_audit(each.value) for each in await cluster.records(cluster.topics.audit)]
-        flights = [each for each in records if each.kind == "flight"]
+        flights = [each for one in records for each in expanded(one) if each.kind == "flight"]
         return len(flights) == 8 and sum(each.usd for each in flights)
 
     embedded = sum(call.prompt_tokens for call in provider.calls if call.inputs)
