@@ -19,6 +19,7 @@ from .rig import free_port, server
 HOME = user_cache_path("carpool") / "peers"
 _HERE = Path(__file__).parent
 _LITELLM = "litellm[proxy]==1.108.22"
+_EMBEDDERS = "lm-deluge==0.0.168", "baseten-performance-client==0.1.16", "numpy", "pyarrow"
 # With a newer node-server, Portkey fails streams and embeddings.
 _PORTKEY = {
     "dependencies": {"@portkey-ai/gateway": "1.15.2"},
@@ -44,6 +45,16 @@ def install():
     if not (HOME / "node_modules/@portkey-ai").exists():
         (HOME / "package.json").write_text(json.dumps(_PORTKEY))
         _run("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--silent")
+
+
+def embedders_python():
+    """The interpreter for `embedders.py`."""
+    folder = HOME / "embedders"
+    if not any(folder.glob("lib/*/site-packages/lm_deluge")):
+        HOME.mkdir(parents=True, exist_ok=True)
+        _run(sys.executable, "-m", "venv", folder)
+        _run(folder / "bin/pip", "install", "--quiet", *_EMBEDDERS)
+    return folder / "bin/python"
 
 
 def _run(*command):

@@ -16,3 +16,10 @@ def counted(number: int, noun: str) -> str:
 
 def utc_time(at: float) -> str:
     return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def sized(size: float) -> str:
+    """Bytes, in the units of the settings: a megabyte is 2**20 of them."""
+    if size >= 2**30:
+        return f"{size / 2**30:,.1f} GB"
+    return f"{size / 2**20:,.0f} MB" if size >= 2**20 else f"{size / 2**10:.0f} KB"

@@ -10,8 +10,9 @@ from contextlib import contextmanager
 import typer
 
 from ...schemas.events import wire
+from ...workflows.disk.usage import size_of
 from ...workflows.ingest import Estimate, FailedRow, Progress
-from ...workflows.text import printable
+from ...workflows.text import printable, sized
 from .terminal import dollars, note
 
 _LISTED = 50
@@ -89,7 +90,11 @@ class Display:
             f"({done.sent:,} sent, {done.cached:,} cached, {done.resumed:,} from the last run)",
             f"  Provider calls   {done.calls:,}",
             f"  Tokens           {done.tokens:,} billed, {done.tokens_saved:,} saved",
+            f"  Held             {done.held}",
         ]
+        if self._progress.succeeded and (folder := self._progress.kept_folder):
+            size = sized(size_of(folder))
+            lines.append(f"                   {size} in {folder}, so that the next run pays less")
         if route:
             lines.append(
                 f"To pay only for changed rows next time, set routes.{route}.embedding_ttl_s."

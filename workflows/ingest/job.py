@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 from ...schemas.planning.plan import Plan
 from ...schemas.planning.planner import Planner
 from ...schemas.settings.environment import SetupError
+from ..disk.usage import Held
 from .answered import Answered
 from .formats.blocks import Block
 from .formats.files import STDIN, File, find_files
@@ -84,6 +85,7 @@ class Summary:
     seconds: float = 0
     out: str | None = None
     notices: list[str] = field(default_factory=list[str])
+    held: Held | None = None  # In the data folder, once the run has ended.
 
 
 @dataclass(slots=True)

@@ -14,6 +14,7 @@ from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
 from ...schemas.settings.policy import Policy
 from ...transport.tasks import end
+from ..disk.usage import measure
 from ..running.config import choose_tenant
 from ..running.parts import calling
 from .asking import missing_requests, read_input, request_options
@@ -114,6 +115,7 @@ async def run_job(
             on_progress(progress)
             await asyncio.shield(writing)
             progress.succeeded = bool(summary.out) and summary.failed <= max_errors
+    summary.held = measure(settings, data_dir)
     summary.seconds = round(time.monotonic() - began, 1)
     return progress
 

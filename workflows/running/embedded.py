@@ -15,6 +15,7 @@ from ...schemas.settings.environment import SetupError
 from ...transport.broker import Broker, BrokerError, DiskFull
 from ...transport.disk import full_disk
 from ...transport.tasks import end
+from ..disk.budget import keep_within
 
 log = structlog.get_logger()
 
@@ -50,16 +51,23 @@ def _close(folder: Path) -> bool:
 
 @asynccontextmanager
 async def embedded_broker(
-    data_dir: Path, port: int, *, or_any_port: bool = False, auth: bool = True
+    data_dir: Path,
+    port: int,
+    *,
+    disk_mb: int = 10_240,
+    or_any_port: bool = False,
+    auth: bool = True,
 ) -> AsyncGenerator[Embedded]:
     make_private(data_dir)
-    broker, keeper = Broker(data_dir / "kafka", port, or_any_port=or_any_port, auth=auth), None
+    broker = Broker(data_dir / "kafka", port, or_any_port=or_any_port, auth=auth)
+    keeper = trimmer = None
     try:
         await asyncio.to_thread(broker.start)
         keeper = asyncio.create_task(_keep(broker))
+        trimmer = asyncio.create_task(keep_within(data_dir, broker.address, disk_mb))
         yield Embedded(broker, keeper)
     finally:
-        await end(keeper)
+        await end(keeper, trimmer)
         await asyncio.to_thread(broker.stop)
 
 

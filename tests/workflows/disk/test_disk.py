@@ -1,0 +1,148 @@
+"""The disk budget and `purge --history`, on a broker of their own."""
+
+import asyncio
+import json
+import secrets
+import time
+
+import pytest
+
+from carpool.transport.broker import Broker
+from carpool.workflows.admin.purging import purge
+from carpool.workflows.disk.budget import trim
+from carpool.workflows.disk.usage import segments
+from carpool.workflows.simulator import answer_for
+from tests.rigs.cluster import CHAT, Cluster, chat, eventually, said
+from tests.rigs.commands import home as home
+from tests.rigs.commands import run
+
+pytestmark = pytest.mark.timeout(300)
+
+
+@pytest.fixture(scope="module")
+def broker(tmp_path_factory):
+    small = {"log.segment.bytes": str(2**20), "log.segment.delete.delay.ms": "200"}
+    with Broker(tmp_path_factory.mktemp("data") / "kafka", auth=False, properties=small) as running:
+        yield running
+
+
+@pytest.fixture
+def data(broker):
+    return broker.data_dir.parent
+
+
+def files_with(folder, text):
+    paths = (each for each in folder.rglob("*") if each.is_file() and "index" not in each.suffix)
+    return [each for each in paths if text.encode() in each.read_bytes()]
+
+
+def holding(provider, word):
+    release = asyncio.Event()
+
+    async def hook(call, request):
+        if word in call.prompt:
+            await release.wait()
+
+    provider.hook = hook
+    return release
+
+
+async def test_history_goes_from_the_disk_of_a_running_carpool(broker, provider, data):
+    secret = f"secret-{secrets.token_hex(4)}"
+    options = {"route": {"embedding_ttl_s": 3600}, "gateways": 0}
+    async with Cluster(broker.address, provider.url, data, **options) as cluster:
+        client, provider.latency_s = await cluster.client(), 0.6  # So that it is journalled.
+        await client.chat(chat(secret))
+        await client.embed("sim-embed", [f"{secret} {n}" for n in range(50)])
+        assert files_with(data, secret)
+
+        done = await purge(cluster.settings, data, tenant=None, model=None, history=True)
+
+        assert files_with(data, secret) == []
+        assert done.remains[0].startswith("Dead letters")
+        assert await cluster.records(cluster.topics.kept) == []
+        assert (await client.chat(chat(secret))).served == "called"
+
+
+@pytest.mark.long
+async def test_purging_history_breaks_no_promise(broker, provider, data):
+    secret, waiting = f"secret-{secrets.token_hex(4)}", "unfinished " + "x" * 5000
+    async with Cluster(broker.address, provider.url, data, processes=True, gateways=0) as cluster:
+        client = await cluster.client()
+        await client.chat(chat(secret))
+        await client.chat(chat("paid once"), idempotency_key="once")
+        await asyncio.sleep(6)  # What came just before unfinished work stays with it.
+        release = holding(provider, "unfinished")
+        job = await client.submit(CHAT, chat(waiting))
+
+        done = await purge(cluster.settings, data, tenant=None, model=None, history=True)
+
+        requests = await cluster.records(cluster.topics.requests)
+        assert not [each for each in requests if secret.encode() in each.value]
+        assert [each.split()[0] for each in done.remains[:2]] == ["Unfinished", "Answers"]
+        await cluster.workers.pop().kill()
+        release.set()
+        await cluster.add_worker()
+        assert said((await eventually(lambda: client.poll(job))).body) == answer_for(waiting)
+        provider.reset()
+        assert (await client.chat(chat("paid once"), idempotency_key="once")).served == "cached"
+        await client.chat(chat(secret))
+        assert [call.prompt for call in provider.calls] == [secret]
+        assert await cluster.records(cluster.topics.dead_letters) == []
+
+
+async def test_the_budget_drops_the_oldest_history_and_stops_at_unfinished_work(
+    broker, provider, data
+):
+    def size():
+        return sum(each.size for each in segments(data))
+
+    async def prompts():
+        records = await cluster.records(cluster.topics.requests)
+        return [json.loads(each.value)["body"]["messages"][0]["content"][:6] for each in records]
+
+    async def ask(name, count):
+        for number in range(count):
+            await client.chat(chat(f"{name} {number} {secrets.token_hex(200_000)}"))
+
+    options = {"gateways": 0, "kafka_settings": {"partitions": 1}}
+    async with Cluster(broker.address, provider.url, data, **options) as cluster:
+        client, release = await cluster.client(), holding(provider, "held")
+        await client.chat(chat("paid once"), idempotency_key="once", share="never")
+        await ask("old", 10)
+        await asyncio.sleep(6)  # What came just before unfinished work stays with it.
+        held = asyncio.ensure_future(client.chat(chat("held " + "x" * 5000)))
+        await ask("new", 6)
+
+        budget = size() - 2**20
+        assert await trim(data, broker.address, budget, before=time.time()) == 0
+        await eventually(lambda: size() <= budget + 2**16)
+        assert await trim(data, broker.address, 0, before=0) > 0
+        assert "old 7 " in await prompts()
+
+        assert await trim(data, broker.address, 0, before=time.time()) > 0
+        left = await prompts()
+        assert "old 7 " not in left and {"held x", "new 0 "} <= set(left)
+        assert len(await cluster.records(cluster.topics.kept)) == 1
+        release.set()
+        assert (await held).status == "ok"
+
+
+@pytest.mark.long
+async def test_the_commands_say_what_is_held_and_free_it_with_no_carpool_running(provider, home):
+    provider.dimensions, secret = 1536, secrets.token_hex(8)
+    (home / "texts.txt").write_text("".join(f"{secret} {n}\n" for n in range(3000)))
+    (home / "carpool.toml").write_text("[routes.main]\nembedding_ttl_s = 3600\n")
+    upstream = "--upstream", provider.url
+    embed = "embed", "texts.txt", "--model", "sim-embed", "--out", "out.parquet", *upstream
+    assert f"MB in {home / 'data'} (" in (await run(*embed)).out
+    assert json.loads((await run(*embed, "--dry-run", "--json")).out)["paid_for"] == 3000
+    (home / "carpool.toml").unlink()
+
+    assert "`carpool purge --history` deletes them" in (await run("purge", "--all")).out
+    ran = await run("purge", "--history", "--json")
+
+    done = json.loads(ran.out)
+    assert done["freed_bytes"] > 2 * 3000 * 1536 * 4 and files_with(home / "data", secret) == []
+    assert done["held"]["bytes"]["stored"] + done["held"]["bytes"]["index"] < 2**20
+    assert json.loads((await run(*embed, "--json")).out)["sent"] == 3000

@@ -1,0 +1,1 @@
+"""What the data folder holds, and how finished history leaves it."""
