@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hmac
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from hashlib import sha256
@@ -26,6 +28,7 @@ _PROXY_HEADER = re.compile(
     re.IGNORECASE,
 )
 _WORKERS_VIA = re.compile(r"1\.1 carpool-[\w-]+")
+SIGNATURE = "carpool_signature"  # The last parameter of a signed link.
 
 
 class Identity(NamedTuple):
@@ -36,6 +39,10 @@ class Identity(NamedTuple):
 def _hashed(key: str) -> bytes:
     # Keys are looked up by their hashes, so the time taken says nothing about any key.
     return sha256(key.encode(errors="surrogateescape")).digest()
+
+
+def _signature(hashed_key: bytes, link: str) -> str:
+    return hmac.new(hashed_key, link.encode(errors="surrogateescape"), sha256).hexdigest()
 
 
 @lru_cache(maxsize=64)
@@ -57,20 +64,18 @@ class _KeyReader:
 
     def __init__(self) -> None:
         self._headers = [name for each in DIALECTS.values() for name in each.key_headers]
-        self._parameters = [name for each in DIALECTS.values() for name in each.key_parameters]
+        self.parameters = [name for each in DIALECTS.values() for name in each.key_parameters]
 
-    def key_of(self, request: BaseRequest) -> str:
+    def keys_of(self, request: BaseRequest) -> Iterator[bytes]:
+        """The hash of each key that it has. A proxy on the way may have added one of its own."""
         headers = request.headers
-        for name in self._headers:
-            if key := headers.get(name):
-                return key
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and (key := token.strip()):
-            return key
-        for name in self._parameters:
+        for key in (*map(headers.get, self._headers), scheme.lower() == "bearer" and token.strip()):
+            if key:
+                yield _hashed(key)
+        for name in self.parameters:
             if key := request.query.get(name):
-                return key
-        return ""
+                yield _hashed(key)
 
 
 class Access:
@@ -78,7 +83,8 @@ class Access:
 
     def __init__(self, settings: Settings) -> None:
         """Raises SetupError if a key is missing or used twice."""
-        self._key_of = _KeyReader().key_of
+        reader = _KeyReader()
+        self._keys_of, self.key_parameters = reader.keys_of, reader.parameters
         self._keys: dict[bytes, Identity] = {}
         for tenant, rules in settings.tenants.items():
             for name, variable in rules.key_variables.items():
@@ -87,7 +93,7 @@ class Access:
                     raise SetupError(f"tenants.{tenant}: {variable} holds a key that is used twice")
                 self._keys[hashed] = Identity(tenant=tenant, key_name=name)
         admin = settings.gateway.admin_key_env
-        self._admin = admin and _hashed(secret(admin, "gateway.admin_key_env"))
+        self._admin = _hashed(secret(admin, "gateway.admin_key_env")) if admin else b""
         self._has_tenants = bool(settings.tenants)
         tenants = settings.all_tenants
         only = next(iter(tenants)) if len(tenants) == 1 else "default"
@@ -106,10 +112,23 @@ class Access:
         if self._anyone:
             _check_local(request)
             return self._anyone
-        identity = self._keys.get(_hashed(self._key_of(request)))
-        if identity is None:
-            raise Refusal("unauthorized", "The API key is missing, or is not one of Carpool's")
-        return identity
+        for key in self._keys_of(request):
+            if identity := self._keys.get(key):
+                return identity
+        link, _, signature = request.raw_path.rpartition(f"&{SIGNATURE}=")
+        if link and request.method == "POST":
+            for key, identity in self._keys.items():
+                if hmac.compare_digest(_hashed(signature), _hashed(_signature(key, link))):
+                    return identity
+        raise Refusal("unauthorized", "The API key is missing, or is not one of Carpool's")
+
+    def signed(self, link: str, identity: Identity) -> str:
+        """A path and query that take a POST as this caller, with no key.
+
+        Gemini's SDKs send none with the chunks of an upload. Any gateway can check the signature.
+        """
+        key = next((key for key, each in self._keys.items() if each == identity), None)
+        return link if key is None else f"{link}&{SIGNATURE}={_signature(key, link)}"
 
     def check_page(self, request: BaseRequest) -> None:
         """The dashboard's page holds no data, and must load in order to ask for a key."""
@@ -122,7 +141,7 @@ class Access:
             return _check_local(request)
         if not self._admin:
             raise Refusal("unauthorized", "Set gateway.admin_key_env to open the dashboard")
-        if _hashed(self._key_of(request)) != self._admin:
+        if self._admin not in self._keys_of(request):
             raise Refusal("unauthorized", "The admin key is missing or wrong")
 
 
@@ -131,15 +150,15 @@ class MetricsAccess:
 
     def __init__(self, settings: Settings, *, gateway: bool) -> None:
         self._gateway = gateway
-        self._key_of = _KeyReader().key_of
+        self._keys_of = _KeyReader().keys_of
         self._keyed = any(tenant.key_variables for tenant in settings.tenants.values())
         # A worker needs the key for nothing else, so it starts without.
         variable = settings.gateway.admin_key_env
         admin = variable and os.environ.get(variable, "").strip()
-        self._admin = admin and _hashed(admin)
+        self._admin = _hashed(admin) if admin else b""
 
     def check(self, request: BaseRequest) -> None:
-        if self._admin and _hashed(self._key_of(request)) == self._admin:
+        if self._admin and self._admin in self._keys_of(request):
             return
         if self._keyed and self._admin:
             raise Refusal("unauthorized", "The admin key is missing or wrong")

@@ -11,6 +11,7 @@ from aiohttp import web
 
 from ..client.caller import Caller, new_id
 from ..client.repeats import Repeats
+from ..schemas.dialects.endpoint import SharedAs
 from ..schemas.errors import Fault, Refusal, fault
 from ..schemas.events import wire
 from ..schemas.settings.models import Settings
@@ -55,7 +56,7 @@ class Gateway:
         name = f"gateway-{secrets.token_hex(6)}"
         self.caller = new_caller(connection, settings.all_tenants, name, self._repeats)
         self.caller.spools = self.budget.spools
-        self._calls = Calls(settings, self.caller)
+        self._calls = Calls(settings, self.caller, self.access)
         self._webhooks = Webhooks(settings, self.caller)
         self._dashboard = Dashboard(settings, self.caller, self.access)
 
@@ -100,7 +101,8 @@ class Gateway:
 
     async def _route(self, incoming: Incoming) -> web.StreamResponse:
         request = incoming.request
-        match = self._router.match(request.method, request.path)
+        dialect = self._router.dialect_of(request)
+        match = self._router.match(request.method, request.path, dialect.name)
         resource = match.resource
         if resource in _SELF_IDENTIFYING:
             match.check(request.method)
@@ -108,11 +110,15 @@ class Gateway:
                 return await self._webhooks.receive(incoming, name=match.name or "")
             return await self._dashboard.handle(request)
 
-        incoming.dialect = self._router.dialect_of(request)
+        incoming.dialect = dialect
         identity = incoming.identity = self.access.identify(request)
         if via := request.headers.get("via"):
             self._check_loop(via)
         match.check(request.method)
+        if match.target and match.target.endpoint.shared_as is SharedAs.NEVER:
+            return await self._calls.pass_on(
+                incoming, identity, target=match.target, model=match.name
+            )
         if match.target:
             return await self._calls.api(
                 incoming, identity, url=match.path, target=match.target, model=match.name

@@ -17,24 +17,24 @@ from aiohttp import web
 
 from ..client.caller import NO_WORKER_S, Caller, new_id
 from ..client.spool import SpooledReply, in_memory
-from ..schemas.bodies import fingerprint
 from ..schemas.dialects.base import Dialect, HttpRequest, Target
-from ..schemas.dialects.table import DEFAULT_DIALECT
+from ..schemas.dialects.table import DEFAULT_DIALECT, resolve
 from ..schemas.errors import Refusal
 from ..schemas.events import wire
 from ..schemas.events.wire import WireReply
-from ..schemas.planning import prompts
+from ..schemas.planning import passing, prompts
 from ..schemas.planning.plan import Plan
 from ..schemas.planning.planner import Planner
 from ..schemas.settings.models import Settings
 from . import headers
-from .access import Identity
+from .access import SIGNATURE, Access, Identity
 from .bodies import Hold
 from .keep_alive import LONGEST_SILENCE_S
 from .responses import json_response, respond, respond_spooled, respond_streaming
 from .routing import JOBS
 
 _ASKS_FOR_STREAM = re.compile(rb'"stream"\s*:\s*true')
+_MAY_PASS_A_STREAM = re.compile(rb'"stream"\s*:?\s*true|"stream_format"\s*:\s*"sse"|stream=true')
 # An input's own plan, request and reply. Its vector is in a spool.
 _INPUT_BYTES = 4000
 # Workers' reports are added up this often, and not for every request.
@@ -61,8 +61,8 @@ class Incoming:
 class Calls:
     """Its handlers raise Refusal for a request that will not be sent."""
 
-    def __init__(self, settings: Settings, caller: Caller) -> None:
-        self._caller = caller
+    def __init__(self, settings: Settings, caller: Caller, access: Access) -> None:
+        self._caller, self._access = caller, access
         self._max_backlog = settings.gateway.max_backlog
         self._worker_seen_at = self._checked_at = time.time()
         self._shed_lanes: set[str] = set()
@@ -74,32 +74,63 @@ class Calls:
 
         `model` replaces the body's. It is given when an alias of the path has named one.
         """
-        request, caller, planner = incoming.request, self._caller, self._caller.planner
+        request, planner = incoming.request, self._caller.planner
         body = await incoming.hold.read(request)
         if model is not None:
-            fingerprint.canonical(fingerprint.parse(body))  # Refuses what cannot be rewritten.
-            body = fingerprint.outgoing(body, model)
+            body = passing.with_model(body, None, model)
         found = headers.relevant(request, _relevant_names(planner))
         as_array = target.stream and target.dialect.streams_as_array(cast(HttpRequest, request))
         silence_s = LONGEST_SILENCE_S
         if target.stream or _ASKS_FOR_STREAM.search(body):
-            # For a stream, an SDK's timeout is the longest silence, not a deadline.
-            silence_s = _longest_silence_s(found)
-            found = tuple(
-                (name, value) for name, value in found if name not in headers.SDK_TIMEOUTS
-            )
+            found, silence_s = _without_sdk_timeouts(found)
         cached_options = None if as_array else _cached_options(planner, identity, url, found)
         if cached_options:
             plan = planner.plan(cached_options, body)
         else:
             options = headers.options_of(identity, found, planner.policy)
             options |= {"url": url, "rendered": "array" if as_array else None}
-            plan = _plan_with_headers(planner, options, body)
+            plan = _plan_with_headers(planner, options, body, target.dialect)
+        return await self._serve(incoming, plan, silence_s=silence_s, as_array=as_array)
+
+    async def pass_on(
+        self, incoming: Incoming, identity: Identity, *, target: Target, model: str | None
+    ) -> web.StreamResponse:
+        """Serve a request that passes through. `model` is as for `api`."""
+        request, planner, dialect = incoming.request, self._caller.planner, target.dialect
+        incoming.dialect = dialect
+        path, _, query = request.raw_path.partition("?")
+        if "%2f" in path.lower():
+            raise Refusal("not_found", "A slash in the path must not be escaped")
+        not_passed = (SIGNATURE, *dialect.route_parameters, *self._access.key_parameters)
+        query = passing.without_parameters(query, not_passed)
+        url = f"{target.path}?{query}" if query else target.path
+
+        body = await incoming.hold.read(request)
+        found, silence_s = headers.relevant(request, _relevant_names(planner)), LONGEST_SILENCE_S
+        if _MAY_PASS_A_STREAM.search(body) or "stream=true" in query:
+            found, silence_s = _without_sdk_timeouts(found)
+        options = headers.options_of(identity, found, planner.policy)
+        options |= {"url": url, "method": request.method, "dialect": dialect.name}
+        content_type = request.headers.get("content-type", "application/octet-stream")
+        if dialect.carries_bytes(resolve(url, request.method, dialect.name), content_type):
+            options["content_type"] = content_type
+            body = passing.pack(passing.with_model(body, content_type, model) if model else body)
+        elif body and model:
+            body = passing.with_model(body, None, model)
+        plan = _plan_with_headers(planner, options, body or passing.NO_BODY, dialect)
+        return await self._serve(incoming, plan, silence_s=silence_s, as_array=False)
+
+    async def _serve(
+        self, incoming: Incoming, plan: Plan, *, silence_s: float, as_array: bool
+    ) -> web.StreamResponse:
+        request, caller = incoming.request, self._caller
         self._admit(incoming, plan)
         if plan.resolved.options.job:
             return await self._begin_job(incoming, plan)
         if not plan.stream:
             reply = caller.spools.stow(await caller.call(plan, incoming.id, incoming.trace))
+            if reply.headers:
+                reply = self._with_own_link(incoming, reply)
             return await _send(incoming, reply)
         runs = caller.stream(plan, incoming.id, incoming.trace)
         return await respond_streaming(
@@ -111,6 +142,16 @@ class Calls:
             as_array=as_array,
             longest_silence_s=silence_s,
         )
+
+    def _with_own_link(self, incoming: Incoming, reply: WireReply) -> WireReply:
+        """The link by which an upload goes on is a path. The caller needs a whole address."""
+        request, name = incoming.request, incoming.dialect.link_header
+        if name not in reply.headers or incoming.identity is None:
+            return reply
+        secure = request.secure or request.headers.get("x-forwarded-proto") == "https"
+        origin = f"{'https' if secure else 'http'}://{request.host}"
+        link = origin + self._access.signed(reply.headers[name], incoming.identity)
+        return msgspec.structs.replace(reply, headers=reply.headers | {name: link})
 
     async def question(self, incoming: Incoming, identity: Identity) -> web.StreamResponse:
         """Serve `POST /model`: one prompt in, and its answer out as plain text."""
@@ -190,13 +231,22 @@ async def _send(incoming: Incoming, reply: WireReply) -> web.StreamResponse:
     """
     if isinstance(reply, SpooledReply):
         return await respond_spooled(incoming.request, incoming.hold, reply, incoming.id)
-    return respond(reply, incoming.dialect, incoming.id)
+    response, plan = respond(reply, incoming.dialect, incoming.id), incoming.plan
+    if reply.error and plan and plan.passes_through and not plan.changes_state:
+        del response.headers[
+            "x-should-retry"
+        ]  # Carpool tries a read once, and leaves it to the SDK.
+    return response
 
 
-def _longest_silence_s(found: headers.Found) -> float:
-    """Well within the time for which the caller's SDK says that it will wait."""
+def _without_sdk_timeouts(found: headers.Found) -> tuple[headers.Found, float]:
+    """The other headers, and a silence that is well within the time that the SDK will wait.
+
+    For a stream, an SDK's timeout is the longest silence, not a deadline.
+    """
     given = (headers.seconds_in(value) for name, value in found if name in headers.SDK_TIMEOUTS)
-    return min([LONGEST_SILENCE_S, *(max(0.1, each / 3) for each in given if each)])
+    silence_s = min([LONGEST_SILENCE_S, *(max(0.1, each / 3) for each in given if each)])
+    return tuple(pair for pair in found if pair[0] not in headers.SDK_TIMEOUTS), silence_s
 
 
 def _as_plain_text(plan: Plan, reply: WireReply) -> WireReply:
@@ -223,19 +273,24 @@ def _cached_options(
     """The options as bytes, unless they depend on more than these arguments."""
     options = headers.options_of(identity, found, planner.policy)
     timed = any(name == b"x-carpool-deadline" for name, _ in found)
-    if timed or options.get("job") or "headers" in options:
+    by_route = set(options.get("headers", ())).difference(resolve(url).dialect.own_headers)
+    if timed or options.get("job") or by_route:
         return None
     return wire.write_options(options | {"url": url})
 
 
-def _plan_with_headers(planner: Planner, options: dict[str, Any], body: bytes) -> Plan:
+def _plan_with_headers(
+    planner: Planner, options: dict[str, Any], body: bytes, dialect: Dialect
+) -> Plan:
     """Name the job if there is one, and keep only the headers that the route forwards."""
     if options.get("job"):
         options["job"] = options.get("idempotency_key") or new_id()
     offered: dict[str, str] = options.pop("headers", {})
-    plan = planner.plan(wire.write_options(options), body)
-    # Which headers are forwarded depends on the route, and that on the body.
-    allowed = {name.lower() for name in planner.policy.routes[plan.lane.route].forward_headers}
-    if forwarded := {name: value for name, value in offered.items() if name in allowed}:
+    own = {name: value for name, value in offered.items() if name in dialect.own_headers}
+    plan = planner.plan(wire.write_options(options | {"headers": own or None}), body)
+    # Which other headers are forwarded depends on the route, and that on the body.
+    allowed = planner.policy.routes[plan.lane.route].passed_headers
+    forwarded = {name: value for name, value in offered.items() if name in allowed}
+    if forwarded != own:
         return planner.plan(wire.change_options(plan.resolved.raw, headers=forwarded), body)
     return plan

@@ -62,8 +62,8 @@ OPTION_HEADERS = {
 
 def relevant_names(policy: Policy) -> frozenset[bytes]:
     """The headers, apart from Carpool's own, that bear on a request's options."""
-    forwarded = (name for route in policy.routes.values() for name in route.forward_headers)
-    return frozenset((*_STANDARD, *(name.lower().encode() for name in forwarded)))
+    forwarded = (name for route in policy.routes.values() for name in route.passed_headers)
+    return frozenset((*_STANDARD, *(name.encode() for name in forwarded)))
 
 
 def relevant(request: BaseRequest, names: frozenset[bytes]) -> Found:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+from base64 import b64decode
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
@@ -32,7 +33,7 @@ def json_response(value: object, status: int = 200, **headers: str) -> web.Respo
 
 
 def reply_headers(reply: WireReply, request_id: str) -> dict[str, str]:
-    headers = {"content-type": _JSON, "x-request-id": request_id}
+    headers = {**reply.headers, "content-type": _JSON, "x-request-id": request_id}
     if reply.served:
         headers["x-carpool-served"] = reply.served
     if reply.route:
@@ -55,12 +56,17 @@ def reply_headers(reply: WireReply, request_id: str) -> dict[str, str]:
 
 def respond(reply: WireReply, dialect: Dialect, request_id: str) -> web.Response:
     """A whole reply as the provider sent it, or Carpool's own error in the caller's dialect."""
-    body = reply.content
+    body = _decoded(reply, reply.content)
     if reply.error and not body:
         body, headers = wire.encode(dialect.error(reply.error)), reply_headers(reply, request_id)
     else:
         headers = _content_headers(reply, request_id)
     return web.Response(status=reply.http_status or 200, body=body, headers=headers)
+
+
+def _decoded(reply: WireReply, piece: bytes) -> bytes:
+    """Parts and slices have lengths that four divides, so base64 can be read piece by piece."""
+    return b64decode(piece) if reply.encoding else piece
 
 
 def _content_headers(reply: WireReply, request_id: str) -> dict[str, str]:
@@ -81,9 +87,12 @@ async def respond_spooled(
     response.set_status(reply.http_status or 200)
     response.headers.update(_content_headers(reply, request_id))
     response.content_length = reply.size
+    if reply.encoding:
+        padding = reply.spool.read(reply.start + reply.size - 2, 2).count(b"=")
+        response.content_length = reply.size // 4 * 3 - padding
     with suppress(ConnectionError):
         for piece in reply.slices():
-            await sender.write(piece)
+            await sender.write(_decoded(reply, piece))
         await sender.finish()
     return response
 
@@ -110,7 +119,7 @@ async def respond_streaming(
     def set_headers(first: WireReply | None = None) -> None:
         headers = reply_headers(first, request_id) if first else {"x-request-id": request_id}
         headers["content-type"] = _JSON if as_array else STREAM
-        if first and first.status == "ok" and first.content_type != STREAM:
+        if first and (first.encoding or (first.status == "ok" and first.content_type != STREAM)):
             headers = _content_headers(first, request_id)  # The provider did not stream it.
         response.headers.update(headers)
         response.headers.update({"cache-control": "no-cache", "x-accel-buffering": "no"})
@@ -133,7 +142,7 @@ async def respond_streaming(
                     chunk = error_event(reply, dialect)
                     chunk = array.end_with(chunk) if array else chunk
                 try:
-                    await writer.write(chunk)
+                    await writer.write(_decoded(reply, chunk))
                 except ConnectionError:
                     return response
                 if reply.error and request.transport:

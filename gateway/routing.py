@@ -7,18 +7,21 @@ worker must find the same meaning in the `url` of an event that never passed a g
 
 from __future__ import annotations
 
+from contextlib import suppress
 from enum import Enum, auto
 from functools import lru_cache
-from typing import NamedTuple, cast
+from typing import NamedTuple, cast, get_args
 
 from aiohttp.web import BaseRequest
 
 from ..schemas.dialects.base import Alias, Dialect, HttpRequest, Target
 from ..schemas.dialects.table import DEFAULT_DIALECT, DIALECTS, resolve, unknown_url
 from ..schemas.errors import Refusal
+from ..schemas.events.public import Method
 
 JOBS = "/v1/jobs/"
 _WEBHOOKS = "/webhooks/"
+_METHODS: tuple[str, ...] = get_args(Method)
 _QUESTION = "/model"
 _BALANCE = "/api/client/balance"
 _ALSO_SERVED = f"/v1/models, {_QUESTION}, {JOBS}{{id}}, {_WEBHOOKS}{{name}}, {_BALANCE}"
@@ -68,7 +71,8 @@ class Router:
         return DEFAULT_DIALECT
 
 
-def _match(method: str, path: str) -> Match:
+def _match(method: str, path: str, dialect: str) -> Match:
+    """`dialect` is the caller's, for a path that several have."""
     if path.startswith(_WEBHOOKS):
         name = path.removeprefix(_WEBHOOKS)
         return Match(resource=Resource.WEBHOOK, path=path, methods=("POST",), name=name)
@@ -86,12 +90,18 @@ def _match(method: str, path: str) -> Match:
     # A dialect may have its endpoints under its list of models, so the method decides.
     if method == "GET" and (listing := _match_catalogue(path)):
         return listing
-    try:
-        target = resolve(path)
-    except Refusal:
-        return Match(resource=Resource.UNKNOWN, path=path)
-    methods = (target.endpoint.method,)
-    return Match(resource=Resource.API, path=path, methods=methods, name=model, target=target)
+    # A `?` here was escaped in the request, and must not come to begin a query.
+    targets = {} if "?" in path else {each: _target(path, each, dialect) for each in _METHODS}
+    if methods := tuple(each for each, target in targets.items() if target):
+        target = targets.get(method)
+        return Match(resource=Resource.API, path=path, methods=methods, name=model, target=target)
+    return Match(resource=Resource.UNKNOWN, path=path)
+
+
+def _target(path: str, method: str, dialect: str) -> Target | None:
+    with suppress(Refusal):
+        return resolve(path, method, dialect)
+    return None
 
 
 def _usual_spelling(path: str) -> Alias:

@@ -13,6 +13,7 @@ from ...schemas.bodies.fingerprint import Json
 from ...schemas.dialects import DIALECTS
 from ...schemas.dialects.values import obj
 from ...schemas.events.public import MAX_BODY_BYTES
+from ...schemas.planning import passing
 from ...schemas.planning.plan import Plan
 from ...schemas.settings.environment import secret
 from ...schemas.settings.models import Route
@@ -23,7 +24,8 @@ from .encodings import Encodings
 from .failures import UNREADABLE, Failures
 from .generated import GeneratedAnswers
 from .http import Http, Lost, NotSent, Response
-from .owners import IdOwners
+from .owners import IdOwners, NewIds
+from .passed import PassedCall
 from .reception import Reception
 
 _GET_TIMEOUT_S = 10
@@ -43,11 +45,12 @@ class Provider:
         self.route = route
         self.dialect = DIALECTS[route.dialect]
         self._http, self._owners = http, owners
-        self._forwarded = {name.lower() for name in route.forward_headers}
+        self._forwarded = route.passed_headers
         self._key = route.api_key_env and secret(route.api_key_env, f"routes.{name}.api_key_env")
         self._headers = {"content-type": "application/json", "user-agent": "carpool", "via": via}
         if self._key:
             self._headers |= self.dialect.credentials(route, self._key)
+        self._usual_headers = dict(self.dialect.default_headers) | self._headers
         self._failures = Failures(route=name, key=self._key)
         self._generated = GeneratedAnswers(self._failures)
         self._embedded = EmbeddedAnswers(self._failures)
@@ -59,7 +62,11 @@ class Provider:
             async with (
                 asyncio.timeout(_GET_TIMEOUT_S),
                 self._http.open(
-                    url, self._headers, body=None, connect_s=_GET_TIMEOUT_S, read_s=_GET_TIMEOUT_S
+                    url,
+                    self._usual_headers,
+                    body=None,
+                    connect_s=_GET_TIMEOUT_S,
+                    read_s=_GET_TIMEOUT_S,
                 ) as got,
             ):
                 if got.status != 200:
@@ -74,6 +81,10 @@ class Provider:
         The caller must still check the answer against its contract, and fill in a stream's body
         from `reception`.
         """
+        if plan.makes_ids and self._owners:
+            reception.new_ids = NewIds(self._owners, plan=plan, route=self.name)
+        if plan.passes_through:
+            return await self._pass_on(plan, trace, reception)
         if plan.embeds:
             body = plan.target.embedding.with_model(plan.body, model)
             read = partial(self._embedded.read_whole, plan=plan, reception=reception)
@@ -83,6 +94,27 @@ class Provider:
         return await self._post(
             plan, model=model, trace=trace, body=body, read=read, reception=reception
         )
+
+    async def _pass_on(self, plan: Plan, trace: str, reception: Reception) -> Result:
+        body, content_type = passing.outgoing(plan)
+        send = partial(
+            self._send,
+            headers=self._headers_for(plan, trace) | {"content-type": content_type},
+            body=body,
+            reception=reception,
+            open_=partial(self._http.open, method=plan.resolved.options.method),
+            changes_state=plan.changes_state,
+        )
+        call = PassedCall(
+            plan,
+            route=self.name,
+            address=self.dialect.address(self.route, plan.target.path, plan.lane.model, False),
+            send=send,
+            reception=reception,
+            failures=self._failures,
+            owners=self._owners,
+        )
+        return await call.make()
 
     async def embed(self, plans: list[Plan], trace: str, reception: Reception) -> Result:
         """Send these inputs in one call. If it is answered, there is a vector for each."""
@@ -100,7 +132,7 @@ class Provider:
             return await self._encodings.call(plans, body, post)
         return await post(body)
 
-    async def _post(
+    def _post(
         self,
         plan: Plan,
         *,
@@ -109,18 +141,42 @@ class Provider:
         body: bytes,
         read: Callable[[Response], Awaitable[Result]],
         reception: Reception,
+    ) -> Awaitable[Result]:
+        return self._send(
+            url=self.dialect.address(self.route, plan.target.path, model, plan.stream),
+            headers=self._headers_for(plan, trace),
+            body=body,
+            read=read,
+            reception=reception,
+            open_=self._http.open,
+            changes_state=plan.changes_state,
+        )
+
+    def _headers_for(self, plan: Plan, trace: str) -> dict[str, str]:
+        headers = self._usual_headers | {"traceparent": trace} if trace else self._usual_headers
+        if not plan.resolved.options.headers:
+            return headers
+        # They were checked against the request's own route, which this may stand in for.
+        given = {name: value for name, value in plan.headers.items() if name in self._forwarded}
+        return headers | given | self._headers
+
+    async def _send(
+        self,
+        *,
+        url: str,
+        headers: dict[str, str],
+        body: bytes | None,
+        read: Callable[[Response], Awaitable[Result]],
+        reception: Reception,
+        open_: Callable[..., Response],
+        changes_state: bool,
     ) -> Result:
         """Make the call within the route's time limits. `read` gets only a 2xx response."""
         route = self.route
-        url = self.dialect.address(route, plan.target.path, model, plan.stream)
-        headers = self._headers | {"traceparent": trace} if trace else self._headers
-        if plan.resolved.options.headers:
-            # They were checked against the request's own route, which this may stand in for.
-            headers = {k: v for k, v in plan.headers.items() if k in self._forwarded} | headers
         try:
             async with (
                 asyncio.timeout(route.total_timeout_s) as reception.time_limit,
-                self._http.open(
+                open_(
                     url,
                     headers,
                     body,
@@ -132,6 +188,7 @@ class Provider:
                 if 200 <= response.status < 300:
                     reception.accepted = True
                     result = await read(response)
+                    await reception.save_ids()
                 else:
                     result = self._failures.refused(response, await response.read(_MAX_ERROR_BYTES))
                 result.status, result.headers = response.status, response.headers
@@ -144,5 +201,5 @@ class Provider:
             what = f"gave no whole answer ({str(error) or 'timeout'})"
             return self._failures.own("failed", "provider_unavailable", what)
         except OverflowError:
-            kind = "failed" if plan.changes_state else "rejected"
+            kind = "failed" if changes_state else "rejected"
             return self._failures.own(kind, "bad_answer", "sent an answer that is too large")

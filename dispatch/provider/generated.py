@@ -61,6 +61,8 @@ class GeneratedAnswers:
         data = obj(value)
         endpoint.read(reading, data, streamed=False)
         reception.tool_ran = endpoint.ran_a_tool(data)
+        if reception.new_ids:
+            reception.new_ids.see(data)
         reading.failed |= bool(data.get("error"))
         if reading.failed and _is_route_trouble(body):
             return self._failures.refused(response, body)
@@ -68,10 +70,10 @@ class GeneratedAnswers:
         reading.cut |= response.status == 202 or plan.stream
         if reading.failed or not reading.texts:  # The model's own words are never changed.
             body = self._failures.without_key(body)
-        if isinstance(value, dict | list) and not plan.stream and _fits_in_a_reply(body):
+        if isinstance(value, dict | list) and not plan.stream and fits_in_a_reply(body):
             answer = Answer(v=1, form="json", http_status=response.status, body=one_line(body))
         else:
-            answer = _as_text(response, body)
+            answer = as_text(response, body)
         # As an error it frees its idempotency key, which a call that may have acted must not.
         if reading.failed and not (plan.stream or plan.changes_state or reception.tool_ran):
             answer.error = _FAILED_WITH_2XX
@@ -81,8 +83,7 @@ class GeneratedAnswers:
         """Emit events as they come, but hold back those that would end the stream as a success."""
         endpoint = plan.target.generation
         reading, splitter = Reading(), sse.Splitter()
-        memory, transcript = reception.memory, Transcript()
-        reception.transcript = transcript
+        transcript = reception.transcript = Transcript()
         unsent = bytearray()
         size = 0
 
@@ -101,6 +102,8 @@ class GeneratedAnswers:
                     reading.unread = True
                 endpoint.read(reading, parsed, streamed=True)
                 reception.tool_ran |= endpoint.ran_a_tool(parsed)
+                if reception.new_ids:
+                    reception.new_ids.see(parsed)
                 sdks_raise = bool(parsed.get("error"))
                 reading.failed |= sdks_raise
                 if reading.failed and trouble is None and _is_route_trouble(data):
@@ -125,15 +128,9 @@ class GeneratedAnswers:
                 if reading.failed or (not reading.closing and (transcript or sse.data_of(event))):
                     safe = len(unsent)
             if safe:
-                part = bytes(unsent[:safe])
-                transcript.add(part)
+                await reception.send_on(bytes(unsent[:safe]), transcript)
                 del unsent[:safe]
-                reception.emit(part, transcript)
-            held = transcript.size + len(unsent) + len(splitter.rest)
-            if room := memory.room_to_read(reception, held):
-                await reception.pause(room)
-            if memory.unwritten.congested:
-                await reception.pause(memory.until_uncongested())
+            await reception.make_room(held=transcript.size + len(unsent) + len(splitter.rest))
         # The last event may lack its blank line.
         if splitter.rest.strip() and (failure := take(bytes(splitter.rest) + b"\n\n")):
             return failure
@@ -152,7 +149,7 @@ def _is_route_trouble(body: bytes) -> bool:
     return any(map(_ROUTE_TROUBLE.fullmatch, names)) or signals.status_of(error) == 429
 
 
-def _fits_in_a_reply(body: bytes) -> bool:
+def fits_in_a_reply(body: bytes) -> bool:
     """A reply holds its `body` as it is, and every reader of replies must be able to parse it."""
     try:
         _skim(body if body.isascii() else body.decode())
@@ -161,7 +158,7 @@ def _fits_in_a_reply(body: bytes) -> bool:
     return True
 
 
-def _as_text(response: Response, body: bytes) -> Answer:
+def as_text(response: Response, body: bytes) -> Answer:
     """Any other body, as a reply's `text`. Its bytes change only if they are not UTF-8."""
     content_type = response.headers.get("content-type", "")
     if "json" in content_type:

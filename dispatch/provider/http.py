@@ -91,7 +91,7 @@ class Response:
 
 
 class Http:
-    """Never retries a POST, keeps no cookies and follows no redirects."""
+    """Never repeats a call for a caller, keeps no cookies and follows no redirects."""
 
     def __init__(self) -> None:
         self._session: aiohttp.ClientSession | None = None
@@ -109,8 +109,12 @@ class Http:
         body: bytes | None,
         connect_s: float,
         read_s: float,
+        method: str | None = None,
     ) -> Response:
-        """A POST of the body, or a GET if there is none. `read_s` is the longest silence."""
+        """By default a POST of the body, or a GET if there is none.
+
+        `read_s` is the longest silence.
+        """
         if self._session is None:
             connector = aiohttp.TCPConnector(
                 limit=0, keepalive_timeout=_KEEP_ALIVE_S, socket_factory=_probed_socket
@@ -120,16 +124,27 @@ class Http:
                 connector=connector, cookie_jar=jar, read_bufsize=_BUFFER_BYTES
             )
         address, proxy = self._target(url)
-        send = self._session.get if body is None else self._session.post
-        request = send(
+        request = self._session.request(
+            method or ("GET" if body is None else "POST"),
             address,
             headers=headers,
             data=body,
             allow_redirects=False,
             proxy=proxy,
             timeout=_timeouts(connect_s, read_s),
+            middlewares=() if method in (None, "POST") else (_send_once,),
         )
         return Response(request)
+
+
+async def _send_once(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp would send a GET or a DELETE again if its connection broke."""
+    try:
+        return await send(request)
+    except _FAILURES as error:
+        _translate(error)
 
 
 def _probed_socket(address: tuple[int, int, int, str, object]) -> socket.socket:

@@ -11,6 +11,7 @@ from ...schemas.bodies.transcript import Transcript
 from ...schemas.dialects.generation import Reading
 from .http import Response
 from .memory import AnswerMemory
+from .owners import NewIds
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +28,7 @@ class Reception:
     unchecked: Reading | None = None  # A whole answer that has a contract to keep.
     transcript: Transcript | None = None  # What was emitted.
     ending: bytes = b""  # The events that follow those.
+    new_ids: NewIds | None = None  # Present if the ids in the answer must be remembered.
 
     async def read(self, response: Response, max_bytes: int) -> bytes:
         """The whole body, as memory allows. Raises OverflowError if it is over `max_bytes`."""
@@ -39,6 +41,23 @@ class Reception:
             if room := self.memory.room_to_read(self, size):
                 await self.pause(room)
         return body.getvalue()
+
+    async def send_on(self, part: bytes, transcript: Transcript) -> None:
+        """Emit some events of a stream. Their reader may at once use the ids in them."""
+        await self.save_ids()
+        transcript.add(part)
+        self.emit(part, transcript)
+
+    async def save_ids(self) -> None:
+        if self.new_ids and self.new_ids.unsaved:
+            await self.pause(self.new_ids.save())
+
+    async def make_room(self, *, held: int) -> None:
+        """Wait until a stream that holds this many bytes may be read on."""
+        if room := self.memory.room_to_read(self, held):
+            await self.pause(room)
+        if self.memory.unwritten.congested:
+            await self.pause(self.memory.until_uncongested())
 
     async def pause(self, until: Awaitable[None]) -> None:
         """Wait with the call's clock stopped, since the provider is not the one who is slow."""

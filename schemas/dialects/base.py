@@ -7,17 +7,20 @@ own package knows its paths, keys, errors or defaults.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import ClassVar, NamedTuple, Protocol, cast
 
 import msgspec
 
 from ..bodies.fingerprint import Json
+from ..bodies.forms import is_form
 from ..errors import Fault
 from .embedding import Embedding
-from .endpoint import Endpoint, RouteAddress, SharedAs
+from .endpoint import BodyKind, Endpoint, RouteAddress, SharedAs
 from .generation import Generation
+from .passing import Passed
 from .refusals import RefusalReader
+from .state import Reference
 from .values import error_in, invalid
 
 
@@ -49,6 +52,9 @@ class Target(NamedTuple):
     model: str | None = None  # If the URL names it, and not the body.
     stream: bool = False  # If the URL asks for a stream, and not the body.
     own_path: str = ""  # For a request that goes whole, if `path` is that of merged ones.
+    # For a request that passes through: its query, and the ids in its path.
+    query: str = ""
+    ids: tuple[str, ...] = ()
 
     @property
     def generation(self) -> Generation:
@@ -61,6 +67,12 @@ class Target(NamedTuple):
         """The endpoint, which must be one that is split."""
         assert self.endpoint.shared_as is SharedAs.SPLIT
         return cast(Embedding, self.endpoint)
+
+    @property
+    def passed(self) -> Passed:
+        """The endpoint, which must be one that passes through."""
+        assert self.endpoint.shared_as is SharedAs.NEVER
+        return cast(Passed, self.endpoint)
 
 
 class RouteKind(NamedTuple):
@@ -92,18 +104,28 @@ class Dialect(ABC):
 
     name: ClassVar[str]
     kinds: ClassVar[tuple[RouteKind, ...]]  # The first is that of its own service.
-    endpoints: ClassVar[tuple[Endpoint, ...]]
+    endpoints: ClassVar[tuple[Endpoint, ...]]  # Those that are shared. Each takes a POST.
+    passed: ClassVar[tuple[Passed, ...]] = ()
     refusals: ClassVar[RefusalReader] = RefusalReader()
     service: ClassVar[Service | None] = None
     # Names that begin so go to this dialect when routes of several would take them.
     model_prefixes: ClassVar[tuple[str, ...]] = ()
+    model_name_prefix: ClassVar[str] = ""  # A body may have this before a model's name.
 
     # What its SDKs send, in lower case. A bearer token is accepted from any caller.
     key_headers: ClassVar[tuple[str, ...]] = ()
     key_parameters: ClassVar[tuple[str, ...]] = ()
     timeout_headers: ClassVar[tuple[str, ...]] = ()  # Say how many seconds the SDK will wait.
     forward_headers: ClassVar[tuple[str, ...]] = ()  # Reach the provider by default.
+    own_headers: ClassVar[tuple[str, ...]] = ()  # Part of the API, so they always reach it.
+    default_headers: ClassVar[tuple[tuple[str, str], ...]] = ()  # Sent unless a caller sends them.
     catalogue_paths: ClassVar[tuple[str, ...]] = ("/v1/models",)
+    route_parameters: ClassVar[tuple[str, ...]] = ()  # A route sets these, whatever a caller sends.
+
+    # Of an answer that passes through: the headers that go with it, and the one that says where
+    # an upload goes on.
+    answer_headers: ClassVar[tuple[str, ...]] = ("content-disposition",)
+    link_header: ClassVar[str] = ""
 
     # Towards callers
 
@@ -118,6 +140,18 @@ class Dialect(ABC):
                 return Target(dialect=self, endpoint=endpoint, path=path)
         return None
 
+    def resolve_passed(self, method: str, url: str) -> Target | None:
+        """What the request asks for, if it is one that may pass through."""
+        path, _, query = url.partition("?")
+        for endpoint in self.passed:
+            if method in endpoint.methods.split() and (found := endpoint.match(path)):
+                return Target(self, endpoint, path, model=found.model, query=query, ids=found.ids)
+        return None
+
+    def carries_bytes(self, target: Target, content_type: str) -> bool:
+        """Whether the body of a request that passes through is something other than JSON."""
+        return target.endpoint.body_kind is BodyKind.FORM and is_form(content_type)
+
     def alias(self, path: str) -> Alias | None:
         """What the path stands for at the gateway, if it is another spelling of one."""
         return None
@@ -131,6 +165,10 @@ class Dialect(ABC):
     def streams_as_array(self, request: HttpRequest) -> bool:
         """Whether a stream that the URL asks for is wanted as one JSON array, not as events."""
         return False
+
+    def references(self, body: Json) -> Iterable[Reference]:
+        """What a request to any of its endpoints names that the provider stores."""
+        return ()
 
     @abstractmethod
     def error(self, fault: Fault) -> Json:

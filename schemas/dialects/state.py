@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple, cast
 
 from ..bodies.fingerprint import Json
 from .values import objs
+
+_PLAIN_ADDRESS = re.compile(
+    r"https?://([a-z0-9._-]+)(?::\d+)?(?:[/?]|\Z)", re.IGNORECASE | re.ASCII
+)
 
 
 class Reference(NamedTuple):
@@ -62,3 +67,9 @@ def ids_at(*paths: str, lasting: bool = False) -> FindMade:
     return lambda data: [
         Made(id=text, lasting=lasting) for path in paths for text in texts_at(data, path)
     ]
+
+
+def host_of(url: str) -> str:
+    """The host of a web address that every parser reads alike. Empty for any other text."""
+    found = _PLAIN_ADDRESS.match(url)
+    return found[1].lower().rstrip(".") if found else ""

@@ -16,6 +16,7 @@ Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 HeaderText = Annotated[str, Field(max_length=1024, pattern=r"^[ -~]*$")]
 Share = Literal["auto", "always", "never"]
+Method = Literal["POST", "GET", "PATCH", "DELETE"]
 
 
 class Source(BaseModel):
@@ -73,8 +74,17 @@ class Options(BaseModel):
     tenant: Name | None = Field(
         default=None, description="May be left out when only `default` exists."
     )
-    url: Annotated[str, Field(max_length=1024)] = Field(
-        default="", description="The API path, such as `/v1/chat/completions`."
+    url: Annotated[str, Field(max_length=4096)] = Field(
+        default="",
+        description="The API path, such as `/v1/chat/completions`. It may have a query if the "
+        "request passes through.",
+    )
+    method: Method = Field(default="POST", description="For a request that passes through.")
+    dialect: Name | None = Field(
+        default=None, description="Whose path it is, if several APIs have it. Absent: OpenAI's."
+    )
+    content_type: HeaderText | None = Field(
+        default=None, description='Of a body that is not JSON. It is then `{"base64": "..."}`.'
     )
     timeout_s: Seconds | None = Field(
         default=None, description="Counted from the record's timestamp."
@@ -179,6 +189,13 @@ class Reply(BaseModel):
     also: list[str] = Field(default=[], description="More ids that this answers, with `grouped`.")
     source: Source | None = Field(default=None, description="The webhook delivery, if any.")
     content_type: str | None = Field(default=None, description="Of `text`.")
+    encoding: Literal["base64"] | None = Field(
+        default=None, description="Of `text`, if the answer is not UTF-8, as sound is not."
+    )
+    headers: dict[str, str] = Field(
+        default={},
+        description="Those of the provider's that go with an answer that passes through.",
+    )
     provider_request_id: str | None = Field(
         default=None, description="The provider's id for the call that answered."
     )

@@ -19,6 +19,7 @@ class Topics:
         self.audit = f"{prefix}.audit"
         self.dead_letters = f"{prefix}.dead-letters"
         self.control = f"{prefix}.control"
+        self.owners = f"{prefix}.owners"  # Only where ids must be remembered.
         self.redo = f"{prefix}{REDO_SUFFIX}"  # Only on the embedded broker.
         self.group = f"{prefix}.workers"
 

@@ -126,6 +126,8 @@ class WireReply(msgspec.Struct, omit_defaults=True, gc=False):
     also: list[str] = []
     source: dict[str, Any] | None = None
     content_type: str | None = None
+    encoding: str | None = None
+    headers: dict[str, str] = {}
     provider_request_id: str | None = None
     attempt: str | None = None
     at: int = 0
@@ -175,6 +177,7 @@ def encode_unaddressed(reply: WireReply) -> list[bytes]:
         )
         if not at:  # A stream's response headers are made from its first part.
             about = ("served", "route", "fingerprint", "flight", "unshared", "provider_request_id")
+            about += ("encoding", "content_type") if reply.encoding else ()
             part = msgspec.structs.replace(part, **{k: getattr(reply, k) for k in about})
         records.append(encode(part)[_BLANK_HEAD:])
         at += len(chunk)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..bodies.fingerprint import digest
 from ..dialects.base import Target
 from ..dialects.endpoint import SharedAs
+from ..dialects.state import Reference
 from ..events.public import Options
 from ..settings.policy import Sharing, Workload
 
@@ -84,6 +85,10 @@ class Plan:
     stream: bool = False
     has_contract: bool = False
     stateful: bool = False  # It refers to something that only its own route holds.
+    # Those things, if its route remembers who made each. A worker checks them before the call.
+    references: tuple[Reference, ...] = ()
+    makes_ids: bool = False  # Its answer may bring ids that must be remembered.
+    is_batch_input: bool = False  # It uploads requests, and `references` has what they name.
     tokens: int = 0  # An estimate.
     shape: str = ""  # How the caller wants its vectors. Empty: as the provider sends them.
     inputs: int = 0  # How many it has to embed, if they are answered one by one.
@@ -104,6 +109,10 @@ class Plan:
     def embeds(self) -> bool:
         """Whether it asks for vectors, be it input by input or whole."""
         return self.target.endpoint.shared_as is SharedAs.SPLIT
+
+    @property
+    def passes_through(self) -> bool:
+        return self.target.endpoint.shared_as is SharedAs.NEVER
 
     @property
     def is_ticket(self) -> bool:

@@ -15,9 +15,9 @@ from pydantic import ValidationError
 from ..bodies import fingerprint
 from ..bodies.fingerprint import Json, canonical, digest
 from ..dialects import DIALECTS, resolve
-from ..dialects.base import Dialect
+from ..dialects.base import Dialect, Target
 from ..dialects.embedding import Input
-from ..dialects.endpoint import BodyKind, SharedAs
+from ..dialects.endpoint import SharedAs
 from ..dialects.generation import Traits
 from ..errors import Refusal, describe
 from ..events.public import (
@@ -32,7 +32,9 @@ from ..events.skimming import MAX_OPTIONS_BYTES, too_many_options
 from ..events.topics import partition_of
 from ..settings.policy import Policy, Sharing, Workload
 from .inputs import batch_key, estimate_tokens, frame, inputs_of, read_input
+from .passing import PassingPlanner
 from .plan import Lane, Ownership, Plan, ResolvedOptions, Work
+from .references import SharedAccounts
 from .sharing import decide, share_of
 
 # Answers that are reused for longer than this are kept on disk as well as in memory.
@@ -42,8 +44,6 @@ _PLAN_BYTES = 700
 _RESOLVED_MEMO_BYTES = 2 * 2**20
 # The field that marks what is left of a Kafka record that was too large to inflate.
 CUT_SHORT = "carpool_cut_short"
-
-_BODY_PARSERS: dict[BodyKind, Callable[[bytes], Json]] = {BodyKind.JSON: fingerprint.parse}
 
 
 class _Content(NamedTuple):
@@ -72,13 +72,8 @@ class Planner:
             SharedAs.WHOLE: self._read_whole,
             SharedAs.SPLIT: self._read_inputs,
         }
-        # Routes on whose account one tenant could read what another has stored.
-        self._multi_tenant_routes = {
-            name
-            for name, route in policy.routes.items()
-            if route.shares_account
-            or sum(tenant.may_use(name) for tenant in policy.tenants.values()) > 1
-        }
+        self._accounts = SharedAccounts(policy)
+        self._passing = PassingPlanner(policy, self._accounts, self.lane)
 
     def plan(self, options: bytes, body: bytes) -> Plan:
         """The plan for a request, or raises Refusal. Duplicates share it, so never change it."""
@@ -174,35 +169,16 @@ class Planner:
         return next((each for each in served if pinned.startswith(each.model_prefixes)), served[0])
 
     def _plan(self, resolved: ResolvedOptions, raw: bytes) -> Plan:
-        if len(raw) > MAX_BODY_BYTES:
-            raise Refusal("too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB")
         options = resolved.options
-        target = resolve(options.url)
-        body = _BODY_PARSERS[target.endpoint.body_kind](raw)
-        model = target.model or body.get("model")
-        if not isinstance(model, str) or not 0 < len(model) <= MAX_NAME_CHARS:
-            raise Refusal("invalid_request", "The body needs a model")
-        lane = self.lane(resolved.tenant, target.dialect.name, model, resolved.priority)
+        target = resolve(options.url, options.method, options.dialect)
+        if target.endpoint.shared_as is SharedAs.NEVER:
+            plan, hashed = self._passing.plan(resolved, target, raw)
+        else:
+            plan, hashed = self._plan_shared(resolved, target, raw)
+        lane, headers = plan.lane, plan.headers
         route = self.policy.routes[lane.route]
-        plan = Plan(resolved=resolved, body=raw, target=target, lane=lane, asked_model=model)
-
-        if lane.route in self._multi_tenant_routes and not route.allow_state:
-            if name := target.endpoint.references(body):
-                why = f"{name} refers to state in an account that tenants share; see allow_state"
-                raise Refusal("forbidden", why)
-        elif len(self.policy.routes) > 1:
-            plan.stateful = bool(target.endpoint.references(body))
-        headers = plan.headers
-        if headers:
-            unlisted = set(headers) - {name.lower() for name in route.forward_headers}
-            if unlisted:
-                why = f"headers: {min(unlisted)} is not in forward_headers"
-                raise Refusal("invalid_request", why)
-
-        content = self._read_content[target.endpoint.shared_as](plan, body)
-        plan.ttl_s, plan.unshared = decide(
-            content.traits, options, content.sharing, resolved.workload
-        )
+        if headers and (unlisted := headers.keys() - route.passed_headers):
+            raise Refusal("invalid_request", f"headers: {min(unlisted)} is not in forward_headers")
         plan.ownership = _ownership(plan)
         plan.kept |= plan.ttl_s > SHORT_TTL_S or plan.changes_state or bool(resolved.ticket)
         plan.scope = (
@@ -216,11 +192,37 @@ class Planner:
             options.files,
             headers,
         )
-        plan.fingerprint = digest(*plan.scope, content=content.hashed)
+        plan.fingerprint = digest(*plan.scope, content=hashed)
         plan.partition = partition_of(plan.fingerprint, self.policy.partitions)
         if options.column:
             self._make_column(plan, options.column)
         return plan
+
+    def _plan_shared(
+        self, resolved: ResolvedOptions, target: Target, raw: bytes
+    ) -> tuple[Plan, bytes]:
+        """A plan that lacks only its fingerprint, and the bytes to take that from."""
+        if len(raw) > MAX_BODY_BYTES:
+            raise Refusal("too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB")
+        if resolved.options.content_type is not None:
+            raise Refusal("invalid_request", "This path takes JSON, so leave content_type out")
+        body, endpoint = fingerprint.parse(raw), target.endpoint
+        if endpoint.default_model and "model" not in body:
+            target = target._replace(model=endpoint.default_model)  # The body goes on without it.
+        model = target.model or body.get("model")
+        if not isinstance(model, str) or not 0 < len(model) <= MAX_NAME_CHARS:
+            raise Refusal("invalid_request", "The body needs a model")
+        lane = self.lane(resolved.tenant, target.dialect.name, model, resolved.priority)
+        plan = Plan(resolved=resolved, body=raw, target=target, lane=lane, asked_model=model)
+        if endpoint.may_refer and lane.route in self._accounts.tracked:
+            self._accounts.note(plan, target.dialect.references(body))
+            plan.makes_ids = endpoint.may_make_ids(body)
+
+        content = self._read_content[endpoint.shared_as](plan, body)
+        plan.ttl_s, plan.unshared = decide(
+            content.traits, resolved.options, content.sharing, resolved.workload
+        )
+        return plan, content.hashed
 
     def _make_column(self, plan: Plan, column: Column) -> None:
         is_shared = plan.inputs and not plan.unshared and not plan.resolved.ticket
@@ -243,7 +245,8 @@ class Planner:
         hashed = self._canonical_whole(plan, body)
         if traits.unknown_fields:  # Those that the route ignores have left the body by now.
             traits.unknown_fields = [name for name in traits.unknown_fields if name in body]
-        plan.tokens = estimate_tokens(hashed) + traits.max_output_tokens
+        if plan.target.endpoint.uses_tokens:
+            plan.tokens = estimate_tokens(hashed) + traits.max_output_tokens
         return _Content(hashed=hashed, traits=traits, sharing=plan.resolved.sharing)
 
     def _read_inputs(self, plan: Plan, body: Json) -> _Content:

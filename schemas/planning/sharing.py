@@ -21,6 +21,7 @@ class Verdict(NamedTuple):
 REASONS = {
     "never": "The request or its workload says share = never.",
     "changes-state": "It changes state at the provider, so it is never shared.",
+    "passes-through": "Its endpoint passes through, so it is never shared.",
     "tools": "It reads live data or lets the model choose a tool. List the tools in "
     "read_only_tools, or set share = always.",
     "sampled": "It is sampled (no temperature 0 and no seed). The workload ci would share it.",

@@ -116,7 +116,7 @@ class Balance(Section):
 
 
 class Route(RouteRules, Limits):
-    base_url: Address = Field(description="For `gemini` and `azure`, without a version segment.")
+    base_url: Address = Field(description="Only `openai` has a version segment in it.")
     api_key_env: Variable | None = Field(default=None, description="Holds the provider's key.")
     api_version: str | None = Field(default=None, description="Azure's `api-version`.")
     limits: dict[str, Limits] = Field(default={}, description="Other limits for named models.")

@@ -115,17 +115,22 @@ class RouteRules(Section):
     )
     forward_headers: list[str] = Field(
         default=[name for dialect in DIALECTS.values() for name in dialect.forward_headers],
-        description="Caller headers that reach the provider.",
+        description="Caller headers that reach the provider, besides those of its API.",
     )
     allow_state: bool = Field(
         default=False,
-        description="Let tenants that share its account refer to files and stored responses.",
+        description="Let tenants that share its account use all that it stores, whoever made it.",
     )
 
     @property
     def dialect(self) -> str:
         """The name of the dialect that it speaks."""
         return dialect_of_kind(self.kind).name
+
+    @property
+    def passed_headers(self) -> set[str]:
+        """The caller's headers that reach the provider, in lower case."""
+        return {*map(str.lower, self.forward_headers), *dialect_of_kind(self.kind).own_headers}
 
 
 class RoutePolicy(RouteRules):

@@ -22,6 +22,8 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
     http_status: int = 200
     body: bytes = b""
     content_type: str = ""
+    encoding: str | None = None  # `base64`, for text that stands for other bytes.
+    headers: dict[str, str] | None = None  # For the caller's response.
     error: Fault | None = None
     route: str = ""
     model: str = ""  # The one that answered, which after a fallback is not the one asked for.
@@ -80,8 +82,10 @@ class Answer(msgspec.Struct, omit_defaults=True, gc=False):
             attempt=self.attempt or None,
             provider_request_id=self.provider_request_id or None,
         )
+        if self.headers:
+            reply.headers = self.headers
         if self.form == "text":
-            reply.content_type = self.content_type
+            reply.content_type, reply.encoding = self.content_type, self.encoding
             reply.at, reply.text = sent, self.body[sent:].decode()
         elif self.body:
             reply.body = msgspec.Raw(self.content(shape, endpoint))
@@ -102,6 +106,8 @@ def from_reply(reply: WireReply) -> Answer:
         http_status=reply.http_status or 200,
         body=content,
         content_type=reply.content_type or "",
+        encoding=reply.encoding,
+        headers=reply.headers or None,
         error=reply.error,
         route=reply.route or "",
         attempt=reply.attempt or "",

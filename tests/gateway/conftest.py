@@ -23,6 +23,7 @@ def settings(upstream):
             "azure": {"base_url": upstream, **azure, **common},
             "compat": {"base_url": f"{upstream}/v1beta/openai", "models": ["gemini-*"], **common},
             "gemini": {"kind": "gemini", "base_url": upstream, "models": ["gemini-*"], **common},
+            "claude": {"kind": "anthropic", "base_url": upstream, "models": ["claude-*"], **common},
             "main": {"base_url": f"{upstream}/v1", **common},
         },
         "aliases": {"fast": "sim-chat"},

@@ -5,6 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
+import anthropic
 import openai
 from google import genai
 
@@ -28,6 +29,11 @@ def openai_sdk(cluster, gateway=0, key=KEYS["acme"], **options):
     """OpenAI's SDK on one of the gateways. `gateway` wraps around, so any index will do."""
     url = cluster.gateways[gateway % len(cluster.gateways)].url
     return closed_with(cluster, openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=key, **options))
+
+
+def anthropic_sdk(cluster, gateway=0, key=KEYS["acme"], **options):
+    url = cluster.gateways[gateway % len(cluster.gateways)].url
+    return closed_with(cluster, anthropic.AsyncAnthropic(base_url=url, api_key=key, **options))
 
 
 def gemini_sdk(cluster, key=KEYS["acme"], **options):

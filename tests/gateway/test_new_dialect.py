@@ -125,7 +125,9 @@ def test_a_new_dialect_brings_its_refusals_and_its_key(tiny):
 
 
 def test_an_unknown_kind_of_route_is_refused():
-    with pytest.raises(ValidationError, match="Input should be 'openai', 'azure' or 'gemini'"):
+    with pytest.raises(
+        ValidationError, match="Input should be 'openai', 'azure', 'gemini' or 'anth"
+    ):
         Route(kind="tiny", base_url="https://tiny.example")
     with pytest.raises(LookupError):
         dialect_of_kind("tiny")

@@ -280,11 +280,11 @@ async def test_an_unavailable_model_costs_one_call(cluster, sim, prompt):
 
 async def test_other_paths_say_what_is_served(cluster):
     with pytest.raises(openai.NotFoundError, match=f"{CHAT}.*generateContent.*/v1/models"):
-        await openai_sdk(cluster).files.list()
+        await openai_sdk(cluster).fine_tuning.jobs.list()
     sdk = gemini_sdk(cluster)
     with pytest.raises(gemini_errors.ClientError, match=r"NOT_FOUND.*streamGenerateContent"):
-        await sdk.models.count_tokens(model=FLASH, contents="a")
-    assert (await cluster.get(CHAT, ACME)).status == 405
+        await sdk.tunings.get(name="tunedModels/a")
+    assert (await cluster.get("/v1/embeddings", ACME)).status == 405
 
 
 def with_parse(sdk):

@@ -143,7 +143,7 @@ async def _webhook(settings: Settings, name: str, http: Http) -> str:
 async def _route(name: str, route: Route, http: Http) -> str:
     dialect, variable = DIALECTS[route.dialect], route.api_key_env
     key = variable and secret(variable, f"routes.{name}.api_key_env")
-    headers = dialect.credentials(route, key) if key else {}
+    headers = dict(dialect.default_headers) | (dialect.credentials(route, key) if key else {})
     url = dialect.catalogue_address(route, "")
     try:
         async with http.open(url, headers, None, _TIMEOUT_S, _TIMEOUT_S) as response:

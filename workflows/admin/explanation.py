@@ -24,7 +24,7 @@ from .differences import Change, changes
 from .samples import Sample
 
 # These tell one event, or one line of a batch file, from another, and never reach the planner.
-_OWN_FIELDS = ("id", "caller", "deadline", "traceparent", "custom_id", "method")
+_OWN_FIELDS = ("id", "caller", "deadline", "traceparent", "custom_id")
 _MAX_CHANGES = 30
 _STAND_INS = {
     name: Route(kind=dialect.kinds[0].name, base_url="https://provider.invalid")

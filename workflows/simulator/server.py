@@ -33,6 +33,7 @@ _MODELS = (
     "text-embedding-ada-002",
     "gemini-2.5-flash",
     "gemini-embedding-001",
+    "claude-sonnet-5",
 )
 
 

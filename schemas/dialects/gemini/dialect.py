@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from urllib.parse import quote
 
 from ...bodies.fingerprint import Json
 from ...errors import Fault
 from ..base import Dialect, HttpRequest, RouteKind, Service, Target
-from ..endpoint import RouteAddress
+from ..endpoint import BodyKind, Endpoint, RouteAddress
+from ..state import Reference
 from ..values import objs, text_of
+from . import state
 from .embeddings import Embed
-from .generation import Generate
+from .generation import CountTokens, Generate
 from .refusals import GeminiRefusals
 
 _PATH = re.compile(r"/(?P<version>v1|v1beta)/models/(?P<model>\w[\w.-]*):(?P<action>\w+)", re.ASCII)
@@ -29,20 +32,21 @@ _STATUSES = {
 }
 
 
-_GENERATE, _EMBED = Generate(), Embed()
+_GENERATE, _EMBED, _COUNT = Generate(), Embed(), CountTokens()
 # By what follows the colon in a path.
-_ACTIONS: dict[str, Generate | Embed] = {
+_ACTIONS: dict[str, Endpoint] = {
     "generateContent": _GENERATE,
     "streamGenerateContent": _GENERATE,
     "embedContent": _EMBED,
     "batchEmbedContents": _EMBED,
+    "countTokens": _COUNT,
 }
 
 
 class Gemini(Dialect):
     name = "gemini"
     kinds = (RouteKind(name="gemini"),)
-    endpoints = (_GENERATE, _EMBED)
+    endpoints = (_GENERATE, _EMBED, _COUNT)
     refusals = GeminiRefusals()
     service = Service(
         host="generativelanguage.googleapis.com",
@@ -51,10 +55,21 @@ class Gemini(Dialect):
         day_timezone="America/Los_Angeles",
     )
     model_prefixes = ("gemini",)
+    model_name_prefix = "models/"
     key_headers = (_KEY_HEADER,)
     key_parameters = ("key",)
     timeout_headers = ("x-server-timeout",)
     catalogue_paths = ("/v1/models", "/v1beta/models")
+    own_headers = (
+        "api-revision",
+        *(f"x-goog-upload-{name}" for name in ("protocol", "command", "offset", "file-name")),
+        *(f"x-goog-upload-header-content-{name}" for name in ("length", "type")),
+    )
+    answer_headers = (
+        "content-disposition",
+        *(f"x-goog-upload-{name}" for name in ("status", "size-received", "chunk-granularity")),
+    )
+    link_header = "x-goog-upload-url"
 
     def served_paths(self) -> list[str]:
         return [f"/{{v1,v1beta}}/models/{{model}}:{action}" for action in _ACTIONS]
@@ -79,10 +94,18 @@ class Gemini(Dialect):
         path = request.path
         if ":" in path and "/models/" in path and request.method == "POST":
             return True
-        if path.startswith("/v1beta") or _KEY_HEADER in request.headers:
+        if path.startswith(("/v1beta", "/upload/", "/download/")) or _KEY_HEADER in request.headers:
             return True
         # Others list their models at /v1/models too, so only the key says who is asking.
         return bool(request.query_string) and "key" in request.query
+
+    def references(self, body: Json) -> Iterable[Reference]:
+        return state.references(body)
+
+    def carries_bytes(self, target: Target, content_type: str) -> bool:
+        # Its SDK labels the chunks of a file as JSON.
+        is_start = "json" in content_type and "upload_id=" not in target.query
+        return target.endpoint.body_kind is BodyKind.BYTES and not is_start
 
     def streams_as_array(self, request: HttpRequest) -> bool:
         return request.query.get("alt") != "sse"

@@ -11,7 +11,7 @@ from ...bodies.fingerprint import Json, outgoing
 from ..embedding import Embedding, Input, is_filled, pack, unpack
 from ..endpoint import RouteAddress
 from ..values import count_of, descend, obj, objs
-from .fields import camel, check_fields, stored_reference
+from .fields import camel, check_fields
 
 _WIDTH_FIELDS = ("outputDimensionality", "output_dimensionality")
 _read_verbatim = msgspec.json.Decoder(Json, float_hook=msgspec.Raw).decode
@@ -94,9 +94,6 @@ class Embed(Embedding):
 
     def shape(self, body: Json) -> str:
         return "many" if "requests" in body else "one"
-
-    def references(self, body: Json) -> str:
-        return stored_reference(body)
 
     def merge(
         self, options: Json, values: list[Any], model: str, route: RouteAddress | None

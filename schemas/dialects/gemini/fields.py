@@ -8,7 +8,7 @@ from typing import Any
 from pydantic.alias_generators import to_camel, to_snake
 
 from ...bodies.fingerprint import Json
-from ..values import descend, invalid, objs
+from ..values import invalid
 
 _snake = cache(to_snake)
 # Respelling a name is slow, and the API has far fewer and shorter ones than this.
@@ -28,11 +28,6 @@ def field(holder: Json, name: str) -> Any:
     return holder.get(_snake(name)) if value is None else value
 
 
-def stored_reference(body: Json) -> str:
-    """The field, if any, that refers to something stored at Google."""
-    if body.get("cachedContent") or body.get("cached_content"):
-        return "cachedContent"
-    if any(field(tool, "fileSearch") is not None for tool in objs(body.get("tools"))):
-        return "fileSearch"
-    uses_file = any(node.get("fileData") or node.get("file_data") for node in descend(body))
-    return "fileData" if uses_file else ""
+def spellings(*names: str) -> frozenset[str]:
+    """These camelCase names, in both spellings."""
+    return frozenset((*names, *map(_snake, names)))

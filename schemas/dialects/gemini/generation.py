@@ -1,4 +1,4 @@
-"""generateContent and its streamed form."""
+"""generateContent, its streamed form, and countTokens."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import cast
 
 from ...bodies.fingerprint import Json
 from ..generation import Contract, Generation, Reading, SchemaRules, Traits
+from ..lookups import TokenCount
 from ..values import count_of, is_zero, obj, objs, text_of, trim
-from .fields import camel, check_fields, field, stored_reference
+from .fields import camel, check_fields, field
 
 _READING_TOOLS = {"googleSearch", "googleSearchRetrieval", "googleMaps", "urlContext", "fileSearch"}
 # Fields that are known to fetch nothing, or whose tools are looked at one by one.
@@ -60,6 +61,10 @@ def _from_openapi(node: object) -> Json:
     return {"anyOf": [schema, {"type": "null"}]} if given.get("nullable") else schema
 
 
+class CountTokens(TokenCount):
+    path = "countTokens"
+
+
 class Generate(Generation):
     path = "generateContent"
 
@@ -107,9 +112,6 @@ class Generate(Generation):
             strict=True,
             rules=_SCHEMA_RULES,
         )
-
-    def references(self, body: Json) -> str:
-        return stored_reference(body)
 
     def read(self, reading: Reading, data: Json, streamed: bool) -> None:
         if usage := obj(data.get("usageMetadata")):

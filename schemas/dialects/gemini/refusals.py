@@ -32,6 +32,8 @@ class GeminiRefusals(RefusalReader):
         return any(each.get("reason") == "API_KEY_INVALID" for each in objs(error.get("details")))
 
     def harmless_request(self, *, path: str, refused: Json) -> HarmlessRequest | None:
+        if path.endswith(":countTokens"):
+            return None
         if "contents" not in refused:
             text = {"content": {"parts": [{"text": HARMLESS_PROMPT}]}}
             body = {"requests": [text]} if "requests" in refused else text

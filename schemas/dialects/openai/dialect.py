@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from urllib.parse import quote
 
 from ...bodies.fingerprint import Json
 from ...errors import Fault
 from ..base import Alias, Dialect, RouteKind, Service
 from ..endpoint import RouteAddress
+from ..state import Reference
 from ..values import objs, text_of
+from . import state
 from .embeddings import Embeddings, is_google
-from .generation import Chat, Images, Responses
+from .generation import Chat, Completions, Images, Responses
+from .lookups import InputTokens, Moderations, Rerank, RerankV2
 from .refusals import OpenAIRefusals
 
 _AZURE_PATH = re.compile(r"/openai(?:/v1|/deployments/(?P<deployment>[^/]+))?(?P<rest>/.+)")
+# Azure wants the deployment in these paths. Its others name it in the body, or have none.
+_BY_DEPLOYMENT = ("/chat/completions", "/completions", "/embeddings", "/images/", "/audio/")
 
 
 class OpenAI(Dialect):
@@ -24,7 +30,10 @@ class OpenAI(Dialect):
         # Azure's catalogue names models, while callers name deployments.
         RouteKind(name="azure", lists_models=False),
     )
-    endpoints = (Chat(), Responses(), Embeddings(), Images())
+    endpoints = (
+        *(Chat(), Responses(), Embeddings(), Images(), Completions()),
+        *(Moderations(), InputTokens(), Rerank(), RerankV2()),
+    )
     refusals = OpenAIRefusals()
     service = Service(
         host="api.openai.com",
@@ -34,12 +43,16 @@ class OpenAI(Dialect):
     key_headers = ("api-key",)
     timeout_headers = ("x-stainless-read-timeout", "x-stainless-timeout")
     forward_headers = ("openai-beta",)
+    route_parameters = ("api-version",)
 
     def alias(self, path: str) -> Alias | None:
         azure = _AZURE_PATH.fullmatch(path)
         if azure is None:
             return None
         return Alias(path=f"/v1{azure['rest']}", model=azure["deployment"])
+
+    def references(self, body: Json) -> Iterable[Reference]:
+        return state.references(body)
 
     def check_route(self, route: RouteAddress) -> None:
         if route.kind == "azure" and not route.api_version:
@@ -56,10 +69,12 @@ class OpenAI(Dialect):
 
     def address(self, route: RouteAddress, path: str, model: str, stream: bool) -> str:
         base, tail = route.base_url.rstrip("/"), path.removeprefix("/v1")
+        if path == RerankV2.path:
+            return base.removesuffix("/v1").removesuffix("/v2") + path
         if route.kind != "azure":
             return base + tail
-        # Responses is the one Azure path that names its deployment in the body.
-        deployment = "" if path == Responses.path else f"/deployments/{quote(model, safe='')}"
+        by_deployment = model and tail.startswith(_BY_DEPLOYMENT)
+        deployment = f"/deployments/{quote(model, safe='')}" if by_deployment else ""
         return f"{base}/openai{deployment}{tail}?api-version={route.api_version}"
 
     def credentials(self, route: RouteAddress, key: str) -> dict[str, str]:

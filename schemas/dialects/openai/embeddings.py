@@ -46,6 +46,7 @@ def _in_order(data: Json) -> list[Any]:
 class Embeddings(Embedding):
     path = "/v1/embeddings"
     base64_shape = "base64"
+    may_refer = False
 
     def inputs(self, body: Json) -> list[Input]:
         if body.get("encoding_format") not in (None, "float", "base64"):

@@ -1,27 +1,25 @@
-"""OpenAI's chat completions, Responses and image generation."""
+"""OpenAI's chat and legacy completions, Responses and image generation."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Iterable
 from typing import ClassVar
 
 from ...bodies.fingerprint import Json
 from ..generation import Contract, Generation, Reading, SchemaRules, Traits
-from ..values import count_of, descend, is_zero, obj, objs, text_of, trim
-from . import live_data
+from ..state import Made, ids_at
+from ..values import count_of, is_zero, obj, objs, text_of, trim
+from . import live_data, state
 from . import tools as declared
 
-_STORED_ID_FIELDS = (
-    *("file_id", "file_ids", "vector_store_ids", "container_id", "skill_id"),
-    *("comparison_response_id", "cached_content", "cachedContent", "approval_request_id"),
-)
-# `extra_body` is where Gemini's OpenAI-compatible endpoint takes its own fields.
-_FIELDS_THAT_MAY_REFER = ("messages", "input", "prompt_cache_options", "extra_body")
 # The last four are those of servers that host other makers' models.
 _CLEAN_FINISHES = (
     *("stop", "tool_calls", "function_call"),
     *("eos", "eos_token", "end_turn", "stop_sequence"),
 )
+_COMPLETION_FIELDS = ("prompt", "suffix", "echo", "best_of")
+_chat_ids = ids_at("id", "choices.message.audio.id", "choices.delta.audio.id")
 _STRICT_MODE = SchemaRules(
     enforced=frozenset(
         {
@@ -125,27 +123,6 @@ class _Conversation(_OpenAIGeneration):
             rules=_STRICT_MODE,
         )
 
-    def references(self, body: Json) -> str:
-        for name in ("previous_response_id", "conversation", "prompt"):
-            if body.get(name):
-                return name
-        hosted = [tool for tool in objs(body.get("tools")) if tool.get("type") != "function"]
-        for node in descend([hosted, *map(body.get, _FIELDS_THAT_MAY_REFER)]):
-            for name in _STORED_ID_FIELDS:
-                if node.get(name):
-                    return name
-            if isinstance(node.get("container"), str) or obj(node.get("audio")).get("id"):
-                return "a stored container or audio id"
-        for item in objs(body.get("input")):
-            # An item with an id but no content of its own is looked up at the provider.
-            looked_up = item.get("type") in ("item_reference", "reasoning")
-            own = (
-                ("encrypted_content",) if looked_up else ("content", "call_id", "encrypted_content")
-            )
-            if item.get("id") and not any(map(item.get, own)):
-                return "item_reference"
-        return ""
-
 
 def _seeded(body: Json) -> bool:
     # llama.cpp and others take -1 to mean a random seed.
@@ -193,12 +170,21 @@ class Chat(_Conversation):
     def trim_prompts(self, body: Json) -> None:
         _trim_messages(body.get("messages"))
 
+    def may_make_ids(self, body: Json) -> bool:
+        return bool(body.get("store") or body.get("audio"))
+
+    def made(self, data: Json) -> Iterable[Made]:
+        return _chat_ids(data)
+
+    def message_of(self, choice: Json, streamed: bool) -> Json:
+        return obj(choice.get("delta" if streamed else "message"))
+
     def read(self, reading: Reading, data: Json, streamed: bool) -> None:
         _add_usage(reading, obj(data.get("usage")))
         choices = objs(data.get("choices"))
         for choice in choices:
             index = count_of(choice.get("index"))
-            message = obj(choice.get("delta" if streamed else "message"))
+            message = self.message_of(choice, streamed)
             if index not in reading.texts:
                 reading.open_choices.add(index)
             text = _text_in(message.get("content"), reading)
@@ -236,6 +222,22 @@ class Chat(_Conversation):
                 known[1] += _arguments_in(function, reading)
 
 
+class Completions(Chat):
+    path = "/v1/completions"
+
+    def traits(self, body: Json) -> Traits:
+        traits = super().traits(body)
+        unknown = traits.unknown_fields
+        traits.unknown_fields = [name for name in unknown if name not in _COMPLETION_FIELDS]
+        return traits
+
+    def trim_prompts(self, body: Json) -> None:
+        return None  # The model goes on from the prompt's last character, be it a space.
+
+    def message_of(self, choice: Json, streamed: bool) -> Json:
+        return {"content": choice.get("text")}
+
+
 class Responses(_Conversation):
     path = "/v1/responses"
     turns = "input"
@@ -259,6 +261,12 @@ class Responses(_Conversation):
         trim(body, "instructions")
         trim(body, "input")
         _trim_messages(body.get("input"))
+
+    def may_make_ids(self, body: Json) -> bool:
+        return True
+
+    def made(self, data: Json) -> Iterable[Made]:
+        return state.made_by_response(data)
 
     def read(self, reading: Reading, data: Json, streamed: bool) -> None:
         if streamed:

@@ -22,7 +22,6 @@ _NO_MONEY = {
     "insufficient_quota",
     "billing_not_active",
     "organization_usage_limit_exceeded",
-    "enforced_spend_limit_reached",
 }
 _SIZES = re.compile(r"Limit:? (?P<limit>\d{1,18}),.{0,40}?Requested:? (?P<requested>\d{1,18})")
 
@@ -64,7 +63,7 @@ class OpenAIRefusals(RefusalReader):
         return False
 
     def quota_is_spent(self, error: Json) -> bool:
-        names = error.get("type"), error.get("code"), obj(error.get("details")).get("error_code")
+        names = error.get("type"), error.get("code")
         return any(text_of(name) in _NO_MONEY for name in names)
 
     def credit_is_only_held(self, error: Json) -> bool:
@@ -77,6 +76,9 @@ class OpenAIRefusals(RefusalReader):
         model = {"model": refused.get("model")}
         if path.endswith("/embeddings"):
             return HarmlessRequest(path=path, body=model | {"input": [HARMLESS_PROMPT]})
+        if path == "/v1/completions":
+            body = model | {"prompt": HARMLESS_PROMPT, "max_tokens": HARMLESS_OUTPUT_TOKENS}
+            return HarmlessRequest(path=path, body=body)
         if path.endswith("/responses"):
             cap = {"max_output_tokens": HARMLESS_OUTPUT_TOKENS}
             body = model | cap | {"input": HARMLESS_PROMPT, "store": False}
