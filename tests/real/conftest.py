@@ -1,4 +1,4 @@
-"""llama.cpp's server with two small models, all kept in a cache folder apart from the project."""
+"""llama.cpp's server with three small models, all kept in a cache folder apart from the project."""
 
 import os
 import shutil
@@ -16,6 +16,7 @@ from platformdirs import user_cache_path
 CACHE = Path(os.environ.get("CARPOOL_TEST_CACHE") or user_cache_path("carpool") / "real")
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKING_MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def run(*command):
@@ -78,4 +79,10 @@ def chat_server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def embedding_server(tmp_path_factory):
     with llama_server(EMBEDDING_MODEL, tmp_path_factory.mktemp("embed"), "--embeddings") as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def reranking_server(tmp_path_factory):
+    with llama_server(RERANKING_MODEL, tmp_path_factory.mktemp("rerank"), "--reranking") as url:
         yield url

@@ -24,6 +24,9 @@ config, tokenizer, special = (
     for name in ("config", "tokenizer", "tokenizer_config")
 )
 kind, heads = config["model_type"], config["num_attention_heads"]
+ranks = "BertForSequenceClassification" in config["architectures"]
+# A reranker scores a pair with these two layers, which llama.cpp knows by other names.
+head = {"pooler.dense": "cls", "classifier": "cls.output"} if ranks else {}
 ids = tokenizer["model"]["vocab"]
 tokens = sorted(ids, key=ids.get)
 control = {token["content"] for token in tokenizer["added_tokens"]}
@@ -52,7 +55,7 @@ if kind == "llama":
 else:
     out.add_layer_norm_eps(config["layer_norm_eps"])
     out.add_causal_attention(False)
-    out.add_pooling_type(gguf.PoolingType.MEAN)
+    out.add_pooling_type(gguf.PoolingType.RANK if ranks else gguf.PoolingType.MEAN)
     out.add_token_type_count(config["type_vocab_size"])
     out.add_tokenizer_model("bert")
     # WordPiece marks the pieces that go on with a word, and llama.cpp those that begin one.
@@ -63,6 +66,11 @@ else:
 architecture = gguf.MODEL_ARCH[kind.upper()]
 names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
 for name, tensor in load_file(fetch("model.safetensors")).items():
+    name = name.removeprefix("bert.")
+    layer, _, part = name.rpartition(".")
+    if layer in head:
+        out.add_tensor(f"{head[layer]}.{part}", tensor.astype("float32"))
+        continue
     if name.startswith("pooler.") or name.endswith("position_ids"):
         continue
     if name.endswith(("q_proj.weight", "k_proj.weight")):
