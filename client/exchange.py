@@ -17,6 +17,7 @@ from ..schemas.errors import Fault, fault
 from ..schemas.events import wire
 from ..schemas.events.columns import ColumnReply
 from ..schemas.events.wire import WireReply
+from ..schemas.planning.blame import naming_input
 from ..schemas.planning.embeddings import VectorReply
 from ..schemas.planning.plan import Plan
 from .replies import BROKEN
@@ -123,7 +124,7 @@ class Exchange:
             return False
         self.replies[index] = reply
         if reply.error:
-            self._fail_with(reply)
+            self._fail_at(index, reply)
         self.missing -= 1
         if not self.missing:
             self._notify()
@@ -132,7 +133,8 @@ class Exchange:
     def add_column(self, indexes: list[int], fingerprints: list[str], reply: ColumnReply) -> None:
         """Take the reply to the inputs that have these indexes and fingerprints."""
         if reply.failures:
-            return self._fail_with(wire.read_reply(reply.failures[min(reply.failures)]))
+            first = min(reply.failures)
+            return self._fail_at(indexes[first], wire.read_reply(reply.failures[first]))
         as_asked = reply.fingerprint == fingerprints[0]
         try:
             loaders = self._keep_vectors(reply)
@@ -207,6 +209,9 @@ class Exchange:
     def fail(self, why: Fault) -> None:
         """End the call with this error, unless it is already over."""
         self._fail_with(wire.failure(why))
+
+    def _fail_at(self, index: int, reply: WireReply) -> None:
+        self._fail_with(naming_input(reply, index) if len(self.replies) > 1 else reply)
 
     def _fail_with(self, reply: WireReply) -> None:
         if not self.over:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ..bodies.fingerprint import Json
 from .endpoint import Endpoint, SharedAs
+from .values import invalid
 
 
 @dataclass(slots=True)
@@ -91,6 +92,10 @@ class Generation(Endpoint):
     @abstractmethod
     def read(self, reading: Reading, data: Json, streamed: bool) -> None:
         """Add a whole answer, or one event of a stream, with the usage that it reports."""
+
+    def with_schema(self, body: Json, schema: Json) -> Json:
+        """The request, made to ask for JSON that fits. Raises Refusal if the API cannot."""
+        raise invalid(f"Carpool cannot ask {self.path} for an answer that fits a schema")
 
     def ran_a_tool(self, data: Json) -> bool:
         """Whether an answer or event shows that the provider ran a tool that may act.

@@ -27,6 +27,7 @@ from .index_blocks import BlockFiles, Damaged, marks
 # An index in any other format is rebuilt from the topic.
 _FORMAT = 2
 _EVICTED_BYTES = 2**18
+_SHRINKABLE_BYTES = 2**24
 # A smaller block is not worth a file, so each of its vectors gets a row.
 _FILE_BYTES = 2**15
 # One step of a long deletion, after which requests have their turn.
@@ -241,6 +242,15 @@ class SqliteIndex:
             values = {"at": purge.at, "tenant": purge.tenant, "model": purge.model}
             yield from self._delete_where(_PURGED, values)
             del self._purges[0]
+            if not purge.tenant and not purge.model:
+                self._shrink()
+
+    def _shrink(self) -> None:
+        """Deleted rows stay in the file until it is written anew, which holds up the worker."""
+        with self._transaction():
+            if self.size() < _SHRINKABLE_BYTES:
+                self._db.execute("VACUUM")
+                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def expire(self, now: float) -> Iterator[None]:
         while self._delete_some(_EXPIRED, (now, _STEP_ROWS)) is not None:

@@ -27,6 +27,7 @@ from ...transport import topic_setup
 from ...transport.broker import jars, running_address
 from ...transport.connection import Connection
 from ...transport.session import read_cluster
+from ..disk.usage import measure
 from ..running.config import (
     DEFAULT_FILE,
     NO_PROVIDER,
@@ -65,7 +66,7 @@ async def examine(
     http = Http()
     checks = {
         "settings": _settings(settings, config, host, port),
-        "data folder": _data_folder(data_dir),
+        "data folder": _data_folder(settings, data_dir),
         "port": _port(settings, host, port, http),
         "keys": _keys(settings, host),
         **{f"route {n}": _route(n, route, http) for n, route in settings.routes.items()},
@@ -100,11 +101,11 @@ async def _settings(settings: Settings, config: Path | None, host: str, port: in
     return f"{path} is valid" if path.exists() else "No file; `carpool init` writes one"
 
 
-async def _data_folder(folder: Path) -> str:
+async def _data_folder(settings: Settings, folder: Path) -> str:
     nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.exists(each))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise SetupError(f"{nearest} is not a folder you can write to. Choose another --data-dir.")
-    return str(folder)
+    return str(await asyncio.to_thread(measure, settings, folder))
 
 
 async def _port(settings: Settings, host: str, port: int, http: Http) -> str:

@@ -135,3 +135,4 @@ def _delete_copies(data_dir: Path) -> None:
         with suppress(Timeout), FileLock(lock, blocking=False):
             for path in lock.parent.glob(f"{lock.stem}.sqlite*"):
                 path.unlink()
+            shutil.rmtree(lock.with_suffix(".vectors"), ignore_errors=True)

@@ -10,8 +10,6 @@ import msgspec
 
 from ...dispatch.contracts.schema_check import Check, problems
 from ...schemas.bodies.fingerprint import Json
-from ...schemas.dialects.base import Dialect
-from ...schemas.dialects.openai.strict import response_format
 from ...schemas.dialects.values import obj, objs
 from ...schemas.errors import Refusal
 from ...schemas.settings.environment import SetupError
@@ -52,15 +50,6 @@ class OutputSchema:
         if self._problem("{}") is None:
             raise SetupError("The schema is not valid JSON Schema, or refers to another document")
         self.types = {name: self._type_of(each, depth=0) for name, each in fields.items()}
-
-    def demanded(self, dialect: Dialect, body: Json) -> Json:
-        """The body of a question, made to ask for an answer that fits."""
-        if dialect.name == "gemini":
-            wanted = {"responseMimeType": "application/json", "responseJsonSchema": self.schema}
-            return body | {"generationConfig": obj(body.get("generationConfig")) | wanted}
-        if dialect.name == "openai":
-            return body | {"response_format": response_format(self.schema)}
-        raise SetupError(f"--schema cannot be used with the {dialect.name} API")
 
     def _problem(self, text: str) -> str | None:
         """Empty if there is none, and None if the text cannot be checked."""

@@ -74,6 +74,9 @@ class MapJob(TableJob):
         url, body = dialect.prompt(self.model, "a", self._temperature)
         self._sample = planner.plan(wire.write_options(options | {"url": url}), wire.encode(body))
         self._name_model(self._sample)
+        endpoint, schema = self._sample.target.generation, self._schema and self._schema.schema
+        if schema:
+            endpoint.with_schema(body, schema)  # Its refusal is no row's fault.
         # Equal prompts are asked once even if they are sampled, unless sharing is forbidden.
         share = None if self._sample.unshared == "never" else "always"
         resolved = wire.write_options(options | {"url": url, "share": share})
@@ -82,7 +85,7 @@ class MapJob(TableJob):
             given = (None if _is_gap(each) else each for each in values)
             text = self._template(dict(zip(self._variables, given, strict=True)))
             _, body = dialect.prompt(self.model, well_formed(text), self._temperature)
-            return wire.encode(self._schema.demanded(dialect, body) if self._schema else body)
+            return wire.encode(endpoint.with_schema(body, schema) if schema else body)
 
         planned = Planned(keys=[], plans=[], counts=[], lasting=is_lasting(self._sample))
         for place, values in enumerate(zip(*block.needed, strict=True)):

@@ -18,6 +18,7 @@ from ..disk.usage import measure
 from ..running.config import choose_tenant
 from ..running.parts import calling
 from .asking import missing_requests, read_input, request_options
+from .calls import count_calls
 from .fetch import Fetcher
 from .formats.blocks import Block
 from .job import FailedRow, Job, Progress, beside, disk_errors
@@ -105,6 +106,7 @@ async def run_job(
                 progress=progress,
                 on_progress=on_progress,
             )
+            since = time.time()
             fetching = asyncio.create_task(fetcher.run(requests(), in_flight or job.in_flight))
             stack.push_async_callback(end, fetching)
             await asyncio.wait([fetching, writing], return_when=asyncio.FIRST_COMPLETED)
@@ -113,6 +115,12 @@ async def run_job(
             await fetching
             progress.writing = True
             on_progress(progress)
+            if summary.sent:
+                inputs = summary.sent + summary.cached
+                calls = count_calls(
+                    caller.connection, caller=work.caller, since=since, inputs=inputs
+                )
+                summary.calls = max(summary.calls, await calls)
             await asyncio.shield(writing)
             progress.succeeded = bool(summary.out) and summary.failed <= max_errors
     summary.held = measure(settings, data_dir)

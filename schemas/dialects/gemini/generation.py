@@ -100,6 +100,10 @@ class Generate(Generation):
             if content.get("role") != "model" and len(parts) == 1:
                 trim(parts[0], "text")
 
+    def with_schema(self, body: Json, schema: Json) -> Json:
+        wanted = {"responseMimeType": "application/json", "responseJsonSchema": schema}
+        return body | {"generationConfig": obj(field(body, "generationConfig")) | wanted}
+
     def contract(self, body: Json) -> Contract:
         config = obj(field(body, "generationConfig"))
         return Contract(

@@ -10,7 +10,7 @@ from ...bodies.fingerprint import Json
 from ..generation import Contract, Generation, Reading, SchemaRules, Traits
 from ..state import Made, ids_at
 from ..values import count_of, is_zero, obj, objs, text_of, trim
-from . import live_data, state
+from . import live_data, state, strict
 from . import tools as declared
 
 # The last four are those of servers that host other makers' models.
@@ -166,6 +166,9 @@ class Chat(_Conversation):
     def output_format(self, body: Json) -> Json:
         wanted = obj(body.get("response_format"))
         return obj(wanted.get("json_schema")) | wanted
+
+    def with_schema(self, body: Json, schema: Json) -> Json:
+        return body | {"response_format": strict.response_format(schema)}
 
     def trim_prompts(self, body: Json) -> None:
         _trim_messages(body.get("messages"))

@@ -54,7 +54,8 @@ async def test_history_goes_from_the_disk_of_a_running_carpool(broker, provider,
         client, provider.latency_s = await cluster.client(), 0.6  # So that it is journalled.
         await client.chat(chat(secret))
         await client.embed("sim-embed", [f"{secret} {n}" for n in range(50)])
-        assert files_with(data, secret)
+        await client.chat(chat(f"{secret}, cached for long"), cache_ttl_s=3600)
+        await eventually(lambda: files_with(data / "index", secret))
 
         done = await purge(cluster.settings, data, tenant=None, model=None, history=True)
 
@@ -136,6 +137,7 @@ async def test_the_commands_say_what_is_held_and_free_it_with_no_carpool_running
     upstream = "--upstream", provider.url
     embed = "embed", "texts.txt", "--model", "sim-embed", "--out", "out.parquet", *upstream
     assert f"MB in {home / 'data'} (" in (await run(*embed)).out
+    assert "vectors and long-lived answers 1" in (await run("doctor", *upstream)).out
     assert json.loads((await run(*embed, "--dry-run", "--json")).out)["paid_for"] == 3000
     (home / "carpool.toml").unlink()
 

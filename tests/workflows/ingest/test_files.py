@@ -8,6 +8,7 @@ from datetime import date
 import pandas
 import pyarrow
 import pyarrow.parquet
+import pytest
 
 from carpool.schemas.events import wire
 from carpool.schemas.planning.planner import Planner
@@ -21,6 +22,7 @@ from tests.workflows.ingest.rig import (
     expected,
     jsonl,
     on_the_shared_loop,
+    refusing,
     texts,
     vectors_for,
     write_jsonl,
@@ -160,3 +162,14 @@ async def test_a_work_folder_of_the_first_release_is_resumed(rig, tmp_path):
     await run(rig, EmbedJob(source, out, model="uncached-old"))
 
     assert (jsonl(out), rig.sent, folder.exists()) == (expected(own), own[2:], False)
+
+
+@pytest.mark.parametrize("model", ["sim-counted", "uncached-counted"])
+async def test_calls_that_are_refused_are_counted_too(rig, tmp_path, model):
+    await rig.embed(texts(1), model=model)
+    rig.provider.reset()
+    source, out = corpus(tmp_path, own := texts(639))
+    rig.provider.hook = refusing(own[7::130])
+    summary = (await run(rig, EmbedJob(source, out, model=model))).summary
+    assert (summary.failed, len(jsonl(out))) == (5, 634)
+    assert summary.calls == rig.provider.stats.calls > 20

@@ -54,6 +54,14 @@ async def test_a_bad_input_fails_its_own_request_with_the_providers_error(rig, w
     assert rig.billed == 1
 
 
+@pytest.mark.parametrize("model", ["sim-named", "uncached-named"])
+async def test_a_bad_input_is_named_by_its_index(rig, model):
+    own = texts(40)
+    rig.provider.hook = refusing([own[23]])
+    got = await rig.cluster.post(EMBEDDINGS, {"model": model, "input": own})
+    assert (got.status, got.json["error"]["message"]) == (400, "input[23]: This input is too long.")
+
+
 @pytest.mark.parametrize("status", [400, 500])
 async def test_a_bad_input_is_found_in_few_calls_and_fails_nobody_else(rig, status):
     own = texts(64)
