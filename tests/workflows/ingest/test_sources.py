@@ -243,6 +243,7 @@ def test_parquet_ids_and_gaps(read, tmp_path):
         ("a.csv", "id,text\n", {}, "has no rows"),
         ("a.jsonl", '{"content":"x"}\n', {}, "--text-column.*'content'"),
         ("a.json", '[{"text":"x"},\n{"text":}]', {}, "line 2 is not valid JSON"),
+        ("a.json", '```json\n[\n{"text":"x"}\n]\n```', {}, "text above its array"),
         ("a.json", '[{"text":"x"},', {}, "before its array is closed"),
         ("a.parquet", "text", {}, "as Parquet"),
         ("a.xlsx", "", {}, "--format"),

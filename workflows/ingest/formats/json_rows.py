@@ -17,6 +17,7 @@ from .files import File
 from .lines import invalid_bytes, lines_in
 
 _NOT_ONE_A_LINE = re.compile(r"\s*(\[\s*[{\]]|[\[{][ \t]*\n)")
+_TEXT_ABOVE_AN_ARRAY = re.compile(r"([^{\n]*\n){1,20}\[[ \t]*\n")
 _BETWEEN_OBJECTS = re.compile(r"[\s\ufeff,\[\]]*")
 _decode_quickly = msgspec.json.Decoder().decode
 
@@ -36,6 +37,8 @@ def read_objects(
     pieces = chain([head], pieces)
     if _NOT_ONE_A_LINE.match(head):
         texts = enumerate(_split_objects(file, pieces), 1)
+    elif _TEXT_ABOVE_AN_ARRAY.match(head):
+        raise SetupError(f"{file} has text above its array, which JSON does not allow. Remove it.")
     else:
         texts = enumerate(lines_in(file, pieces), 1)
     numbers = count(1)

@@ -14,6 +14,7 @@ import msgspec
 import numpy as np
 import orjson
 
+from ....schemas.settings.environment import SetupError
 from .arrow import Column, arrow, parquet, values_of
 
 # By name. A column of vectors is a numpy array of float32, with a row for each.
@@ -134,15 +135,27 @@ def _typed(table: Table, layout: Layout) -> Any:
             with suppress(*_MISFITS):
                 return column.cast(kind, safe=False)
         values = values_of(column)
-        if kind == arrow.string():
-            values = list(map(_as_text, values))
-        try:
+        with suppress(*_MISFITS):
             return arrow.array(values, kind, from_pandas=True)
-        except _MISFITS:  # As when a whole number is too large to be exact among floats.
-            return _as_array(values).cast(kind, safe=False)
+        try:
+            return arrow.array([_fitted(each, kind) for each in values], kind, from_pandas=True)
+        except _MISFITS as error:
+            raise SetupError(f"A value does not fit in Parquet. Write JSONL: {error}") from None
 
     columns = {name: array(table.get(name), kind) for name, kind in layout.types.items()}
     return arrow.table(columns, metadata=layout.metadata)
+
+
+def _fitted(value: Any, kind: Any) -> object:
+    """A value of another kind than its column, as the column's."""
+    types = arrow.types
+    if value is None or types.is_string(kind) or types.is_large_string(kind):
+        return _as_text(value)
+    if types.is_struct(kind):
+        return {each.name: _fitted(value.get(each.name), each.type) for each in kind}
+    if types.is_list(kind) or types.is_large_list(kind):
+        return [_fitted(each, kind.value_type) for each in value]
+    return float(value) if types.is_floating(kind) else value
 
 
 WRITERS: dict[str, Callable[[BinaryIO, Iterable[Table], Layout], None]] = {
