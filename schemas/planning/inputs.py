@@ -81,6 +81,18 @@ def input_planner(plan: Plan, inputs: Inputs) -> Callable[[int], Plan]:
     return plan_of
 
 
+def each_input(plan: Plan) -> list[Plan]:
+    """The quick way to a plan for each of many texts. To send one alone, take `on_its_own`."""
+    inputs = inputs_of(plan) if plan.inputs > 1 else None
+    return list(map(input_planner(plan, inputs), range(plan.inputs))) if inputs else [plan]
+
+
+def on_its_own(plan: Plan) -> bytes:
+    """The body of a request for just the input whose plan this is."""
+    alone = Inputs(plan.batch_key, [plan.fingerprint], [plan.input_json], [plan.tokens])
+    return body_of(plan, alone, [0])
+
+
 def body_of(plan: Plan, inputs: Inputs, indexes: list[int]) -> bytes:
     """A request for just these inputs."""
     options = msgspec.json.decode(inputs.batch_key)[0]

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ...schemas.errors import Refusal
 from ...schemas.events import wire
+from ...schemas.planning.inputs import each_input
 from ...schemas.planning.plan import Plan
 from ...schemas.planning.planner import Planner
 from ...schemas.settings.environment import SetupError
@@ -90,29 +91,41 @@ class EmbedJob(TableJob):
         if self.task_type and dialect.name != "gemini":
             raise SetupError(f"--task-type is for Gemini routes, and {self.model} is not on one")
 
-        def request(text: str) -> tuple[str, bytes]:
-            url, body = dialect.embed(self.model, [text], self.dimensions)
-            if self.task_type:
-                body["requests"][0]["taskType"] = self.task_type
+        def request(texts: list[str]) -> tuple[str, bytes]:
+            url, body = dialect.embed(self.model, texts, self.dimensions)
+            for each in body["requests"] if self.task_type else ():
+                each["taskType"] = self.task_type
             return url, wire.encode(body)
 
-        url, body = request("a")
+        url, body = request(["a"])
         sample = planner.plan(wire.write_options(options | {"url": url}), body)
         self._name_model(sample)
         endpoint = sample.target.embedding
         # A worker still asks for floats wherever base64 turns out not to work.
         shape = endpoint.base64_shape or endpoint.shape(msgspec.json.decode(body))
         resolved = wire.write_options(options | {"url": url, "packed": shape})
-        planned = Planned(keys=[], plans=[], counts=[])
-        for place, text in enumerate(block.needed[0]):
-            if place not in block.bad:
-                try:
-                    planned.plans.append(plan := planner.plan(resolved, request(text)[1]))
-                    planned.keys.append(key_of(plan, block.ids[place]))
-                except Refusal as refusal:
-                    block.bad[place] = str(refusal)
-            planned.counts.append(int(place not in block.bad))
-        return planned
+
+        def plans_of(places: list[int]) -> list[Plan]:
+            """Together if they may be. If that is refused, in halves, to find the rows to blame."""
+            try:
+                if len(places) == 1 or not sample.unshared:
+                    body = request([block.needed[0][place] for place in places])[1]
+                    return each_input(planner.plan(resolved, body))
+            except Refusal as refusal:
+                if len(places) == 1:
+                    block.bad[places[0]] = str(refusal)
+                    return []
+            return plans_of(places[: len(places) // 2]) + plans_of(places[len(places) // 2 :])
+
+        rows = range(len(block.lines))
+        places = [place for place in rows if place not in block.bad]
+        plans = plans_of(places) if places else []
+        ids = (block.ids[place] for place in places if place not in block.bad)
+        return Planned(
+            keys=list(map(key_of, plans, ids)),
+            plans=plans,
+            counts=[int(place not in block.bad) for place in rows],
+        )
 
     def _name_model(self, plan: Plan) -> None:
         super()._name_model(plan)

@@ -10,23 +10,33 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import groupby, islice
 
 import msgspec
 
 from ...client.caller import Caller
-from ...client.replies import PartialReplies, next_reply_position, reply_in
+from ...client.replies import (
+    PartialReplies,
+    column_reply_in,
+    next_reply_position,
+    reply_in,
+    transient_position,
+)
 from ...schemas.dialects.values import error_in, text_of
 from ...schemas.errors import Fault
 from ...schemas.events import wire
+from ...schemas.events.columns import ColumnReply
 from ...schemas.events.records import Record
 from ...schemas.events.wire import WireReply
 from ...schemas.planning import embeddings
-from ...schemas.planning.plan import Lane, Plan
+from ...schemas.planning.inputs import on_its_own
+from ...schemas.planning.plan import Lane
 from ...schemas.settings.environment import SetupError
-from ...transport.reader import Reader
+from ...transport.reader import Positions, Reader
 from ...transport.tasks import end
+from .column_requests import ColumnRequests, Request, stored_vectors
 from .job import Progress
 from .reuse import KEY_CHARS
 from .work import StoredReply, WorkFolder
@@ -37,6 +47,9 @@ _SAVE_S = 5
 _SKEW_S = 60
 # Longer than it takes to replace a dead worker.
 _PATIENCE_S = 45
+# Replies to columns are soon deleted, and a laptop may have slept through them.
+_SILENCE_S = 300
+_CHANGED = "The workers' models or routes changed during the run"
 _FATAL_CODES = (
     "provider_auth",
     "quota_exhausted",
@@ -62,6 +75,9 @@ class Fetcher:
         self._progress, self._on_progress = progress, on_progress
         self._fatal_codes = _FATAL_CODES + fatal_codes
         self._topic = caller.connection.topics.replies(tenant)
+        self._transient = caller.connection.topics.transient(tenant)
+        self._columns = ColumnRequests(caller, work.caller)
+        self._heard_at = time.time()
         self._name = work.caller.encode()
         self._pending: dict[str, int] = {}  # The size of each request, by key.
         self._pending_bytes = 0
@@ -72,7 +88,7 @@ class Fetcher:
         self._expiry = math.inf  # No request of this run can expire before then.
         self._served_at = self._saved_at = time.monotonic()
 
-    async def run(self, blocks: Iterable[list[tuple[str, Plan]]], in_flight: int) -> None:
+    async def run(self, blocks: Iterable[list[Request]], in_flight: int) -> None:
         """Each block has keys and plans that are distinct, and have no answer in the work folder.
 
         Raises SetupError if no more rows can be answered for now.
@@ -81,7 +97,9 @@ class Fetcher:
             partition, start = await next_reply_position(reader, self._topic, self._work.caller)
             settled = self._work.next_offset is None  # No earlier run's reply is still due.
             await self._catch_up(partition, start)
-            self._reading = asyncio.create_task(self._read(reader, partition, start))
+            starts = await transient_position(reader, self._transient, self._work.caller)
+            starts[self._topic, partition] = start
+            self._reading = asyncio.create_task(self._read(reader, starts))
             try:
                 await self._send(blocks, in_flight)
                 await self._wait(count=0, size=0)
@@ -97,21 +115,29 @@ class Fetcher:
         if left_at is not None:
             async with Reader(self._caller.connection) as reader:
                 async for run in reader.scan(self._topic, {partition: left_at}, {partition: start}):
-                    self._take(run)
+                    self._take(run, lasting=True)
         self._work.next_offset = start
         self._work.save()
 
-    async def _send(self, blocks: Iterable[list[tuple[str, Plan]]], in_flight: int) -> None:
+    async def _send(self, blocks: Iterable[list[Request]], in_flight: int) -> None:
         for block in blocks:
-            for key, plan in block:
-                self._ask(key, plan)
-                if self._may_be_misspelt(plan.lane):
-                    await self._wait(count=0, size=0)
-                if len(self._pending) >= in_flight or self._pending_bytes > _IN_FLIGHT_BYTES:
-                    # Inputs that are sent together go to the provider together.
-                    await self._wait(count=in_flight * 3 // 4, size=_IN_FLIGHT_BYTES * 3 // 4)
+            for kind, alike in groupby(block, self._columns.kind_of):
+                await self._send_alike(alike, in_columns=kind is not None, in_flight=in_flight)
             self._check()
             await asyncio.sleep(0)
+
+    async def _send_alike(
+        self, requests: Iterator[Request], *, in_columns: bool, in_flight: int
+    ) -> None:
+        for first in requests:
+            is_trial = self._may_be_misspelt(first[1].lane)
+            room = in_flight - len(self._pending) if in_columns and not is_trial else 1
+            self._ask([first, *islice(requests, max(0, room - 1))], in_columns=in_columns)
+            if is_trial:
+                await self._wait(count=0, size=0)
+            if len(self._pending) >= in_flight or self._pending_bytes > _IN_FLIGHT_BYTES:
+                # Inputs that are sent together go to the provider together.
+                await self._wait(count=in_flight * 3 // 4, size=_IN_FLIGHT_BYTES * 3 // 4)
 
     def _may_be_misspelt(self, lane: Lane) -> bool:
         """True once for a model that its route does not list. If it is misspelt, trying one row
@@ -123,13 +149,20 @@ class Fetcher:
         self._tried_models.add(lane.model)
         return is_untried
 
-    def _ask(self, key: str, plan: Plan) -> None:
+    def _ask(self, requests: list[Request], *, in_columns: bool) -> None:
+        key, plan = requests[0]
         if plan.batch_key and not plan.kept:
             self._progress.route_without_store = plan.lane.route
         self._expiry = min(self._expiry, time.time() + plan.resolved.timeout_s - _SKEW_S)
-        self._pending[key] = len(plan.body)
-        self._pending_bytes += len(plan.body)
-        self._caller.write(plan, caller=self._work.caller, request_id=key, trace="")
+        sizes = {key: len(plan.input_json or plan.body) for key, plan in requests}
+        self._pending |= sizes
+        self._pending_bytes += sum(sizes.values())
+        if in_columns:
+            self._columns.send(requests)
+        else:
+            if plan.batch_key:
+                plan = self._caller.planner.plan(plan.resolved.raw, on_its_own(plan))
+            self._caller.write(plan, caller=self._work.caller, request_id=key, trace="")
 
     async def _wait(self, *, count: int, size: int) -> None:
         """Until no more than `count` requests, of no more than `size` bytes, are in flight."""
@@ -149,48 +182,74 @@ class Fetcher:
         if now > self._saved_at + _SAVE_S:
             self._work.save(wait=False)
             self._saved_at = time.monotonic()
+        if time.time() > self._heard_at + _SILENCE_S:
+            self._heard_at = time.time()
+            self._columns.send_again()
         if self._caller.has_workers():
             self._served_at = now
         elif now > self._served_at + _PATIENCE_S:
             raise SetupError(f"No worker has been heard from for {_PATIENCE_S} s")
 
-    async def _read(self, reader: Reader, partition: int, start: int) -> None:
-        async for _, run in reader.follow({(self._topic, partition): start}):
+    async def _read(self, reader: Reader, starts: Positions) -> None:
+        async for topic, run in reader.follow(starts):
             self._reply_came.set()
-            self._take(run)
+            self._take(run, lasting=topic == self._topic)
 
-    def _take(self, run: list[Record]) -> None:
+    def _take(self, run: list[Record], *, lasting: bool) -> None:
+        """`lasting`: they are from the topic that the next run would read on."""
         for record in run:
-            reply = reply_in(record) if record.key == self._name else None
-            if reply:
-                whole = self._parts.add(reply.id, reply)
-                if whole:
-                    self._on_reply(reply.id, whole)
-                if self._parts:
-                    continue  # The next run would need the first parts too.
-            elif record.key == self._name and self._pending:
-                # It may be a row's only reply, which the run would wait for without end.
-                raise SetupError(f"A reply on {self._topic} cannot be read")
-            self._work.next_offset = record.offset + 1
+            if record.key == self._name:
+                self._take_own(record)
+            if lasting and not self._parts:  # Or the next run would need the first parts too.
+                self._work.next_offset = record.offset + 1
         self._work.flush()
 
-    def _on_reply(self, key: str, reply: WireReply) -> None:
+    def _take_own(self, record: Record) -> None:
+        self._heard_at = time.time()
+        if column := column_reply_in(record):
+            self._on_column(column)
+        elif reply := reply_in(record):
+            whole = self._parts.add(reply.id, reply)
+            if whole and (sent := self._columns.sent.pop(reply.id, None)):
+                for key in sent.keys:  # The column has failed as a whole.
+                    self._on_reply(key, whole, from_this_run=True)
+            elif whole:
+                self._on_reply(reply.id, whole)
+        elif self._pending:
+            # It may be a row's only reply, which the run would wait for without end.
+            raise SetupError(f"A reply on {self._topic} cannot be read")
+
+    def _on_column(self, reply: ColumnReply) -> None:
+        if (sent := self._columns.sent.pop(reply.id, None)) is None:
+            return
+        if not sent.keys[0].startswith(reply.fingerprint[:KEY_CHARS]):
+            raise SetupError(_CHANGED)
+        inputs = zip(sent.keys, reply.cells, stored_vectors(reply), strict=True)
+        for index, (key, cell, stored) in enumerate(inputs):
+            if index not in reply.failures:
+                attempt = reply.sources[cell.source].attempt
+                self._work.put(key, cell.answered_at, stored)
+                self._count(key, stored, paid=cell.served == "called", attempt=attempt)
+        for index, failure in reply.failures.items():
+            self._on_reply(sent.keys[index], wire.read_reply(failure), from_this_run=True)
+
+    def _on_reply(self, key: str, reply: WireReply, *, from_this_run: bool = False) -> None:
         # An earlier run's request has the same id, and may have expired meanwhile.
-        stale = reply.status == "expired" and time.time() < self._expiry
+        stale = not from_this_run and reply.status == "expired" and time.time() < self._expiry
         awaited = key in self._pending and not stale
         # The worker's fingerprint says which model and route really answered.
         as_asked = reply.error or key.startswith((reply.fingerprint or "?")[:KEY_CHARS])
         if not awaited and (reply.error or not as_asked):
             return
         if not as_asked:
-            raise SetupError("The workers' models or routes changed during the run")
+            raise SetupError(_CHANGED)
         stored = _stored(reply, is_vector=key.endswith("v"))
         if reply.error and self._is_fatal(reply.error, stored.status):
             raise SetupError(_explained(reply, reply.error).message)
         self._work.put(key, reply.answered_at or 0, stored)
         if awaited:
-            self._pending_bytes -= self._pending.pop(key)
-            self._count(reply, stored)
+            paid = reply.served == "called" or bool(reply.error)
+            self._count(key, stored, paid=paid, attempt=None if reply.error else reply.attempt)
 
     def _is_fatal(self, why: Fault, status: int) -> bool:
         """Whether the rows still to come would fail in the same way."""
@@ -198,16 +257,20 @@ class Fetcher:
         no_model = status == 404 and "model_not_found" in self._fatal_codes
         return down or no_model or why.code in self._fatal_codes
 
-    def _count(self, reply: WireReply, stored: StoredReply) -> None:
+    def _count(self, key: str, stored: StoredReply, *, paid: bool, attempt: str | None) -> None:
+        # An earlier run's request for it may have been answered meanwhile.
+        if (size := self._pending.pop(key, None)) is None:
+            return
+        self._pending_bytes -= size
         summary = self._summary
-        if reply.served == "called" or reply.error:
-            summary.sent += 1
-            summary.tokens += stored.tokens
-            if reply.attempt and not reply.error:
-                self._calls.add(reply.attempt)
-                summary.calls = len(self._calls)
-        else:
+        if not paid:
             summary.cached += 1
+            return
+        summary.sent += 1
+        summary.tokens += stored.tokens
+        if attempt:
+            self._calls.add(attempt)
+            summary.calls = len(self._calls)
 
 
 def _explained(reply: WireReply, why: Fault) -> Fault:

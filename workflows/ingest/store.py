@@ -13,8 +13,9 @@ from ...schemas.planning.planner import Planner, planner_for
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
 from ...schemas.stored.answer import Answer
+from ...schemas.stored.blocks import Block
 from ...schemas.stored.control import Cluster
-from ...schemas.stored.results import read_result
+from ...schemas.stored.results import Result, read_result
 from ...transport.connection import Connection, Unreachable
 from ...transport.reader import Reader
 from ...transport.session import read_cluster
@@ -61,18 +62,19 @@ class Store:
             )
             async for run in reader.scan(topic, starts, ends):
                 results = (read_result(record.value or b"") for record in run)
-                answers = (each for each in results if isinstance(each, Answer))
                 found.append(
-                    digests_of(
-                        each.key
-                        for each in answers
-                        if each.tenant == tenant
-                        and each.reusable
-                        and now < each.until
-                        and not self.cluster.purged(each)
-                    )
+                    digests_of(key for each in results for key in self._usable(each, tenant, now))
                 )
         self._keys = np.unique(np.concatenate(found))
+
+    def _usable(self, result: Result, tenant: str, now: float) -> list[str]:
+        """The keys under which a stored result would be served."""
+        answer = result.common if isinstance(result, Block) else result
+        if not isinstance(answer, Answer) or answer.tenant != tenant or self.cluster.purged(answer):
+            return []
+        if not answer.reusable or now >= answer.until:
+            return []
+        return result.fingerprints if isinstance(result, Block) else [answer.key]
 
     def lacking(self, plans: list[Plan]) -> list[Plan]:
         if not len(self._keys):
