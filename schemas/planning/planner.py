@@ -30,7 +30,7 @@ from ..events.public import (
 )
 from ..events.skimming import MAX_OPTIONS_BYTES, too_many_options
 from ..events.topics import partition_of
-from ..settings.policy import Policy, Sharing, Workload
+from ..settings.policy import DEFAULT_EMBEDDING_TTL_S, Policy, Sharing, Workload
 from .inputs import batch_key, estimate_tokens, frame, inputs_of, read_input
 from .passing import PassingPlanner
 from .plan import Lane, Ownership, Plan, ResolvedOptions, Work
@@ -194,6 +194,7 @@ class Planner:
         )
         plan.fingerprint = digest(*plan.scope, content=hashed)
         plan.partition = partition_of(plan.fingerprint, self.policy.partitions)
+        plan.kept |= bool(plan.trust_s and plan.ttl_s)  # Reusable vectors are found only on disk.
         if options.column:
             self._make_column(plan, options.column)
         return plan
@@ -259,6 +260,8 @@ class Planner:
         plan.kept = bool(ttl_s)
         if plan.inputs:  # Only a vector can be compared with a new one, to see a model change.
             plan.trust_s = sharing.cache_ttl_s or SHORT_TTL_S
+            if ttl_s is None and sharing.cache_ttl_s:
+                ttl_s = max(sharing.cache_ttl_s, DEFAULT_EMBEDDING_TTL_S)
         if ttl_s is not None:
             sharing = sharing.model_copy(update={"cache_ttl_s": ttl_s})
         return _Content(hashed=hashed, traits=Traits(), sharing=sharing)

@@ -12,6 +12,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from ..dialects.table import DEFAULT_DIALECT, DIALECTS, dialect_of_kind, route_kinds
 from ..events.public import Seconds, Share
 
+DEFAULT_EMBEDDING_TTL_S = 30 * 86_400
+
 
 def _known_kind(name: object) -> object:
     if name not in route_kinds():
@@ -98,7 +100,8 @@ class RouteRules(Section):
         description="Patterns of the models it serves. The first matching route is used.",
     )
     embedding_ttl_s: Seconds | None = Field(
-        default=None, description="Keep vectors on disk this long. Absent: `cache_ttl_s`."
+        default=None,
+        description="Keep vectors on disk this long. Absent: 30 days, unless `cache_ttl_s` is 0.",
     )
     # Published only when set, because earlier releases refuse a field that they do not know.
     per_input_options: list[str] = Field(

@@ -7,7 +7,6 @@ from carpool.schemas.errors import fault
 from carpool.schemas.stored.answer import STREAM, Answer, failed
 from carpool.schemas.stored.audit import Attempt
 from carpool.streams.core.flights.columns import InputCall
-from carpool.workflows.simulator import vector_for
 
 DIMENSIONS = 2
 
@@ -97,7 +96,11 @@ class Dispatcher:
         else:
             self._end(sending, "rejected" if fails else "answered")
             call.active = False
-            answer = failed(fault("provider_error", "Refused")) if fails else _answer(sending)
+            answer = (
+                failed(fault("provider_error", "Refused"))
+                if fails
+                else _answer(sending, self._worker.model)
+            )
             answer.attempt = f"a{sending.number}"
             call.listener.on_answer(call, answer, self._worker.now())
 
@@ -142,10 +145,10 @@ def _is_live(call):
     return not _flight_of(call).done
 
 
-def _answer(sending):
+def _answer(sending, model):
     plan = sending.call.plan
     if plan.batch_key:
-        vector = vector_for(f"{sending.tenant} {sending.prompt}", DIMENSIONS)
+        vector = model(f"{sending.tenant} {sending.prompt}")
         return Answer(v=1, form="vector", body=vector, model="m", tokens_in=1, reusable=True)
     form, content_type = ("text", STREAM) if plan.stream else ("json", "")
     return Answer(

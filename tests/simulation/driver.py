@@ -15,8 +15,10 @@ from carpool.schemas.planning.planner import Planner
 from carpool.schemas.settings.models import Settings
 from carpool.schemas.stored.audit import read_audit, read_dead_letter
 from carpool.streams.core.flights.children import BROKEN
+from carpool.workflows.simulator import vector_for
 from tests.rigs.cluster import CHAT, chat
 
+from .calls import DIMENSIONS
 from .log import Log
 from .worker import Worker
 
@@ -85,6 +87,7 @@ class Driver:
         self.calls, self.called_back, self.workers, self.warnings = [], [], [], []
         self._ids, self._read = count(1), defaultdict(int)
         self._replies = defaultdict(list)
+        self.model = lambda text: vector_for(text, DIMENSIONS)
         self.restart()
 
     def warn(self, event, exc_info=None, **fields):
@@ -157,6 +160,11 @@ class Driver:
         sent = self.write(
             {"url": url, "body": chat(body) if isinstance(body, str) else body} | fields
         )
+        self.settle()
+        return sent
+
+    def submit_column(self, texts, **fields):
+        sent = self.write_column(texts, **fields)
         self.settle()
         return sent
 

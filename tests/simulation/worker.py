@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
+from carpool.schemas.stored.answer import Answer
 from carpool.schemas.stored.cache import Cache
 from carpool.schemas.stored.control import Cluster
 from carpool.schemas.stored.results import read_result
@@ -43,6 +44,13 @@ class Index:
 
     def put_block(self, block):
         self._results |= {each.key: each for each in block.answers()}
+
+    def purge(self, purge):
+        self._results = {
+            key: each
+            for key, each in self._results.items()
+            if not (isinstance(each, Answer) and purge.covers(each))
+        }
 
     def forget(self, partition):
         self._results = {
@@ -102,6 +110,9 @@ class Worker:
 
     def now(self):
         return self._driver.now + self._skew_s
+
+    def model(self, text):
+        return self._driver.model(text)
 
     # Moves
 

@@ -5,6 +5,7 @@ import shutil
 
 from carpool.schemas.stored.audit import read_audit
 from carpool.schemas.stored.column_audit import expanded
+from carpool.schemas.stored.results import read_result
 from tests.rigs.cluster import CHAT, chat, eventually
 from tests.workflows.ingest.rig import EMBEDDINGS, Rig, texts, vectors_for
 
@@ -73,11 +74,31 @@ async def test_tenants_share_nothing_pay_once_and_are_purged_alone(carpool, prov
     assert [await ask(each) for each in "ab"] == [(3, 1), (0, 0)]
 
 
-async def test_by_default_vectors_last_only_as_long_as_the_short_cache(carpool, provider):
-    cluster = await carpool(sharing={"cache_ttl_s": 0.01})
-    rig, own = Rig(cluster, provider), texts(3)
-    await rig.embed(own)
-    await asyncio.sleep(0.02)
-    await rig.embed(own)
-    assert rig.billed == 6
-    assert await cluster.records(cluster.topics.kept) == []
+async def test_a_vector_is_held_once_in_the_log_and_its_replies_are_transient(carpool, provider):
+    cluster = await carpool()
+    rig, own, topics = Rig(cluster, provider), texts(300), cluster.topics
+    for inputs in (own, own, own[:1]):
+        assert await rig.embed(inputs) == vectors_for(inputs)
+    assert rig.billed == 300
+    blocks = [read_result(each.value) for each in await cluster.records(topics.kept)]
+    assert len(blocks) < 20 and sum(len(each.tokens) for each in blocks) == 300
+    assert await cluster.records(topics.results) == await cluster.replies() == []
+    assert len(await cluster.records(topics.transient("default"))) < 20
+
+
+async def test_a_cluster_with_no_transient_topic_still_embeds(carpool, provider):
+    cluster = await carpool(gateways=0)
+    await cluster.workers.pop().stop()
+    async with cluster.connection.admin() as admin:
+        await admin.delete_topics([transient := cluster.topics.transient("default")])
+
+        async def is_gone():
+            return transient not in await admin.list_topics()
+
+        await eventually(is_gone)
+    cluster.configure(kafka=cluster.values["kafka"] | {"create_topics": False})
+    await cluster.add_worker()
+    await cluster.add_gateway()
+    own = texts(5)
+    assert await Rig(cluster, provider).embed(own) == vectors_for(own)
+    assert len(await cluster.replies()) == 5
