@@ -123,8 +123,8 @@ class Metrics(Collector):
         for partition in worker.holdings.held.values():
             for flight in partition.flights.by_key.values():
                 if isinstance(flight.lane, Lane):  # A ticket's children are counted in its place.
-                    flights[flight.lane.route] += 1
-                    waiters[flight.lane.route] += flight.count
+                    flights[flight.lane.route] += flight.inputs
+                    waiters[flight.lane.route] += flight.count * flight.inputs
             for lane, count in partition.backlog.counts.items():
                 route = lane.route if isinstance(lane, Lane) else NO_ROUTE
                 parked[route if route in self._routes else NO_ROUTE] += count

@@ -185,6 +185,11 @@ class Flight(msgspec.Struct, eq=False, kw_only=True):
         return self.call is not None and self.call.running is not None
 
     @property
+    def inputs(self) -> int:
+        """How many flights it counts for: a column, one for each input that has no answer yet."""
+        return len(self.column.awaited) + len(self.column.calls) if self.column else 1
+
+    @property
     def waiters(self) -> Iterator[Waiter]:
         return chain.from_iterable(self.ranks.values())
 

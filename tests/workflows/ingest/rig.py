@@ -107,7 +107,7 @@ class Rig:
             workers = [each.parts.worker for each in self.cluster.workers]
             partitions = [each for worker in workers for each in worker.partitions.values()]
             flights = [each for own in partitions for each in own.flights.by_key.values()]
-            return sum(each.count for each in flights if not each.plan.is_ticket)
+            return sum(each.count * each.inputs for each in flights if not each.plan.is_ticket)
 
         await eventually(lambda: waiting() == count)
 

@@ -50,7 +50,7 @@ async def test_parquet_to_parquet_through_gemini(rig, tmp_path):
         "id": list(range(150)),
         "embedding": [floats_for(text, 4, "RETRIEVAL_DOCUMENT") for text in own],
     }
-    assert "routes.google.embedding_ttl_s" in ran.out
+    assert "embedding_ttl_s" not in ran.out
 
 
 async def test_bad_rows_are_reported_by_line_and_only_they_are_sent_again(rig, tmp_path):

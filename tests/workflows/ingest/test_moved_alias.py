@@ -35,9 +35,12 @@ async def test_through_the_gateway(carpool, provider):
     asking = asyncio.create_task(cluster.post(EMBEDDINGS, BOTH))
 
     async def is_written():
-        return len(await cluster.records(cluster.topics.requests)) == 2
+        return len(await cluster.records(cluster.topics.requests)) >= 2
 
     await eventually(is_written)
     cluster.configure(aliases={"embed": "text-embedding-3-small"})
     await cluster.add_worker()
-    assert (await asking).status == 503, [call.model for call in provider.calls]
+    # The gateway's copy of the first vector is the old model's, so it must not be used.
+    assert (await asking).status == 200
+    inputs = sum(call.inputs for call in provider.calls if call.model == "text-embedding-3-small")
+    assert inputs == 2
