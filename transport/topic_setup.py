@@ -9,6 +9,7 @@ import structlog
 from aiokafka.errors import KafkaError, TopicAlreadyExistsError, for_code
 
 from ..schemas.events.records import PIECE_BYTES
+from ..schemas.planning.references import SharedAccounts
 from ..schemas.settings.environment import SetupError
 from ..schemas.settings.models import DAY_S, Settings
 from .connection import Connection, admin_api, is_embedded
@@ -67,7 +68,10 @@ def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wante
         exact=False,
         needed=False,
     )
+    # It has few deletions, and a worker reads it whole.
+    owners = Wanted(partitions=1, config=compacted | {"segment.ms": str(DAY_S * 1000)})
     return {
+        **({topics.owners: owners} if SharedAccounts(settings.policy()).tracked else {}),
         topics.requests: Wanted(partitions=count, config=content),
         topics.journal: Wanted(partitions=count, config=journal),
         topics.results: Wanted(partitions=count, config=content),

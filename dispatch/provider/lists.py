@@ -30,7 +30,10 @@ class OwnList:
 
     async def page(self, first: Json) -> Json:
         """What to show in place of the provider's page. Raises TooManyPages."""
-        return await (self._by_token(first) if self._paging.token_field else self._by_id(first))
+        paging = self._paging
+        # Anthropic's files are listed either way, depending on the caller's version.
+        has_token = not paging.after or (paging.token_field and paging.token_field in first)
+        return await (self._by_token(first) if has_token else self._by_id(first))
 
     async def _by_id(self, page: Json) -> Json:
         paging, size = self._paging, len(self._items(page))

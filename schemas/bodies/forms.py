@@ -6,12 +6,16 @@ every parser reads alike, which the standard library's forgiving parser cannot b
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..errors import Refusal
-from .fingerprint import Json, parse
+from .fingerprint import MAX_VALUES, Json
+from .lenient import NOT_JSON
+from .weighing import count_values
 
 MAX_PARTS = 1000
 _MAX_HEAD_BYTES = 4096
@@ -75,6 +79,9 @@ def with_field(content_type: str, parts: list[Part], name: str, value: str) -> b
 
 def form_fields(parts: list[Part]) -> list[Json]:
     """Each part as the JSON that it stands for. Some servers take even a file for a field."""
+    texts = (part.content for part in parts if _may_be_json(part))
+    if sum(count_values(text, MAX_VALUES) for text in texts) > MAX_VALUES:
+        raise Refusal("too_large", f"The form has over {MAX_VALUES:,} JSON values")
     return nested((part.name, _value_of(part)) for part in parts)
 
 
@@ -92,15 +99,26 @@ def nested(pairs: Iterable[tuple[str, object]]) -> list[Json]:
     return found
 
 
+def _without_repeats(pairs: list[tuple[str, object]]) -> Json:
+    if len(fields := dict(pairs)) != len(pairs):
+        raise _malformed("JSON in it repeats a key")
+    return fields
+
+
+# For JSON that goes on as it is, since parsers disagree on which of two equal keys wins.
+read_unambiguous = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
+
+
+def _may_be_json(part: Part) -> bool:
+    return not part.is_file and part.content.lstrip().startswith((b"{", b"["))
+
+
 def _value_of(part: Part) -> object:
     if part.is_file and len(part.content) > _MAX_FILE_AS_TEXT_BYTES:
         return _FILE
-    if not part.is_file and part.content.lstrip().startswith((b"{", b"[")):
-        try:
-            return parse(b'{"value":%b}' % part.content)["value"]
-        except Refusal as refusal:
-            if refusal.fault.code == "too_large":
-                raise
+    if _may_be_json(part):
+        with suppress(*NOT_JSON):  # It may be a prompt that only begins so.
+            return read_unambiguous(part.content.decode())
     return part.content.decode(errors="replace")
 
 

@@ -13,11 +13,13 @@ from urllib.parse import quote
 import msgspec
 
 from ..bodies.fingerprint import Json
+from ..bodies.forms import Part
 from ..errors import Fault
 from .base import Dialect, HttpRequest, RouteKind, Service
-from .endpoint import RouteAddress
+from .endpoint import BodyKind, RouteAddress
 from .generation import Contract, Generation, Reading, SchemaRules, Traits
 from .lookups import TokenCount
+from .passing import Paging, Passed, Runs
 from .refusals import (
     HARMLESS_OUTPUT_TOKENS,
     HARMLESS_PROMPT,
@@ -184,7 +186,7 @@ class Messages(Generation):
     def ran_a_tool(self, data: Json) -> bool:
         return any(
             block.get("type") == "mcp_tool_use"
-            or (block.get("type") == "server_tool_use" and _may_act(text_of(block.get("name"))))
+            or (block.get("type") == "server_tool_use" and _may_act(block))
             for block in _blocks(data)
         )
 
@@ -200,8 +202,8 @@ class Messages(Generation):
                 yield from _written_files(block)
 
 
-def _may_act(tool_name: str) -> bool:
-    return tool_name not in _READING_TOOLS
+def _may_act(server_call: Json) -> bool:
+    return text_of(server_call.get("name")) not in _READING_TOOLS
 
 
 def _add_usage(reading: Reading, usage: Json) -> None:
@@ -226,6 +228,39 @@ def _add_block(reading: Reading, index: int, block: Json, streamed: bool) -> Non
 
 class CountTokens(TokenCount):
     path = "/v1/messages/count_tokens"
+
+
+def _batch_requests(fields: Json, parts: list[Part]) -> list[Json]:
+    return [obj(request.get("params")) for request in objs(fields.get("requests"))]
+
+
+def _link_results(batch: Json) -> None:
+    """The SDK would take its key to the provider's address. A bare path leads it back here."""
+    if batch.get("results_url"):
+        batch["results_url"] = f"{_BATCHES}/{batch.get('id')}/results"
+
+
+_BATCHES = "/v1/messages/batches"
+_BY_ID = Paging(after="after_id", before="before_id")
+_BY_TOKEN = _BY_ID._replace(token_field="next_page", token_parameter="page")
+_PASSED = (
+    Passed("POST", "/v1/files", body_kind=BodyKind.FORM, makes=ids_at("id", lasting=True)),
+    Passed("GET", "/v1/files", lists=_BY_TOKEN),
+    Passed("GET DELETE", "/v1/files/{id}"),
+    Passed("GET", "/v1/files/{id}/content"),
+    Passed(
+        "POST",
+        _BATCHES,
+        runs=Runs.BATCH,
+        makes=ids_at("id"),
+        requests_in=_batch_requests,
+        relink=_link_results,
+    ),
+    Passed("GET", _BATCHES, lists=_BY_ID, relink=_link_results),
+    Passed("GET DELETE", _BATCHES + "/{id}", relink=_link_results),
+    Passed("POST", _BATCHES + "/{id}/cancel", relink=_link_results),
+    Passed("GET", _BATCHES + "/{id}/results"),
+)
 
 
 class AnthropicRefusals(RefusalReader):
@@ -266,6 +301,7 @@ class Anthropic(Dialect):
     name = "anthropic"
     kinds = (RouteKind(name="anthropic"),)
     endpoints = (Messages(), CountTokens())
+    passed = _PASSED
     refusals = AnthropicRefusals()
     service = Service(
         host="api.anthropic.com",

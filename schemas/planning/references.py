@@ -41,7 +41,8 @@ class SharedAccounts:
             raise Refusal("too_large", f"The request names over {MAX_REFERENCES:,} stored things")
         if plan.lane.route in self.guarded:
             for reference in plan.references:
-                raise not_owned(reference)
+                if not reference.id:
+                    raise not_owned(reference)
 
 
 def not_owned(reference: Reference) -> Refusal:

@@ -12,6 +12,7 @@ from pathlib import Path
 import structlog
 
 from ...dispatch.dispatcher import Dispatcher
+from ...dispatch.ownership import Owners
 from ...dispatch.provider.memory import AnswerMemory
 from ...schemas.planning.planner import planner_for
 from ...schemas.settings.models import Settings
@@ -23,6 +24,7 @@ from ...transport.control import Control
 from ...transport.durable import DurableWrites
 from ...transport.outbox import Outbox
 from ...transport.session import Session
+from ...transport.tasks import end
 from ..core.flights.call import FlightCall
 from ..core.recovery.holdings import Holdings
 from ..core.recovery.kept import IndexLoader
@@ -31,6 +33,7 @@ from ..core.state.lanes import Memory
 from ..core.state.store import Store
 from .announcer import Announcer
 from .callbacks import Callbacks
+from .checked_calls import CheckedCalls
 from .checkpoints import Checkpoints
 from .faust_adapter import Group
 from .heartbeat import Heartbeat
@@ -39,6 +42,7 @@ from .index_upkeep import IndexUpkeep
 from .intake import Intake
 from .memory import MemoryShares, return_large_blocks
 from .metrics import Metrics
+from .owner_log import OwnerLog
 from .rebalance import Rebalancer
 from .relay import Relay
 from .supervisor import Supervisor, run_steps
@@ -69,14 +73,21 @@ class Worker:
         )
         self._heartbeat = Heartbeat(self.name, self._announcer.publish, self._announcer.describe)
         self.metrics = Metrics(self)
+        self._owner_log = OwnerLog(connection, self._outbox, folder=data_dir / "index")
+        owners = Owners(settings, self._owner_log, clock=time.time)
+        relay = Relay(observe=self.metrics.attempt, checkpoint=lambda: self._checkpoints.take())
         self.dispatcher = Dispatcher[FlightCall](
             settings=settings,
-            owner=Relay(observe=self.metrics.attempt, checkpoint=lambda: self._checkpoints.take()),
+            owner=relay,
             cluster=self._control.cluster,
             worker=self.name,
             publish=self._announcer.publish,
             on_news=self._heartbeat.hurry,
             memory=AnswerMemory(self._memory.answers, unwritten=self._outbox),
+            id_owners=owners,
+        )
+        self._checked_calls = CheckedCalls(
+            dispatcher=self.dispatcher, relay=relay, owners=owners, supervisor=self._supervisor
         )
         self._callbacks = Callbacks(
             settings,
@@ -106,6 +117,9 @@ class Worker:
         row_outbox = await session.open(Outbox(connection))
         await session.open(self._control)
         await (durable := DurableWrites(connection, self._outbox)).start()
+        if connection.topics.owners in topic_setup.wanted_topics(self.settings, connection):
+            await session.open(self._owner_log)
+            session.push_async_callback(end, self._supervisor.spawn(self._owner_log.keep_up()))
         index = self._open_index(source=f"{layout.cluster_id} {connection.topics.kept}")
         return_large_blocks()
         self.context = self._new_context(index, durable, layout)
@@ -142,7 +156,7 @@ class Worker:
             send=self._outbox.send,
             send_durably=durable.send,
             send_shared=self._outbox.send_shared,
-            dispatcher=self.dispatcher,
+            dispatcher=self._checked_calls,
             call_back=self._callbacks.post,
             observe=self.metrics.observe,
             warn=log.warning,

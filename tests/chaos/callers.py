@@ -12,10 +12,13 @@ from aiohttp import web
 
 from tests.chaos.stage import SECRET, TENANTS, key_of
 from tests.rigs.cluster import CHAT, Response, chat, said
-from tests.rigs.scenes import RESPONSES, acting, streamed_text
+from tests.rigs.scenes import RESPONSES, streamed_text
 
-KINDS = ("plain", "large", "sampled", "stream", "embedding", "keyed", "acting", "job", "webhook")
-_WEIGHTS = (10, 0.2, 10, 10, 10, 10, 10, 10, 10)
+KINDS = (
+    *("plain", "large", "sampled", "stream", "embedding", "keyed", "acting", "job", "webhook"),
+    "stored",
+)
+_WEIGHTS = (10, 0.2, 10, 10, 10, 10, 10, 10, 10, 3)
 # No timeout: a request that a gateway holds for ever must count as lost, not be sent again.
 _PATIENT = aiohttp.ClientTimeout(total=None)
 _LAST_VERSION = 3
@@ -136,9 +139,33 @@ class Callers:
 
     async def _acting(self, name, tenant):
         self._checker.asked(tenant, name)
-        response = await self._send(tenant, RESPONSES, acting(name), {"idempotency-key": name})
+        body = {"model": "sim-chat", "input": name, "background": True}
+        response = await self._send(tenant, RESPONSES, body, {"idempotency-key": name})
         text = response.json["output"][0]["content"][0]["text"]
         self._checker.answered(name, tenant, name, text)
+
+    async def _stored(self, name, tenant):
+        """One tenant makes a conversation, and both try it, in a path and in a body."""
+        id = (await self._send(tenant, "/v1/conversations", {"metadata": {}})).json["id"]
+        self._checker.made(tenant, id)
+        (other,) = set(TENANTS) - {tenant}
+        turn = {"model": "sim-chat", "input": name, "conversation": id, "user": other}
+        path = f"/v1/conversations/{id}?by="
+        for asker, url, body in (
+            (other, path + other, None),
+            (tenant, path + tenant, None),
+            (other, RESPONSES, turn),
+            (other, path + other, {"metadata": {}}),
+        ):
+            await asyncio.sleep(self._random.uniform(0, 1))  # So that faults fall between them.
+            try:
+                await self._send(asker, url, body)
+                self._checker.tried(name, asker, id, allowed=True)
+            except Failed as failed:
+                if str(failed) != "forbidden":
+                    raise
+                self._checker.tried(name, asker, id, allowed=False)
+        self._checker.waiting.discard(name)
 
     async def _job(self, name, tenant):
         self._checker.asked(tenant, name)

@@ -80,6 +80,8 @@ class Checker:
         self._served = {}  # By call number: the first asker that got it.
         self._keys = {}  # By tenant and idempotency key: the first answer.
         self._embedded = defaultdict(set)  # By text: the tenants that got its vector.
+        self._makers = {}  # By id: the tenant that made it.
+        self._doubtful_ids = set()
 
     def kafka_lost_records(self, guards, commits):
         """Without both its guard and its commit, even a finished request looks like a new one."""
@@ -88,6 +90,7 @@ class Checker:
         self.exposed |= self.waiting
         self.waiting.clear()
         self._keys.clear()
+        self._doubtful_ids.update(self._makers)
 
     # What the provider saw
 
@@ -100,7 +103,26 @@ class Checker:
     def spoilt(self, prompts):
         self._calls.subtract(prompts)
 
+    def reached(self, *, id, tenant):
+        """A call named a stored thing."""
+        if self._makers.get(id) != tenant:
+            self.crossed(id, f"{tenant} reached the provider with an id of {self._makers.get(id)}")
+
     # What the callers saw
+
+    def made(self, tenant, id):
+        self._makers[id] = tenant
+
+    def tried(self, name, tenant, id, *, allowed):
+        """A tenant asked for a stored thing, and was served or else forbidden."""
+        maker = self._makers[id]
+        if allowed and tenant != maker:
+            self.crossed(name, f"{tenant} used an id of {maker}")
+        elif not allowed and tenant == maker and not self.may_have_lost(name, id):
+            self.wrong(name, f"{tenant} was refused its own id")
+
+    def may_have_lost(self, name, id):
+        return id in self._doubtful_ids or name in self.exposed
 
     def sent(self, kind, names):
         self.requests[kind] += len(names)

@@ -1,6 +1,7 @@
 """The simulated provider, with moods. It tells the checker of every call."""
 
 import asyncio
+import re
 
 import orjson
 from aiohttp import web
@@ -17,6 +18,11 @@ from tests.chaos.checker import signed
 
 MOODS = ("hangs", "drips", "resets", "garbles", "fails")
 READ_TIMEOUT_S = 10
+_STORED = re.compile(r"conv_[0-9a-f]{24}")
+
+
+def _asker(call):
+    return call.body and call.body.get("user")
 
 
 class Provider:
@@ -36,6 +42,10 @@ class Provider:
         await self.simulator.start()
 
     async def _hook(self, call, request):
+        if named := _STORED.search(call.path + call.raw.decode(errors="replace")):
+            self._checker.reached(id=named[0], tenant=call.query.get("by") or _asker(call))
+        if not call.endpoint:
+            return None  # The account answers.
         acts = call.endpoint == "responses"
         mood = self.mood if self._random.random() < 0.5 else None
         if acts and mood in ("garbles", "fails"):

@@ -36,7 +36,7 @@ class Stage(Cluster):
         values = {
             "tenants": {name: {"api_key_env": f"CHAOS_KEY_{name}"} for name in TENANTS},
             "webhooks": {name: webhook(name, callback_url) for name in TENANTS if callback_url},
-            "route": {"read_timeout_s": READ_TIMEOUT_S, "allow_state": True},
+            "route": {"read_timeout_s": READ_TIMEOUT_S},
             "grace_s": 15,
         }
         super().__init__(kafka, upstream, folder, processes=True, **values | options)

@@ -60,3 +60,28 @@ def test_a_state_changing_call_may_not_be_made_twice(checker):
     for number in (4, 5):
         checker.called(number, ["act"], acts=True, spoilt=number == 4)
     assert checker.verdict().acted_twice == ["act"]
+
+
+@pytest.mark.parametrize(
+    ("tenant", "allowed", "found"),
+    [
+        ("red", True, []),
+        ("blue", False, []),
+        ("blue", True, ["crossed"]),
+        ("red", False, ["wrong"]),
+    ],
+)
+def test_an_id_is_for_its_maker_alone(tenant, allowed, found):
+    checker = Checker()
+    checker.made("red", "conv_1")
+    checker.tried("a", tenant, "conv_1", allowed=allowed)
+    assert failures(checker) == found
+
+
+def test_another_tenants_id_may_not_even_reach_the_provider():
+    checker = Checker()
+    checker.made("red", "conv_1")
+    checker.reached(id="conv_1", tenant="red")
+    assert failures(checker) == []
+    checker.reached(id="conv_1", tenant="blue")
+    assert failures(checker) == ["crossed"]

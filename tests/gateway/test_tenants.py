@@ -102,7 +102,7 @@ STATEFUL = [
 
 
 @pytest.mark.parametrize(("path", "body"), STATEFUL)
-async def test_state_on_a_shared_route_is_refused(cluster, sim, path, body):
+async def test_state_that_the_tenant_did_not_make_is_refused(cluster, sim, path, body):
     got = await cluster.post(path, body, ACME)
 
     assert got.status == 403

@@ -7,7 +7,7 @@ import pytest
 from carpool.schemas.errors import Refusal
 from carpool.schemas.planning.planner import planner_for
 from carpool.schemas.settings.models import Settings
-from tests.schemas.planning import RESPONSES, plan
+from tests.schemas.planning import RESPONSES, checked, plan
 
 FOLLOW_UP = {"model": "m", "input": "And then?", "previous_response_id": "resp_of_a"}
 URL = "https://provider.example/v1"
@@ -23,14 +23,17 @@ def route(url=URL, key=None, **more):
     return {"base_url": url, "api_key_env": key, **more}
 
 
-def published(first, second, routes_of_a=("first",), **more):
+def settings_of(first, second, routes_of_a=("first",), **more):
     tenants = {"a": {"routes": list(routes_of_a)}, "b": {"routes": ["second"]}}
-    settings = Settings(routes={"first": first, "second": second, **more}, tenants=tenants)
-    return settings.policy().model_dump_json().encode()
+    return Settings(routes={"first": first, "second": second, **more}, tenants=tenants)
 
 
-def follow_up(policy):
-    return plan(FOLLOW_UP, RESPONSES, by=planner_for(policy), tenant="b")
+def published(first, second):
+    return settings_of(first, second).policy().model_dump_json().encode()
+
+
+def follow_up(settings):
+    return checked(FOLLOW_UP, RESPONSES, settings, tenant="b")
 
 
 @pytest.mark.parametrize(
@@ -45,14 +48,14 @@ def follow_up(policy):
 )
 def test_stored_state_is_refused_across_two_routes_to_one_account(first, second):
     with pytest.raises(Refusal, match="allow_state"):
-        follow_up(published(first, second))
-    assert follow_up(published(first, second | {"allow_state": True}))
+        follow_up(settings_of(first, second))
+    assert follow_up(settings_of(first, second | {"allow_state": True}))
 
 
 def test_a_fallback_into_the_account_counts():
     first, second = route(key="TWO", fallback=["spare"]), route(key="ONE")
     with pytest.raises(Refusal, match="allow_state"):
-        follow_up(published(first, second, ["first", "spare"], spare=route(key="COPY")))
+        follow_up(settings_of(first, second, ["first", "spare"], spare=route(key="COPY")))
 
 
 @pytest.mark.parametrize(
@@ -63,8 +66,8 @@ def test_a_fallback_into_the_account_counts():
     ],
 )
 def test_separate_accounts_keep_their_state_and_the_released_policy(first, second):
-    assert follow_up(policy := published(first, second))
-    assert b"shares_account" not in policy
+    assert follow_up(settings_of(first, second))
+    assert b"shares_account" not in published(first, second)
 
 
 def test_the_policy_says_nothing_of_the_keys_and_keeps_the_fingerprints():

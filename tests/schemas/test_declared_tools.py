@@ -4,7 +4,7 @@ import pytest
 
 from carpool.schemas.errors import Refusal
 from tests.rigs.cluster import chat
-from tests.schemas.planning import RESPONSES, plan, planner
+from tests.schemas.planning import RESPONSES, checked, plan, planner
 
 MCP = {"type": "mcp", "server_label": "shop", "server_url": "https://shop.example"}
 LOOKUP = {"type": "function", "name": "lookup", "parameters": {"type": "object"}}
@@ -88,4 +88,4 @@ def test_a_mere_mention_declares_nothing(item):
 )
 def test_an_item_may_not_refer_to_another_tenants_state(item):
     with pytest.raises(Refusal, match="allow_state"):
-        plan(with_item(item), RESPONSES)
+        checked(with_item(item), RESPONSES)

@@ -10,6 +10,7 @@ from tests.schemas.planning import (
     GENERATE,
     IMAGES,
     RESPONSES,
+    checked,
     gemini,
     plan,
     planner,
@@ -129,5 +130,5 @@ def test_requests_that_are_not_shared_have_keys_of_their_own():
 def test_stored_state_is_refused_on_a_route_that_tenants_share():
     body = RESPONSE | {"conversation": "c"}
     with pytest.raises(Refusal, match="allow_state"):
-        plan(body, RESPONSES)
+        checked(body, RESPONSES)
     assert verdict(body, RESPONSES, by=planner({"allow_state": True})) == "changes-state"

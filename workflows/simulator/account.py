@@ -193,7 +193,8 @@ def upload_in_chunks(account: Account, call: Call, _: str) -> web.Response:
     name = f"files/{call.id}"
     content = account.contents[name] = account.contents.pop(call.query["upload_id"])
     uri = f"{origin}/v1beta/{name}"
-    file = account.add(call, "files", name, uri=uri, downloadUri=uri, sizeBytes=str(len(content)))
+    file = account.add(call, "files", name, uri=uri, downloadUri=uri, mimeType="video/mp4")
+    file["sizeBytes"] = str(len(content))
     return _json({"file": file}, {"x-goog-upload-status": "final"})
 
 

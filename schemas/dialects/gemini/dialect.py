@@ -15,6 +15,7 @@ from ..values import objs, text_of
 from . import state
 from .embeddings import Embed
 from .generation import CountTokens, Generate
+from .passed import PASSED
 from .refusals import GeminiRefusals
 
 _PATH = re.compile(r"/(?P<version>v1|v1beta)/models/(?P<model>\w[\w.-]*):(?P<action>\w+)", re.ASCII)
@@ -47,6 +48,7 @@ class Gemini(Dialect):
     name = "gemini"
     kinds = (RouteKind(name="gemini"),)
     endpoints = (_GENERATE, _EMBED, _COUNT)
+    passed = PASSED
     refusals = GeminiRefusals()
     service = Service(
         host="generativelanguage.googleapis.com",

@@ -16,6 +16,7 @@ from . import state
 from .embeddings import Embeddings, is_google
 from .generation import Chat, Completions, Images, Responses
 from .lookups import InputTokens, Moderations, Rerank, RerankV2
+from .passed import PASSED
 from .refusals import OpenAIRefusals
 
 _AZURE_PATH = re.compile(r"/openai(?:/v1|/deployments/(?P<deployment>[^/]+))?(?P<rest>/.+)")
@@ -34,6 +35,7 @@ class OpenAI(Dialect):
         *(Chat(), Responses(), Embeddings(), Images(), Completions()),
         *(Moderations(), InputTokens(), Rerank(), RerankV2()),
     )
+    passed = PASSED
     refusals = OpenAIRefusals()
     service = Service(
         host="api.openai.com",
