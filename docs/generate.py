@@ -36,10 +36,10 @@ A variable is a setting's path with two underscores between its steps, such as
 `CARPOOL_SHARING__WINDOW_MS=250`. Lists are written as JSON. No setting holds a secret: those that
 end in `_env` name the variable that does.
 
-With no route set, `OPENAI_API_KEY` makes one to OpenAI, and `GEMINI_API_KEY` or `GOOGLE_API_KEY`
-one to Gemini. `--upstream URL` replaces all routes with one. Its key is `CARPOOL_UPSTREAM_KEY`.
-Without that, Google's address gets the Gemini key, OpenAI's or one on loopback gets
-`OPENAI_API_KEY`, and any other gets none.
+With no route set, `OPENAI_API_KEY` makes one to OpenAI, `GEMINI_API_KEY` or `GOOGLE_API_KEY` one to
+Gemini, and `ANTHROPIC_API_KEY` one to Anthropic. `--upstream URL` replaces all routes with one. Its
+key is `CARPOOL_UPSTREAM_KEY`. Without that, the address of one of those three gets its own key, and
+any other gets none.
 
 | Other variable | Meaning |
 |---|---|

@@ -122,7 +122,8 @@ class Callers:
     async def _post(self, url: str, model: str, body: Json) -> bytes:
         target = resolve(url)
         address = target.dialect.address(self.route, target.path, model, stream=False)
-        headers = target.dialect.credentials(self.route, self.key) if self.key else {}
+        headers = dict(target.dialect.default_headers)
+        headers |= target.dialect.credentials(self.route, self.key) if self.key else {}
         retries = RETRIES
         while True:
             async with self.http.post(address, json=body, headers=headers) as response:

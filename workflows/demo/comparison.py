@@ -86,7 +86,7 @@ async def comparing(
         settings = validated(values if upstream else values | {"prices": _PRICES})
         # Not on Kafka's usual port, where the user's own programs would find it.
         parts = await stack.enter_async_context(serving(settings, folder, port=port, kafka_port=0))
-        base_url = parts.url if route.kind == "gemini" else f"{parts.url}/v1"
+        base_url = f"{parts.url}/v1" if route.dialect == "openai" else parts.url
         callers = Callers(http, Route(kind=route.kind, base_url=base_url))
         shared = [await _measure(each, callers, provider) for each in bursts]
 
@@ -141,7 +141,7 @@ def _relay(origin: str, meter: Simulator, http: aiohttp.ClientSession) -> Hook:
             return web.Response(status=502, text=f"{origin} cannot be reached: {error}")
         kind = "embeddings" if call.path.endswith("/embeddings") else "chat/completions"
         with suppress(ValueError, TypeError, LookupError, Refusal):  # An error bills nothing.
-            url = call.path if call.dialect == "gemini" else f"/v1/{kind}"
+            url = call.path if call.dialect in ("gemini", "anthropic") else f"/v1/{kind}"
             meter.stats.prompt_tokens += read_answer(url, body)[1]
         return web.Response(status=response.status, body=body, headers=relayed(response.headers))
 

@@ -55,6 +55,8 @@ class _Answer(_Line, tag="answer"):
     text: str = ""
     vector: bytes = b""
     content_type: str = ""
+    encoding: str | None = None  # Of `text`.
+    headers: dict[str, str] | None = None
     reported_model: str = ""
     tokens_in: int = 0
     tokens_out: int = 0
@@ -121,6 +123,8 @@ def _line_of(answer: Answer) -> _Answer:
         form=answer.form,
         sha256=answer.digest,
         content_type=answer.content_type,
+        encoding=answer.encoding,
+        headers=answer.headers,
     )
     if answer.form == "vector":
         line.vector, line.reported_model = answer.body, answer.reported_model
@@ -186,6 +190,8 @@ def _add(archive: Archive, line: _Line, wanted: Callable[[Entry], bool]) -> None
             http_status=200,
             body=line.vector or line.text.encode(),
             content_type=line.content_type,
+            encoding=line.encoding,
+            headers=line.headers,
         )
         answer.flight, answer.reported_model = line.flight, line.reported_model
         answer.tokens_in, answer.tokens_out = line.tokens_in, line.tokens_out

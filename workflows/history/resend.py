@@ -99,7 +99,7 @@ class Resend:
             except Refusal as refusal:
                 quote.gaps[f"today's settings refuse it ({refusal})"] += requests
                 continue
-            if plan.changes_state:
+            if plan.changes_state or plan.passes_through:
                 quote.changing_state += requests
             else:
                 yield _Flight(entry=entry, answer=answer, plan=plan, requests=requests)

@@ -39,6 +39,7 @@ class RecordedResponse(msgspec.Struct, omit_defaults=True):
     content_type: str = ""
     error: Fault | None = None
     body: str = ""  # As text, so that parsing the line does not change a byte of it.
+    encoding: str | None = None  # `base64`, if the answer was not text.
     gap: str = ""  # Why the answer cannot be given.
 
 
@@ -111,6 +112,7 @@ def _render(response: RecordedResponse, entry: Entry, answers: list[Answer]) -> 
         body, response.content_type = wire.encode(dialect.error(answer.error)), _JSON
     else:
         body, response.content_type = answer.body, answer.content_type or _JSON
+        response.encoding = answer.encoding
 
     if outcome.rendered == "array" and response.content_type == STREAM:
         body = sse.Array().feed(body) + (b"" if response.error else sse.Array.END)
