@@ -22,6 +22,7 @@ from .calls import count_calls
 from .fetch import Fetcher
 from .formats.blocks import Block
 from .job import FailedRow, Job, Progress, beside, disk_errors
+from .replaced import forget_replaced_vectors
 from .shelf import Shelf
 from .work import WorkFolder
 from .writing import Awaited, Writer
@@ -73,6 +74,7 @@ async def run_job(
                 caller.planner, tenant=tenant, workload=workload, priority=priority, fresh=fresh
             )
             await asyncio.shield(reading)
+            await forget_replaced_vectors(job, blocks, caller=caller, options=options, work=work)
             writer = Writer(
                 job=job,
                 work=work,

@@ -37,7 +37,7 @@ class TableJob(Job):
         super().__init__(out)
         self.added, self._types = added, dict[str, Any]()
         self._metadata = {"carpool.version": version("carpool")}
-        self._spellings: dict[str, str] = {}
+        self._spellings = {plain_name(name): name for name in wanted.keep or ()}
         if isinstance(source, Path | Sequence):
             self._find_files(source, format=format, encoding=encoding)
             blocks = chain.from_iterable(read_blocks(file, wanted) for file in self.files)

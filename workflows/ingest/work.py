@@ -134,6 +134,18 @@ class WorkFolder:
             self._entries[slots[first]] = entries[first]
         return Wanted(slots=slots, first=first, missing=first & (entries["state"] == EMPTY))
 
+    @property
+    def is_resumed(self) -> bool:
+        """Whether it has answers from a run that did not finish."""
+        return ANSWERED in self._entries["state"]
+
+    def find(self, keys: Sequence[str]) -> Entries:
+        return self.entries(self._slots(digests_of(keys)))
+
+    def forget_model(self, model: str) -> None:
+        """`model` is the name that came with its vectors."""
+        self._entries["state"][self._entries["model"] == self._models.index(model)] = EMPTY
+
     def put(self, key: str, at: float, stored: StoredReply) -> None:
         """It counts from the next `flush`. A key keeps the first reply that it gets."""
         self._arrived.append((key, at, stored))

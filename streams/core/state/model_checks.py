@@ -44,7 +44,7 @@ class ModelCheck:
         self.call, self.in_trouble = None, not new.reusable
         if self.in_trouble or stored.at <= self.retired_at:
             return False
-        changed = not _is_alike(stored.body, new.body)
+        changed = not is_alike(stored.body, new.body)
         if changed:
             self.since, self.retired_at = now, math.nextafter(now, 0)
         elif not self.since <= stored.at <= self.at:
@@ -63,7 +63,7 @@ class ModelChecks:
         return self._checks.get(name) or self._checks.setdefault(name, ModelCheck())
 
 
-def _is_alike(stored: bytes, new: bytes) -> bool:
+def is_alike(stored: bytes, new: bytes) -> bool:
     if len(stored) != len(new):
         return False
     before = unpack(stored)

@@ -1,5 +1,6 @@
 """Several files, kept columns, dry runs and bad rows, through the commands."""
 
+import asyncio
 import gzip
 import json
 import sqlite3
@@ -9,11 +10,12 @@ import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
+from aiohttp import web
 
 from carpool.schemas.events import wire
 from carpool.schemas.planning.planner import Planner
 from carpool.workflows.ingest import EmbedJob, run_job
-from carpool.workflows.simulator import answer_for, vector_for
+from carpool.workflows.simulator import answer_body, answer_for, vector_for
 from tests.rigs.cluster import CHAT, Cluster, chat, said
 from tests.workflows.ingest.rig import (
     EMBEDDINGS,
@@ -96,7 +98,7 @@ async def test_rows_far_apart_share_a_vector_and_a_column_takes_every_rows_type(
     await run(rig, EmbedJob(source, out, model="sim-embed", keep=["N", "late", "empty"]))
     got = pyarrow.parquet.read_table(out).to_pydict()
     assert got["embedding"] == vectors_for(own) * 100 and rig.billed == 50
-    assert (got["id"], got["n"][-2:]) == (list(range(5000)), [4998, 0.5])
+    assert (got["id"], got["N"][-2:]) == (list(range(5000)), [4998, 0.5])
     assert (got["late"][-2:], got["empty"][0]) == ([None, ["x"]], "{}")
 
 
@@ -173,3 +175,23 @@ async def test_calls_that_are_refused_are_counted_too(rig, tmp_path, model):
     summary = (await run(rig, EmbedJob(source, out, model=model))).summary
     assert (summary.failed, len(jsonl(out))) == (5, 634)
     assert summary.calls == rig.provider.stats.calls > 20
+
+
+async def test_a_resume_never_mixes_in_a_replaced_models_vectors(rig, kafka, tmp_path):
+    async def replaced(call, request):
+        call.inputs = [f"new {each}" for each in call.inputs]
+        return web.json_response(answer_body(call))
+
+    async def embed(*rows):
+        await asyncio.sleep(0.1)
+        job = EmbedJob(*corpus(tmp_path, rows), model="sim-embed")
+        return (await run_job(job, settings=cluster.settings, data_dir=tmp_path)).summary
+
+    own, rules = texts(4), {"sharing": {"cache_ttl_s": 0.05}}
+    async with Cluster(kafka, rig.provider.url, tmp_path, gateways=0, **rules) as cluster:
+        await embed(*own[:3], "")
+        assert (await embed(*own[:3], "")).resumed == 3
+        rig.provider.hook = replaced
+        summary = await embed(*own)
+    assert "The model has changed" in summary.notices[0]
+    assert jsonl(tmp_path / "vectors.jsonl") == expected([f"new {each}" for each in own])
