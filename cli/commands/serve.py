@@ -87,18 +87,23 @@ def broker(
     no_auth: Annotated[
         bool, typer.Option("--no-auth", help="Let in every user of this machine. For tests.")
     ] = False,
+    config: Config = None,
 ) -> None:
     """Run the embedded Apache Kafka broker: one node, on loopback."""
     import asyncio
     from contextlib import suppress
 
-    from ...workflows.running.config import data_folder
+    from ...workflows.running.config import data_folder, load_settings
     from ...workflows.running.embedded import embedded_broker
     from .. import process
 
+    with process.plain_errors():
+        disk_mb = load_settings(config).kafka.disk_mb
+
     async def main() -> None:
+        starting = embedded_broker(data_folder(data_dir), port, disk_mb=disk_mb, auth=not no_auth)
         with suppress(asyncio.CancelledError):
-            async with embedded_broker(data_folder(data_dir), port, auth=not no_auth) as running:
+            async with starting as running:
                 lines = [f"Kafka is ready at {running.broker.address}"]
                 if not no_auth:
                     lines.append(_client_line(running.broker.client_file))

@@ -79,6 +79,9 @@ class Kafka(Section):
     create_topics: bool = Field(default=True, description="Off: an administrator makes them.")
     retention_days: Positive = Field(default=7, description="For topics that hold content.")
     audit_retention_days: Positive = Field(default=90, description="For `audit`.")
+    disk_mb: Count = Field(
+        default=10_240, description="For the embedded broker. Past it, old history is dropped."
+    )
     session_timeout_s: Positive = Field(
         default=6, description="How long a dead worker keeps its partitions."
     )

@@ -54,7 +54,7 @@ async def embedded_broker(
     data_dir: Path,
     port: int,
     *,
-    disk_mb: int = 10_240,
+    disk_mb: int,
     or_any_port: bool = False,
     auth: bool = True,
 ) -> AsyncGenerator[Embedded]:

@@ -69,7 +69,9 @@ async def kafka(settings: Settings, data_dir: Path, port: int = 0) -> AsyncGener
         embedded = None
         address = settings.kafka.bootstrap_servers or running_address(data_dir / "kafka")
         if not address:
-            starting = embedded_broker(data_dir, port, or_any_port=True)
+            starting = embedded_broker(
+                data_dir, port, disk_mb=settings.kafka.disk_mb, or_any_port=True
+            )
             embedded = await stack.enter_async_context(starting)
             address = embedded.broker.address
         own = settings.kafka.model_copy(update={"bootstrap_servers": address})

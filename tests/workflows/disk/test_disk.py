@@ -7,14 +7,19 @@ import time
 
 import pytest
 
+from carpool.schemas.settings.models import Settings
 from carpool.transport.broker import Broker
 from carpool.workflows.admin.purging import purge
+from carpool.workflows.disk import budget
 from carpool.workflows.disk.budget import trim
 from carpool.workflows.disk.usage import segments
+from carpool.workflows.ingest import EmbedJob, run_job
+from carpool.workflows.running.parts import serving
 from carpool.workflows.simulator import answer_for
 from tests.rigs.cluster import CHAT, Cluster, chat, eventually, said
 from tests.rigs.commands import home as home
 from tests.rigs.commands import run
+from tests.workflows.ingest.rig import corpus
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -115,9 +120,9 @@ async def test_the_budget_drops_the_oldest_history_and_stops_at_unfinished_work(
         held = asyncio.ensure_future(client.chat(chat("held " + "x" * 5000)))
         await ask("new", 6)
 
-        budget = size() - 2**20
-        assert await trim(data, broker.address, budget, before=time.time()) == 0
-        await eventually(lambda: size() <= budget + 2**16)
+        room = size() - 2**20
+        assert await trim(data, broker.address, room, before=time.time()) == 0
+        await eventually(lambda: size() <= room + 2**16)
         assert await trim(data, broker.address, 0, before=0) > 0
         assert "old 7 " in await prompts()
 
@@ -148,3 +153,19 @@ async def test_the_commands_say_what_is_held_and_free_it_with_no_carpool_running
     assert done["freed_bytes"] > 2 * 3000 * 1536 * 4 and files_with(home / "data", secret) == []
     assert done["held"]["bytes"]["stored"] + done["held"]["bytes"]["index"] < 2**20
     assert json.loads((await run(*embed, "--json")).out)["sent"] == 3000
+
+
+@pytest.mark.long
+async def test_the_embedded_broker_keeps_to_its_budget_by_itself(provider, tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "_SETTLED_S", 0)
+    monkeypatch.setattr(budget, "_CHECK_S", 0.5)
+    provider.dimensions, texts = 1536, [f"text {number}" for number in range(30_000)]
+    routes = {"main": {"base_url": f"{provider.url}/v1"}}
+    settings = Settings(routes=routes, kafka={"partitions": 1, "disk_mb": 100})
+    async with serving(settings, tmp_path, gateway=False, kafka_port=0):
+        source, _ = corpus(tmp_path, texts)
+        for _ in range(2):
+            job = EmbedJob(source, tmp_path / "out.parquet", model="sim-embed")
+            await run_job(job, settings=settings, data_dir=tmp_path)
+            await eventually(lambda: sum(each.size for each in segments(tmp_path)) <= 100 * 2**20)
+    assert provider.stats.inputs <= len(texts) + 1  # The index has what the log has dropped.
