@@ -38,7 +38,9 @@ async def test_a_program_embeds_a_file_and_nothing_is_printed(rig, tmp_path, cap
     assert jsonl(out) == expected(own)
     assert (progress.summary.rows, progress.summary.sent, failed_lines) == (6, 5, [6])
     assert (stages[0], stages[-1]) == (False, True)
-    assert capsys.readouterr() == ("", "")
+    # The cluster's worker is in this process, and logs its flights.
+    printed = "".join(capsys.readouterr()).splitlines()
+    assert [line for line in printed if "] flight " not in line] == []
 
 
 async def test_cancelling_while_out_is_written_leaves_no_file_and_can_be_resumed(rig, tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import pandas
 import pyarrow
 import pytest
+import structlog
 
 from carpool.workflows.ingest import RowsFailed, embed_texts, map_rows
 from carpool.workflows.simulator import answer_for
@@ -23,6 +24,12 @@ async def cell():
 
 asyncio.run(cell())
 """
+
+
+@pytest.fixture(autouse=True)
+def usual_log():
+    yield
+    structlog.reset_defaults()
 
 
 def call(rig, function, *args, **options):
