@@ -42,5 +42,7 @@ async def test_through_the_gateway(carpool, provider):
     await cluster.add_worker()
     # The gateway's copy of the first vector is the old model's, so it must not be used.
     assert (await asking).status == 200
-    inputs = sum(len(call.inputs) for call in provider.calls if call.model == "text-embedding-3-small")
+    inputs = sum(
+        len(call.inputs) for call in provider.calls if call.model == "text-embedding-3-small"
+    )
     assert inputs == 2
