@@ -16,10 +16,13 @@ from ..schemas.stored.answer import Answer, failed
 from ..schemas.stored.audit import Attempt
 from . import acting
 from .batching import batches
-from .call import C, Call, Half, Owner, Result, Suspects, Usage
+from .batching.sizes import Size
+from .call import C, Call, Half, Halved, Owner, Result, Suspects, Usage
 from .contracts.checkers import Checkers
 from .contracts.violations import violation
+from .limits.meter import Meter
 from .limits.quotas import QuotaQueue
+from .limits.stated import Used
 from .money.spending import ASSUMED_OUTPUT_TOKENS, Bill
 from .provider.client import Provider
 from .provider.memory import AnswerMemory
@@ -34,6 +37,8 @@ _BYTES_PER_TOKEN = 4
 _MAX_TOKENS = 1_000_000
 # An outage of hours is a few lines in the audit, not thousands.
 _MAX_RECORDED = 20
+# How a proxy or a server says that it gave up waiting.
+_TIMEOUT_STATUSES = (408, 504, 524)
 
 # A call, its own copy of the attempt's record, and its answer unless the attempt was cancelled.
 CallOutcome = tuple[C, Attempt, Answer | None]
@@ -46,12 +51,19 @@ class RunningAttempt(Generic[C]):
     """
 
     def __init__(
-        self, *, id: str, quota_queue: QuotaQueue[C], calls: list[C], bill: Bill | None, now: float
+        self,
+        *,
+        id: str,
+        quota_queue: QuotaQueue[C],
+        calls: list[C],
+        bill: Bill | None,
+        tenant_meter: Meter | None,
+        now: float,
     ) -> None:
         self.quota_queue = quota_queue
         self.calls = calls
         self.settled = False
-        self._bill = bill
+        self._bill, self._tenant_meter = bill, tenant_meter
         self._plans = [call.plan for call in calls]
         half = calls[0].scheduling.half
         self._suspects = suspects = half.suspects if half else None
@@ -72,7 +84,10 @@ class RunningAttempt(Generic[C]):
         )
         self._estimated_tokens = min(sum([plan.tokens for plan in self._plans]), _MAX_TOKENS)
         self._charged_tokens = quota.expected_tokens(self._estimated_tokens)
-        quota.start(id, self._charged_tokens, now)
+        self._size = Size(inputs=len(self._plans), tokens=self._estimated_tokens)
+        quota.start(self._record, estimate=self._estimated_tokens, tokens=self._charged_tokens)
+        if tenant_meter:
+            tenant_meter.start(self._charged_tokens, now)
         quota_queue.running_batches += self._is_batch
         if bill:
             tokens_in = self._prompt_tokens()
@@ -91,6 +106,8 @@ class RunningAttempt(Generic[C]):
         call, attempt = self.calls[0], self._record
 
         def emit(data: bytes, transcript: Transcript) -> None:
+            if not self._stream_events and not self.settled:
+                self.quota_queue.quota.parallelism.stream(attempt.id)
             call.streamed, call.transcript = True, transcript
             call.provider_request_id = reception.request_id
             self._stream_events += data.count(b"data:")
@@ -155,12 +172,44 @@ class RunningAttempt(Generic[C]):
         self.quota_queue.running_batches -= self._is_batch
         usage = self._usage(result)
         used = sum(usage) if usage else 0
-        if result and result.kind == "answered":
-            quota.scale.learn(self._estimated_tokens, used)
-        quota.end(attempt, result, used - self._charged_tokens, now)
+        if self._tenant_meter:
+            self._tenant_meter.end(used - self._charged_tokens, now)
+        cap = self._estimated_tokens - self._prompt_tokens()
+        with_cap = max(used, usage[0] + cap) if usage else 0
+        if result and self._is_batch:
+            self._learn_size(result, now)
+        if result and result.kind == "throttled":
+            result.refused_alone = self._is_refused_alone()
+        quota.end(attempt, result, Used(as_written=used, with_cap=with_cap), now)
         if self._bill:
             self._usd = self._bill.settle(usage)
         attempt.took_s = now - attempt.at
+
+    def _learn_size(self, result: Result, now: float) -> None:
+        quota, size, started = self.quota_queue.quota, self._size, self._record.at
+        timeout_s = min(quota.route.read_timeout_s, quota.route.total_timeout_s)
+        timed_out = result.status in _TIMEOUT_STATUSES or now - started >= 0.98 * timeout_s
+        if result.kind == "answered":
+            quota.ceilings.answered(size, started=started, now=now)
+            quota.spread.answered(size.inputs, now - started)
+            if (half := self.calls[0].scheduling.half) and not self._probing:
+                half.of.unanswered -= size.inputs
+                if not half.of.unanswered:
+                    quota.ceilings.cured(Size(inputs=half.of.inputs, tokens=half.of.tokens), now)
+        elif result.kind == "throttled":
+            result.too_large = quota.ceilings.throttled(size, started=started, now=now)
+        elif result.kind == "failed" and timed_out:
+            result.too_large = quota.ceilings.timed_out(size, started=started, now=now)
+
+    def _is_refused_alone(self) -> bool:
+        """Whether this is its third 429 here, though later calls than its second were answered."""
+        quota = self.quota_queue.quota
+        throttled = [
+            each.at
+            for each in self.calls[0].attempts
+            if each.result == "throttled" and each.route == quota.step.route
+        ]
+        return len(self.calls) == 1 and len(throttled) >= 2 and quota.admitted_at > throttled[-1]
 
     def end(self, result: Result | None) -> None:
         """Record how the attempt ended, once it is settled."""
@@ -212,6 +261,8 @@ class RunningAttempt(Generic[C]):
             suspects.refusals.append(result.answer)
         if len(calls) == 1 or (suspects and suspects.verdict):
             return ""
+        if result.too_large and result.kind == "failed":
+            return "split"
         quota = self.quota_queue.quota
         # Some servers crash on one input. One 500 may be chance, and many are an outage.
         crashed_again = result.status == 500 and any(
@@ -219,9 +270,12 @@ class RunningAttempt(Generic[C]):
         )
         if not (batches.may_blame_an_input(result) or (crashed_again and not quota.down)):
             return ""
-        if not quota.batch_limits.shrink(self._plans, result):
+        if blamed := batches.blamed_size(self._size, result):
+            quota.ceilings.told(blamed, self._record.at)
+        else:
             suspects = suspects or Suspects()
-            first_half, second_half = Half(suspects), Half(suspects)
+            halved = Halved(inputs=len(calls), tokens=self._size.tokens, unanswered=len(calls))
+            first_half, second_half = Half(suspects, of=halved), Half(suspects, of=halved)
             for index, call in enumerate(calls):
                 call.scheduling.half = first_half if 2 * index < len(calls) else second_half
         return "split"
@@ -265,11 +319,11 @@ async def _make_ready(result: Result, reception: Reception) -> None:
 
 
 def _add_to_history(call: Call, attempt: Attempt) -> None:
-    """Once a call has many attempts, each that was never sent replaces the oldest like it."""
+    """Once a call has many attempts, each that cost nothing replaces the oldest like it."""
     attempts = call.attempts
-    if len(attempts) > _MAX_RECORDED and attempt.result == "unsent":
+    if len(attempts) > _MAX_RECORDED and attempt.result in ("unsent", "throttled"):
         for earlier in attempts:
-            if earlier.result == "unsent" and earlier.route == attempt.route:
+            if earlier.result == attempt.result and earlier.route == attempt.route:
                 attempts.remove(earlier)
                 break
     attempts.append(attempt)

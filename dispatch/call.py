@@ -47,6 +47,8 @@ class Result:
     checked: bool = False  # There was a contract to check.
     may_have_acted: bool = False  # It failed, but state may have changed, whatever `kind` says.
     in_doubt: bool = False  # The refusal may be this request's alone, or the first of many.
+    too_large: bool = False  # It may have timed out or been throttled for its batch's size alone.
+    refused_alone: bool = False  # It keeps getting 429 while other calls are answered.
     vectors: list[Answer] | None = None
     written: int = 0  # Characters of answer, to guess from if the provider reports no usage.
 
@@ -60,11 +62,21 @@ class Suspects:
     verdict: Answer | None = None  # Set if the options are at fault: it holds for every input.
 
 
+@dataclass(slots=True)
+class Halved:
+    """A refused batch. If all its inputs are answered in its halves, its size was at fault."""
+
+    inputs: int
+    tokens: int
+    unanswered: int
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Half:
     """One half of a refused batch. Its calls go out only with each other."""
 
     suspects: Suspects
+    of: Halved
 
 
 class Queue(Protocol):
@@ -77,6 +89,7 @@ class Place(Generic[C]):
 
     queue: Queue
     priority: int  # As it was when the call was queued.
+    movable: bool  # Any member of its pool may take it.
     call: C | None
 
 

@@ -1,7 +1,8 @@
 """Takes calls from their owner, and starts attempts as the quotas allow.
 
-`placement.py` chooses the queue that a call waits in, `attempts.py` makes one attempt, and
-`retries.py` decides what follows it. `verdicts.py` tells one request's refusal from everyone's.
+`placement.py` chooses the queue that a call waits in, `selection.py` the calls that go next,
+`attempts.py` makes one attempt, and `retries.py` decides what follows it. `verdicts.py` tells one
+request's refusal from everyone's.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ import msgspec
 from ..schemas.errors import fault
 from ..schemas.settings.models import Settings
 from ..schemas.stored.answer import Answer, failed
-from ..schemas.stored.control import Catalogue, Cluster, Report
+from ..schemas.stored.control import Catalogue, Cluster, Lessons, Report
 from . import routing
 from .attempts import CallOutcome, RunningAttempt
 from .call import C, Call, Owner, Result
@@ -34,15 +35,14 @@ from .provider.memory import POLL_S, AnswerMemory
 from .provider.owners import IdOwners
 from .provider.watch import Watch
 from .retries import Retries
+from .selection import Selection
 from .verdicts import Probe, Verdicts
 
-# Past this many embedding calls at once, another starts only with enough inputs to be worth it.
-_MAX_PART_BATCHES = 8
-_WORTH_A_CALL = 256
 _STARTS_PER_TURN = 200
 _VECTORS_PER_TURN = 128
 # Past this part of `max_calls`, the rest is kept for quotas that are running few.
 _CROWDED = 0.9
+_SHUNNED_S = 30
 
 
 class Dispatcher(Generic[C]):
@@ -55,7 +55,7 @@ class Dispatcher(Generic[C]):
         owner: Owner[C],
         cluster: Cluster,
         worker: str,
-        publish: Callable[[Catalogue], None],
+        publish: Callable[[Catalogue | Lessons], None],
         on_news: Callable[[], None],
         http: Http | None = None,
         clock: Callable[[], float] = time.time,
@@ -70,8 +70,8 @@ class Dispatcher(Generic[C]):
         )
         self._settings = settings
         self._owner = owner
-        self._on_news = on_news
-        self._tenants = settings.all_tenants
+        self._publish, self._on_news = publish, on_news
+        self._selection = Selection(settings=settings, quotas=self.quotas)
         self._max_calls = settings.worker.max_calls
         self._loop = asyncio.get_running_loop()
         self._memory = memory or AnswerMemory((settings.worker.memory_mb << 20) // 4)
@@ -97,7 +97,7 @@ class Dispatcher(Generic[C]):
         self._attempts: dict[asyncio.Task[Result], RunningAttempt[C]] = {}
         self._calling = 0  # Attempts that the provider is not done with.
         self._held = False
-        self._stuck: set[QuotaQueue[C]] = set()  # They wait for the end of a call on any quota.
+        self._stuck: dict[QuotaQueue[C], None] = {}  # In turn, they wait for any call to end.
 
     @property
     def running(self) -> int:
@@ -130,7 +130,8 @@ class Dispatcher(Generic[C]):
     def describe(self, report: Report) -> None:
         """Add our use of quotas and money to a report, which must then be published."""
         accounts = self.quotas.accounts
-        report.quotas = self.quotas.reports(starting=not self._held, now=report.at)
+        for lessons in self.quotas.describe(report, starting=not self._held):
+            self._publish(lessons)
         report.held = dict(accounts.held)
         accounts.urgent = False
 
@@ -201,63 +202,52 @@ class Dispatcher(Generic[C]):
             if newly_blocked or self._placement.is_spent(quota_queue, now):
                 quota_queue.delay_reported_until = until
                 self._placement.reconsider(quota_queue, now)
-        self._start_all_allowed(quota_queue, now)
-        waiting = quota_queue.waiting
-        if self.quotas.accounts.urgent or (not self._held and quota.has_news(waiting, now)):
+        ready_at = self._start_all_allowed(quota_queue, now)
+        for tenant, meter in self.quotas.tenants.meters.items():
+            if queue.by_tenant[tenant] and meter.ready_at(now) > now:
+                ready_at = min(ready_at, meter.ready_at(now))
+        if ready_at != math.inf:
+            wait_s = ready_at - now + 0.001
+            quota_queue.timer = self._loop.call_later(wait_s, self._serve, quota_queue)
+        has_news = not self._held and self.quotas.has_news(quota_queue, now)
+        if has_news or self.quotas.accounts.urgent:
             self._on_news()
 
-    def _start_all_allowed(self, quota_queue: QuotaQueue[C], now: float) -> None:
-        """If only time must pass before more may start, this sets a timer."""
+    def _start_all_allowed(self, quota_queue: QuotaQueue[C], now: float) -> float:
+        """Returns when more may start, if only time must pass until then."""
         quota = quota_queue.quota
         for _ in range(_STARTS_PER_TURN):
             probe = self._verdicts.probes.get(quota_queue) if quota_queue.probe_is_due else None
-            if self._held or not (probe or quota_queue.queue.size):
-                return
+            may_borrow = self._placement.may_borrow(quota_queue, now) and any(
+                mate.queue.movable for mate in self.quotas.mates(quota_queue)
+            )
+            if self._held or not (probe or quota_queue.queue.size or may_borrow):
+                return math.inf
             # While Kafka is behind, more answers would only pile up in memory.
             ready_at = now + POLL_S if self._memory.unwritten.congested else quota.ready_at(now)
             if ready_at > now:
-                if ready_at != math.inf:
-                    wait_s = ready_at - now + 0.001
-                    quota_queue.timer = self._loop.call_later(wait_s, self._serve, quota_queue)
-                return
+                return ready_at
             if probe:
                 self._start_probe(quota_queue, probe, now)
                 continue
             if self._verdicts.holds_up(quota_queue):
-                return
-            calls = self._take_calls(quota_queue, now)
+                return math.inf
+            crowded = self._calling >= self._max_calls * _CROWDED
+            has_place = not crowded or quota.running < self._max_calls - self._calling
+            calls = has_place and self._selection.take(quota_queue, may_borrow=may_borrow, now=now)
             if not calls:
-                return
+                self._stuck[quota_queue] = None
+                return quota_queue.gathers_until if quota_queue.gathers_until > now else math.inf
             self._start(quota_queue, calls, now)
             if quota.down:  # That was a probe. The rest need not wait for its result.
                 self._placement.reconsider(quota_queue, now)
         self._wake(quota_queue)
-
-    def _take_calls(self, quota_queue: QuotaQueue[C], now: float) -> list[C]:
-        """The next call or batch. Empty if it must wait for a running one to end."""
-        quota, queue = quota_queue.quota, quota_queue.queue
-        many_batches = quota_queue.running_batches >= _MAX_PART_BATCHES
-        if many_batches and queue.size < min(quota.batch_limits.inputs, _WORTH_A_CALL):
-            return []
-        crowded = self._calling >= self._max_calls * _CROWDED
-        if crowded and quota.running >= self._max_calls - self._calling:
-            self._stuck.add(quota_queue)
-            return []
-        if self._settings.prices:
-            calls = queue.take(
-                quota.batch_limits,
-                must_wait=lambda tenant: self._bill(quota_queue, tenant, now).must_wait(),
-            )
-        else:
-            calls = queue.take(quota.batch_limits)
-        if not calls and queue.size:
-            self._stuck.add(quota_queue)
-        return calls
+        return math.inf
 
     def _start(self, quota_queue: QuotaQueue[C], calls: list[C], now: float) -> None:
         """Begin one attempt for these calls, unless it is known that they must be refused."""
         tenant = calls[0].plan.lane.tenant
-        bill = self._bill(quota_queue, tenant, now) if self._settings.prices else None
+        bill = self._selection.bill(quota_queue, tenant, now)
         refusal = _known_refusal(calls[0], bill)
         if refusal:
             refusal = self._verdicts.as_known(quota_queue, refusal)
@@ -270,7 +260,7 @@ class Dispatcher(Generic[C]):
         """It counts against the quota, and the tenant whose request was refused pays for it."""
         self._verdicts.start(quota_queue)
         tenant = probe.call.plan.lane.tenant
-        bill = self._bill(quota_queue, tenant, now) if self._settings.prices else None
+        bill = self._selection.bill(quota_queue, tenant, now)
         if bill and bill.refusal():
             self._verdicts.give_up(quota_queue)
             return
@@ -288,7 +278,12 @@ class Dispatcher(Generic[C]):
         now: float,
     ) -> None:
         attempt = RunningAttempt(
-            id=next(self._attempt_ids), quota_queue=quota_queue, calls=calls, bill=bill, now=now
+            id=next(self._attempt_ids),
+            quota_queue=quota_queue,
+            calls=calls,
+            bill=bill,
+            tenant_meter=self.quotas.tenants.meters.get(calls[0].plan.lane.tenant),
+            now=now,
         )
         route = quota_queue.quota.step.route
         task = self._loop.create_task(
@@ -307,15 +302,6 @@ class Dispatcher(Generic[C]):
         for call in calls:
             call.running, call.route = task, route
 
-    def _bill(self, quota_queue: QuotaQueue[C], tenant: str, now: float) -> Bill:
-        return Bill(
-            accounts=self.quotas.accounts,
-            quota=quota_queue.quota,
-            tenant=tenant,
-            rules=self._tenants[tenant],
-            now=now,
-        )
-
     # Ending attempts
 
     def _settle(self, attempt: RunningAttempt[C], result: Result | None) -> None:
@@ -330,9 +316,13 @@ class Dispatcher(Generic[C]):
 
     def _learn_from(self, attempt: RunningAttempt[C], result: Result) -> None:
         self._verdicts.weigh(attempt.quota_queue, attempt.calls, result)
+        used, call = attempt.quota_queue, attempt.calls[0]
+        step = used.quota.step
         if result.status == 404:
-            route, model = attempt.quota_queue.quota.step
-            self._watches[route].note_not_found(attempt.calls[0].plan, model=model, result=result)
+            self._watches[step.route].note_not_found(call.plan, model=step.model, result=result)
+        if used.mates and routing.blames_account(self._settings, call, step, result):
+            used.shunned_until = self.clock() + _SHUNNED_S
+            self._placement.reconsider(used, self.clock())
 
     def _wake_if_waiting(self, attempt: RunningAttempt[C]) -> None:
         task = attempt.calls[0].running
@@ -340,9 +330,12 @@ class Dispatcher(Generic[C]):
             self._wake_with_stuck(attempt.quota_queue)
 
     def _wake_with_stuck(self, quota_queue: QuotaQueue[C]) -> None:
+        # It goes last, or it would take back every place that its tenant's calls give up.
+        stuck, self._stuck = self._stuck, {}
+        for each in stuck:
+            if each is not quota_queue:
+                self._wake(each)
         self._wake(quota_queue)
-        while self._stuck:
-            self._wake(self._stuck.pop())
 
     def _end(self, task: asyncio.Task[Result]) -> None:
         attempt = self._attempts[task]

@@ -17,6 +17,8 @@ from .money.spending import is_free
 from .provider.watch import Watch
 
 _OUTAGE_RETRY_AFTER_S = 5
+# A wait is only an estimate, and one that is too short lets a request expire.
+_WAIT_MARGIN = 1.25
 
 
 def finish(owner: Owner[C], call: C, answer: Answer) -> None:
@@ -66,22 +68,61 @@ class Placement(Generic[C]):
             why = f"The quota or balance of the route {call.plan.lane.route} is spent"
             finish(self._owner, call, last_answer or failed(fault("quota_exhausted", why)))
             return
-        best.queue.add(call, first=first)
+        movable = bool(best.mates) and self._is_movable(call, best)
+        best.queue.add(call, first=first, movable=movable)
         self._on_queued(best)
+        for mate in self._quotas.mates(best) if movable else ():
+            self._on_queued(mate)
         until = best.quota.blocked_until(now)
         if until > max(now, call.soonest):
             why = f"The route {best.quota.step.route} is at its limit until after the deadline"
             self._owner.on_delay(call, until, fault("rate_limited", why, until - now))
+
+    def _is_movable(self, call: C, queue: QuotaQueue[C]) -> bool:
+        """Whether it should go to whichever member of the pool first has room."""
+        routes, lane = self._settings.routes, call.plan.lane
+        step = queue.quota.step
+        if step.model != lane.model or routes[step.route].pool != routes[lane.route].pool:
+            return False
+        # One that has failed somewhere is placed by its history.
+        is_fresh = not call.scheduling.half and all(
+            each.result in ("throttled", *routing.SEARCHING) for each in call.attempts
+        )
+        return is_fresh and routing.may_use_pool(self._settings, call.plan)
 
     def best_queue(self, call: C, now: float) -> QuotaQueue[C] | None:
         """The first that is worth waiting for, or else the one that opens soonest."""
         choices = self._open_queues(call, now)
         if len(choices) < 2:
             return choices[0] if choices else None
-        for choice in choices:
-            if choice.quota.usable(call.soonest, now):
-                return choice
-        return min(choices, key=lambda choice: max(now, choice.quota.blocked_until(now)))
+        usable = [
+            choice
+            for choice in choices
+            if choice.quota.usable(call.soonest, now) and now >= choice.shunned_until
+        ]
+        if not usable:
+            return min(choices, key=lambda choice: max(now, choice.quota.blocked_until(now)))
+        if len(usable) == 1 or call.soonest == math.inf:
+            return usable[0]
+        in_time = (each for each in usable if now + self._wait_s(call, each) < call.soonest)
+        return next(in_time, None) or min(usable, key=lambda each: self._wait_s(call, each))
+
+    def _wait_s(self, call: C, quota_queue: QuotaQueue[C]) -> float:
+        """About how long until the call would be answered, with its pool's help."""
+        batch = quota_queue.quota.batch_limits.inputs if call.plan.batch_key else 1
+        per_s = sum(
+            each.quota.throughput(batch * call.plan.tokens)
+            for each in (quota_queue, *self._quotas.mates(quota_queue))
+        )
+        ahead = quota_queue.queue.ahead_of(call) // batch
+        return _WAIT_MARGIN * ahead / per_s + quota_queue.quota.usual_s
+
+    def may_borrow(self, quota_queue: QuotaQueue[C], now: float) -> bool:
+        """Whether it is in a pool, and fit to take the other members' calls."""
+        if not quota_queue.mates or now < quota_queue.shunned_until:
+            return False
+        quota = quota_queue.quota
+        return not self.is_spent(quota_queue, now) and not (quota.down and quota.running)
 
     def is_spent(self, quota_queue: QuotaQueue[C], now: float) -> bool:
         """Whether the provider's quota for the day, or the money for a paid model, is gone."""
@@ -97,10 +138,11 @@ class Placement(Generic[C]):
         """The quota has closed for a while: move, fail or warn the calls that wait for it."""
         routes, quota = self._settings.routes, quota_queue.quota
         spent = self.is_spent(quota_queue, now)
-        closed = not quota.usable(math.inf, now)
+        closed = not quota.usable(math.inf, now) or now < quota_queue.shunned_until
         until = quota.blocked_until(now)
         for call in quota_queue.queue:
-            if spent or call.soonest < until or (closed and routes[call.plan.lane.route].fallback):
+            route = routes[call.plan.lane.route]
+            if spent or call.soonest < until or (closed and (route.fallback or route.pool)):
                 self.enqueue(call)
 
     def report_outage(self, quota_queue: QuotaQueue[C], now: float) -> None:

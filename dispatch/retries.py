@@ -52,7 +52,8 @@ class Retries(Generic[C]):
             self._placement.enqueue(call, first=True, last_answer=answer)
             return
         tries = len(routing.results_on(call, best.quota.step))
-        if not tries or result.kind not in ("failed", "unsent") or best.quota.down:
+        backs_off = result.kind in ("failed", "unsent") or result.refused_alone
+        if not tries or not backs_off or best.quota.down:
             # Probing is passed round, so that one flight does not use up its attempts on it.
             first = tries < 2 and not best.quota.down
             self._placement.enqueue(call, first=first, last_answer=answer)
@@ -63,7 +64,8 @@ class Retries(Generic[C]):
         self._back_off(call, tries=tries, wait_s=wait_s)
         if call.soonest < now + wait_s:
             why = f"The route {step.route} failed, and is not tried again before the deadline"
-            self._owner.on_delay(call, now + wait_s, fault("provider_unavailable", why, wait_s))
+            code = "rate_limited" if result.refused_alone else "provider_unavailable"
+            self._owner.on_delay(call, now + wait_s, fault(code, why, wait_s))
 
     def _back_off(self, call: C, *, tries: int, wait_s: float) -> None:
         backoff = _Backoff(attempt=call.attempts[-1].id, tries=tries)

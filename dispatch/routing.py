@@ -13,15 +13,36 @@ _MAX_VIOLATIONS = 2
 SEARCHING = ("split", "probe")
 
 
+def pool_mates(settings: Settings, step: Step) -> list[Step]:
+    """The same model on the other routes of the step's pool."""
+    pool = settings.routes[step.route].pool
+    return [
+        Step(route=name, model=step.model)
+        for name, route in (settings.routes.items() if pool else ())
+        if route.pool == pool and name != step.route and matches(step.model, route.models)
+    ]
+
+
+def may_use_pool(settings: Settings, plan: Plan) -> bool:
+    """Whether any account of its route's pool is as good as another for this request."""
+    if not settings.routes[plan.lane.route].pool or plan.changes_state or plan.stateful:
+        return False
+    # The request that goes on from a stored answer will come to its own route.
+    return not plan.target.path.endswith("/responses")
+
+
 def chain(settings: Settings, plan: Plan) -> list[Step]:
-    """The request's own route, then the fallbacks that may stand in for it."""
+    """The request's own route, the rest of its pool, then the fallbacks that may stand in."""
     lane = plan.lane
     steps = [Step(route=lane.route, model=lane.model)]
-    fallbacks = settings.routes[lane.route].fallback
+    route = settings.routes[lane.route]
+    fallbacks = route.fallback
     # State, such as a file or a conversation, exists on one route only.
-    if not fallbacks or plan.changes_state or plan.stateful:
+    if not (fallbacks or route.pool) or plan.changes_state or plan.stateful:
         return steps
     tenant = settings.all_tenants[lane.tenant]
+    if may_use_pool(settings, plan):
+        steps += [mate for mate in pool_mates(settings, steps[0]) if tenant.may_use(mate.route)]
     for fallback in fallbacks:
         model = settings.aliases.get(fallback.model or "", fallback.model) or lane.model
         if fallback.model:
@@ -31,8 +52,9 @@ def chain(settings: Settings, plan: Plan) -> list[Step]:
             # A server with one model loaded answers to any name, so `*` vouches for no vector.
             served = settings.routes[fallback.route].models
             allowed = matches(model, [each for each in served if each != "*" or not plan.embeds])
-        if allowed and tenant.may_use(fallback.route):
-            steps.append(Step(route=fallback.route, model=model))
+        step = Step(route=fallback.route, model=model)
+        if allowed and tenant.may_use(step.route) and step not in steps:
+            steps.append(step)
     return steps
 
 
@@ -44,8 +66,10 @@ def open_steps(settings: Settings, call: Call) -> list[Step]:
     ranked: list[tuple[int, int, Step]] = []
     for position, step in enumerate(steps):
         results = results_on(call, step)
-        if _has_attempts_left(settings.routes[step.route], results):
+        route = settings.routes[step.route]
+        if _has_attempts_left(route, results):
             failures = results.count("failed") + results.count("unsent")
+            failures += results.count("throttled") // route.max_attempts
             ranked.append((failures, position, step))
     return [step for _, _, step in sorted(ranked)]
 
@@ -53,7 +77,8 @@ def open_steps(settings: Settings, call: Call) -> list[Step]:
 def _has_attempts_left(route: Route, results: list[str]) -> bool:
     if "exhausted" in results or "rejected" in results:
         return False
-    sent = len(results) - results.count("unsent")  # Calls that never left are free.
+    # Calls that never left, or that were told to wait, are free.
+    sent = len(results) - results.count("unsent") - results.count("throttled")
     max_violations = _MAX_VIOLATIONS if route.on_violation == "retry" else 1
     return sent < route.max_attempts and results.count("violated") < max_violations
 
@@ -64,13 +89,20 @@ def results_on(call: Call, step: Step) -> list[str]:
     return [each.result for each in made if each.result not in SEARCHING]
 
 
+def blames_account(settings: Settings, call: Call, step: Step, result: Result) -> bool:
+    """Whether the route refused its key, or is a pool's stand-in that lacks the model."""
+    if result.answer.error and result.answer.error.code == "provider_auth":
+        return True
+    own = Step(route=call.plan.lane.route, model=call.plan.lane.model)
+    return result.status == 404 and step in pool_mates(settings, own)
+
+
 def may_try_again(settings: Settings, call: Call, step: Step, result: Result) -> bool:
     """Whether another attempt, on any step, is both safe and of some use."""
     if result.kind == "answered" or call.streamed or result.may_have_acted:
         return False
     # Another route has another key and other money, but would refuse a bad request just the same.
-    error = result.answer.error
-    may_be_the_routes = result.in_doubt or (error and error.code == "provider_auth")
+    may_be_the_routes = result.in_doubt or blames_account(settings, call, step, result)
     if result.kind == "rejected" and not may_be_the_routes:
         return False
     if call.plan.changes_state and result.kind not in ("unsent", "throttled"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
@@ -20,6 +21,7 @@ from ...schemas.planning.plan import Plan
 from ...schemas.settings.models import Limits, Route
 from ...schemas.stored.answer import Answer
 from ..call import Result
+from .sizes import Size
 
 _TOO_MANY_INPUTS = re.compile(
     r"batch size \d+ >|in one batch|too many inputs|at most \d+ (inputs|items)"
@@ -38,6 +40,7 @@ class BatchLimits:
     inputs: int
     tokens: float
     bytes: int
+    bounds: Sequence[Size] = ()  # It must be within the inputs or the tokens of each.
 
     @classmethod
     def of(cls, route: Route, limits: Limits) -> BatchLimits:
@@ -48,17 +51,21 @@ class BatchLimits:
         inputs = route.max_batch_inputs or DIALECTS[route.dialect].max_batch_inputs(route)
         return cls(inputs=inputs, tokens=tokens, bytes=route.max_batch_bytes)
 
-    def shrink(self, plans: list[Plan], result: Result) -> bool:
-        """Learn from a refusal that blames the size of the call. False for any other."""
-        message = message_of(error_in(result.answer.body))
-        if _TOO_MANY_TOKENS.search(message):
-            # Not the count: one huge input would otherwise leave room for only one at a time.
-            self.tokens = min(self.tokens, sum(plan.tokens for plan in plans) / 2)
-        elif _TOO_MANY_INPUTS.search(message):
-            self.inputs = min(self.inputs, (len(plans) + 1) // 2)
-        else:
+    def hold(self, inputs: int, tokens: int, size: int) -> bool:
+        if inputs > self.inputs or tokens > self.tokens or size > self.bytes:
             return False
-        return True
+        return not self.bounds or all(
+            inputs <= bound.inputs or tokens <= bound.tokens for bound in self.bounds
+        )
+
+
+def blamed_size(size: Size, result: Result) -> Size | None:
+    """The part of a call's size that its refusal blames, with 0 for the other."""
+    message = message_of(error_in(result.answer.body))
+    if _TOO_MANY_TOKENS.search(message):
+        # Not the count: one huge input would otherwise leave room for only one at a time.
+        return Size(inputs=0, tokens=size.tokens)
+    return Size(inputs=size.inputs, tokens=0) if _TOO_MANY_INPUTS.search(message) else None
 
 
 class Widths:

@@ -56,6 +56,13 @@ class SharedRate:
         own_spare = max(min(spare, 0.5), burst / self._workers - 1)
         self._own_bucket.resize(rate / self._waiting, own_spare, now)
 
+    @property
+    def per_s(self) -> float:
+        return self._cluster_bucket.rate
+
+    def level(self, now: float) -> float:
+        return self._cluster_bucket.level(now)
+
     def divide(self, workers: int, waiting: int, ahead: int, now: float) -> None:
         """`waiting` counts this worker. `ahead` of the others have waited longer than it has."""
         self._ahead = ahead

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count
 from typing import Generic
@@ -13,14 +13,19 @@ from ..call import C, Call, Half, Place
 # So many empty places beyond the number of calls are left before they are swept out.
 _SPARE_PLACES = 1000
 
-# What calls must have in common to go out together: a batch key, or half of a refused batch.
-_LineKey = bytes | Half
+# What calls must have in common to go out together: a batch key, or half of a refused batch,
+# and whether they are movable.
+_LineKey = tuple[bytes | Half, bool]
+# For the first input of a line, and the line's length: its batch's limits, or None to wait.
+Sizing = Callable[[C, int], BatchLimits | None]
 
 
 class FairQueue(Generic[C]):
     def __init__(self, on_unwanted: Callable[[C], None], max_priorities: Mapping[str, int]) -> None:
         """`max_priorities` has only the tenants for which the operator has set one."""
         self.size = 0
+        self.movable = 0  # How many of them any member of the pool may take.
+        self.by_tenant = Counter[str]()
         self._on_unwanted = on_unwanted
         self._max_priorities = max_priorities
         # By tenant, then priority.
@@ -29,7 +34,7 @@ class FairQueue(Generic[C]):
         self._turns = count(1)
         self._left_since_sweep = 0
 
-    def add(self, call: C, *, first: bool = False) -> None:
+    def add(self, call: C, *, first: bool = False, movable: bool = False) -> None:
         """A call that is here already keeps its place, unless its priority has changed."""
         scheduling = call.scheduling
         if scheduling.place:
@@ -38,13 +43,17 @@ class FairQueue(Generic[C]):
             withdraw(call)
         priorities = self._lines.setdefault(call.plan.lane.tenant, {})
         lines = priorities.setdefault(call.priority, {})
-        line = lines.setdefault(scheduling.half or call.plan.batch_key, deque())
-        scheduling.place = place = Place(queue=self, priority=call.priority, call=call)
+        line = lines.setdefault((scheduling.half or call.plan.batch_key, movable), deque())
+        scheduling.place = place = Place(
+            queue=self, priority=call.priority, movable=movable, call=call
+        )
         if first:
             line.appendleft(place)
         else:
             line.append(place)
         self.size += 1
+        self.movable += movable
+        self.by_tenant[call.plan.lane.tenant] += 1
 
     def leave(self, place: Place[C]) -> None:
         """Empty a place in this queue. `withdraw` finds a call's place and does this."""
@@ -61,8 +70,17 @@ class FairQueue(Generic[C]):
     def _vacate(self, place: Place[C]) -> None:
         assert place.call is not None
         place.call.scheduling.place = None
-        place.call = None
         self.size -= 1
+        self.movable -= place.movable
+        self.by_tenant[place.call.plan.lane.tenant] -= 1
+        place.call = None
+
+    def ahead_of(self, call: C) -> int:
+        """About how many would go before this call, if it joined the queue now."""
+        priorities = self._lines.get(call.plan.lane.tenant, {})
+        lines = (lines for priority, lines in priorities.items() if priority >= call.priority)
+        own = sum(len(line) for each in lines for line in each.values())
+        return min(self.size, (own + 1) * len(self._lines) - 1) if self.size else 0
 
     def __iter__(self) -> Iterator[C]:
         """The calls that wait now. The queue may be changed along the way."""
@@ -76,23 +94,27 @@ class FairQueue(Generic[C]):
         return (place.call for place in places if place.call is not None)
 
     def take(
-        self, limits: BatchLimits, *, must_wait: Callable[[str], bool] | None = None
+        self,
+        sizing: Sizing[C],
+        *,
+        must_wait: Callable[[str], bool] | None = None,
+        movable_only: bool = False,
     ) -> list[C]:
         """The next call, with as many as can go out with it. Empty if none may go.
 
         Tenants that `must_wait` are passed over.
         """
-        taken: list[C] = []
+        taken: list[C] | None = []
         while self.size and not taken:
-            turn = self._next_turn(must_wait)
+            turn = self._next_turn(must_wait, movable_only)
             if turn is None:
                 break
             priority, tenant = turn
             priorities = self._lines[tenant]
             lines = priorities[priority]
-            key = next(iter(lines))
+            key = next(key for key in lines if key[1] or not movable_only)
             line = lines.pop(key)
-            taken, unwanted = self._take_from(line, limits)
+            taken, unwanted = self._take_from(line, sizing)
             if line:
                 lines[key] = line  # At the back, so that lines take turns too.
             if not lines:
@@ -103,17 +125,32 @@ class FairQueue(Generic[C]):
                 self._last_turn[tenant] = next(self._turns)
             for call in unwanted:
                 self._on_unwanted(call)
-        return taken
+            if taken is None:
+                break
+        return taken or []
 
-    def _next_turn(self, must_wait: Callable[[str], bool] | None) -> tuple[int, str] | None:
+    def _next_turn(
+        self, must_wait: Callable[[str], bool] | None, movable_only: bool
+    ) -> tuple[int, str] | None:
         """The priority and the tenant to serve next."""
-        top_priorities = {tenant: max(priorities) for tenant, priorities in self._lines.items()}
+        top_priorities = self._top_movable() if movable_only else self._top()
         while top_priorities:
             tenant = min(self._foremost(top_priorities), key=self._last_turn.__getitem__)
             if not (must_wait and must_wait(tenant)):
                 return top_priorities[tenant], tenant
             del top_priorities[tenant]
         return None
+
+    def _top(self) -> dict[str, int]:
+        return {tenant: max(priorities) for tenant, priorities in self._lines.items()}
+
+    def _top_movable(self) -> dict[str, int]:
+        return {
+            tenant: priority
+            for tenant, priorities in self._lines.items()
+            for priority in sorted(priorities)
+            if any(movable for _, movable in priorities[priority])
+        }
 
     def _foremost(self, top_priorities: dict[str, int]) -> Iterable[str]:
         """The tenants that nobody goes ahead of, given the highest priority that each has waiting.
@@ -134,10 +171,13 @@ class FairQueue(Generic[C]):
             if top == highest or (top >= granted and maxima.get(tenant, highest) >= highest)
         ]
 
-    def _take_from(self, line: deque[Place[C]], limits: BatchLimits) -> tuple[list[C], list[C]]:
-        """The calls for one attempt, and the unwanted ones that stood among them."""
+    def _take_from(
+        self, line: deque[Place[C]], sizing: Sizing[C]
+    ) -> tuple[list[C] | None, list[C]]:
+        """The calls for one attempt, or None if they wait, and the unwanted ones among them."""
         taken: list[C] = []
         unwanted: list[C] = []
+        limits: BatchLimits | None = None
         tokens = size = 0
         while line:
             place = line[0]
@@ -146,13 +186,13 @@ class FairQueue(Generic[C]):
                 if call.wanted:
                     tokens += call.plan.tokens
                     size += len(call.plan.input_json) + 1
-                    fits = (
-                        len(taken) < limits.inputs
-                        and tokens <= limits.tokens
-                        and size <= limits.bytes
-                    )
-                    if taken and not (call.plan.batch_key and fits):
-                        break
+                    if taken:
+                        if not (limits and limits.hold(len(taken) + 1, tokens, size)):
+                            break
+                    elif call.plan.batch_key:
+                        limits = sizing(call, min(len(line), self.size))
+                        if limits is None:
+                            return None, unwanted
                     taken.append(call)
                 else:
                     unwanted.append(call)

@@ -3,33 +3,39 @@
 from __future__ import annotations
 
 import math
-import re
+from collections import Counter, deque
 from collections.abc import Mapping
 from datetime import datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
-from ...schemas.dialects.refusals import number
+from msgspec.structs import replace
+
 from ...schemas.settings.models import Route
 from ...schemas.stored.audit import Attempt
-from ...schemas.stored.control import QuotaReport, day_account
+from ...schemas.stored.control import QuotaReport
+from ...schemas.stored.lessons import Lesson
 from ..batching.batches import BatchLimits
+from ..batching.sizes import Ceilings, Room, Spread
 from ..call import Result, Step
 from ..money.accounts import Accounts
-from ..provider.signals import rate_headers
-from .claims import Claim, fair_share
 from .doubts import Doubts
-from .learning import LearntRate, TokenScale
-from .pacing import FIRST_WINDOW, Breaker, SharedRate, Window
+from .learning import LearntLimit
+from .meter import Meter
+from .pacing import FIRST_WINDOW, Breaker, Window
+from .parallel import Parallelism
+from .stated import Sent, StatedLimits, Used
 
 # Providers misreport spent quotas, and people top up, so ask again now and then.
 _EXHAUSTED_S = 60
 _IDLE_S = 60
-# Providers enforce a minute's limit over shorter spans, so only this much of it goes at once.
-_BURST_S = 0.5
+# With no hint, pauses double up to the first of these, and after a minute are the second.
+_LONG_PAUSE_S, _LONGEST_PAUSE_S = 8, 30
+# A call that starts this much later than another may still arrive before it.
+_OVERTAKING_S = 0.02
 
 
 class Quota:
-    """This worker's view of one quota: its limits, its pauses, and what other workers use of it.
+    """This worker's view of one quota: its limits, set and learnt, and its pauses.
 
     Ask `ready_at` before a call, and report it with `start` and `end`. Workers exchange their
     counts through `report`, `charge` and `hear`. Time is always an argument.
@@ -41,35 +47,46 @@ class Quota:
         self.step, self.route = step, route
         self.limits = limits = route.limits_for(step.model)
         self.batch_limits = BatchLimits.of(route, limits)
-        self.breaker, self.scale = Breaker(), TokenScale()
-        self.doubts = Doubts()
-        self.running = 0
+        self.meter = Meter(
+            worker=worker,
+            rpm=limits.rpm,
+            tpm=limits.tpm,
+            at_once=limits.max_concurrency,
+            calls_left=self._calls_left if limits.rpd else None,
+            now=now,
+        )
+        self.stated, self.parallelism = StatedLimits(self.meter), Parallelism()
+        self.ceilings, self.spread = Ceilings(), Spread()
+        self.breaker, self.doubts = Breaker(), Doubts()
         self.has_answered = False  # Until then the model may be a name that a caller made up.
         self.used_at = now
-        self._accounts, self._worker = accounts, worker
-        self._calls = self._refusals = self._tokens = 0
-        self._started_at = 0.0
-        self._rates = {
-            unit: SharedRate(limit, limit / 60 * _BURST_S, now)
-            for unit, limit in (("requests", limits.rpm), ("tokens", limits.tpm))
-            if limit
-        }
-        self._configured_units = set(self._rates)  # Set by the operator, so no header changes them.
-        self._rate_headers = rate_headers()
-        self._window, self._learnt = Window(), LearntRate()
-        self._slots, self._day = Claim(), Claim()
-        self._slot_share = 0  # Less than our claim while we run calls in slots that we must yield.
-        self._others: Mapping[str, QuotaReport] = {}
-        self._workers = 1
-        self._must_report = self._reported_waiting = False
+        self.admitted_at = 0.0  # When the latest call that was answered had started.
+        self.told = Lesson()  # What `control` last had from us, or we from it.
+        self._accounts = accounts
+        self._window, self._learnt = Window(), LearntLimit()
+        self._sent: dict[str, tuple[Sent, str]] = {}  # By attempt, with its account of calls.
+        self._just_ended: deque[tuple[str, float, float]] = deque(maxlen=64)  # Id, start and end.
+        self._unproven_calls = Counter[str]()  # By account.
+        self._refusals = 0
+        self._must_report = False
 
         self.paused_until = 0.0
         self.exhausted = False
         self._probe_at = 0.0  # Later than the pause's end if another worker is to probe.
         self._refused_at: float | None = None  # Set from a pause until calls resume.
         self._resumed_at = 0.0
-        self._own_pause = 0.0
+        self._own_pause = self._own_refused_start = 0.0
+        self._teaches = False  # This pause is our own, and may be about the number of calls.
+        self._crowd: set[str] = set()  # Our admitted calls that were open at the refusal.
         self._pauses_in_a_row = 0
+
+    @property
+    def running(self) -> int:
+        return self.meter.running
+
+    @property
+    def usual_s(self) -> float:
+        return self._learnt.usual_s
 
     @property
     def down(self) -> bool:
@@ -81,7 +98,7 @@ class Quota:
 
     def account(self, kind: str, now: float) -> str:
         """The name of today's total of `calls` or `usd` for this quota."""
-        return day_account(kind, self.step.route, self.step.model, self.route.day_timezone, now)
+        return self._accounts.of_day(kind, self.step, self.route.day_timezone, now)
 
     # When a call may start
 
@@ -95,7 +112,7 @@ class Quota:
         return self.paused_until
 
     def usable(self, deadline: float, now: float) -> bool:
-        """Whether to wait here when there is a fallback to go to."""
+        """Whether to wait here when there is another route to go to."""
         if self.down and (self.running or now < self.breaker.probe_at):
             return False
         latest = min(deadline, now + self.route.fallback_after_s)
@@ -109,129 +126,152 @@ class Quota:
         until = max(self._probe_at, self.breaker.probe_at, self.blocked_until(now))
         if until > now:
             return until
-        if self._refused_at is not None:
-            self._resume(self._refused_at, now)
+        self._catch_up(now)
         if not self.running and now - self.used_at > _IDLE_S:
             self._window.size = min(self._window.size, FIRST_WINDOW)
-        limits = self.limits
-        if limits.max_concurrency and self.running >= min(self._slots.granted, self._slot_share):
-            return math.inf
-        if limits.rpd and self._day.granted <= 0:
-            return math.inf
-        if "learnt" in self._rates:
-            self._follow_learnt(now)
-        ready_at = self._window.ready_at(now)
-        for rate in self._rates.values():
-            ready_at = max(ready_at, rate.ready_at())
-        return ready_at
+        ready_at = max(self._window.ready_at(now), self.meter.ready_at(now))
+        if ready_at > now or self.limits.max_concurrency:
+            return ready_at
+        return self.parallelism.ready_at(now)
+
+    def room(self, now: float) -> Room:
+        """How scarce calls are."""
+        if self.limits.rpd or self._window.size == 1:
+            return Room(slots=1, burst=1, calls_per_s=math.inf)
+        meter, parallelism = self.meter, self.parallelism
+        slots = min(meter.slots, parallelism.proven) if parallelism.queues else meter.slots
+        return Room(slots=slots, burst=meter.burst(now), calls_per_s=meter.calls_per_s())
+
+    def throughput(self, estimate: int) -> float:
+        """About how many calls of so many tokens this worker can start a second."""
+        meter, per_s = self.meter, self.meter.calls_per_s(self.expected_tokens(estimate))
+        slots = self.parallelism.proven if self.parallelism.queues else math.inf
+        slots = meter.at_once / meter.workers or slots
+        return min(per_s, slots / self.usual_s) if self.usual_s else per_s
+
+    def _catch_up(self, now: float) -> None:
+        """End a pause that is over, and put what is learnt in force."""
+        if self._refused_at is not None and now >= self._probe_at:
+            self._resume(self._refused_at, now)
+        if self._learnt.pace:
+            per_s = self._learnt.per_s(self.stated.calls_per_s, now)
+            self.meter.gap_s = 1 / per_s if per_s else 0
+            limits = self.limits.max_concurrency, self._learnt.at_once(now)
+            self.meter.at_once = min(filter(None, limits), default=0)
 
     def _resume(self, refused_at: float, now: float) -> None:
-        if not self.exhausted:
-            self._learnt.learn(refused_at, self.paused_until)
-            if rate := self._follow_learnt(now):
-                rate.at_most(1, now)
-        self._refused_at, self._resumed_at, self.exhausted = None, now, False
-
-    def _follow_learnt(self, now: float) -> SharedRate | None:
-        if per_s := self._learnt.per_s(now):
-            return self._limit(
-                "learnt", per_minute=per_s * 60, burst=max(1.5, per_s * _BURST_S / 2), now=now
+        learnt, others = self._learnt, self.meter.others.values()
+        if self.exhausted or (self._own_pause > refused_at and not self._teaches):
+            learnt.pass_over(self.paused_until)
+        else:
+            pace = learnt.learn(
+                refused_at=refused_at,
+                until=self.paused_until,
+                crowd=len(self._crowd) + sum(each.crowd for each in others),
+                stated_per_s=self.stated.calls_per_s,
+                now=self.paused_until,
             )
-        self._rates.pop("learnt", None)
-        return None
-
-    def _limit(self, name: str, per_minute: float, burst: float, now: float) -> SharedRate:
-        """Add the named rate, or change its size."""
-        rate = self._rates.get(name)
-        if rate is None:
-            rate = self._rates[name] = SharedRate(per_minute, burst, now)
-            self._divide(now)
-        elif rate.per_minute != per_minute:
-            rate.resize(per_minute, burst, now)
-        return rate
+            is_told = learnt.pace and learnt.pace.at >= refused_at  # By one that was refused too.
+            if self._teaches and not is_told and (pace or (learnt.pace and learnt.pace.at_once)):
+                learnt.pace, self._must_report = pace, True
+            if learnt.pace and learnt.pace.at >= refused_at and self._pauses_in_a_row < 2:
+                self._window.size = FIRST_WINDOW  # The pace does the window's job.
+        self._refused_at, self._resumed_at = None, now
+        self.exhausted = self._teaches = False
 
     def _calls_left(self, now: float) -> int:
-        return (self.limits.rpd or 0) - int(self._accounts.total(self.account("calls", now)))
+        account = self.account("calls", now)
+        made = int(self._accounts.total(account)) + self._unproven_calls[account]
+        return (self.limits.rpd or 0) - made
 
     # Calls
 
     def expected_tokens(self, estimate: int) -> int:
         """The tokens to reserve: at most a minute's, so that no guess closes the quota longer."""
-        tokens, rate = self.scale.of(estimate), self._rates.get("tokens")
+        tokens, rate = self.stated.scale.of(estimate), self.meter.rates.get("tokens")
         return min(tokens, int(rate.per_minute)) if rate else tokens
 
-    def start(self, attempt: str, tokens: int, now: float) -> None:
-        self.running += 1
-        self.used_at = self._started_at = now
-        self._window.start(attempt, now)
+    def start(self, attempt: Attempt, *, estimate: int, tokens: int) -> None:
+        """`tokens` is what `expected_tokens` made of the `estimate`."""
+        now = self.used_at = attempt.at
+        sent = self.stated.start(estimate=estimate, tokens=tokens, now=now)
+        self._window.start(attempt.id, now)
+        self.parallelism.start(attempt.id, inputs=attempt.inputs, now=now)
         self.breaker.start(now)
-        self._use(calls=1, tokens=tokens, now=now)
-        if self.limits.rpd:
-            self._day.spend()
-            self._accounts.add(self.account("calls", now), 1)
+        self._learnt.count(1, now)
+        account = self.account("calls", now) if self.limits.rpd else ""
+        if account:
+            self._accounts.add(account, 1)
+        self._sent[attempt.id] = sent, account
 
-    def _use(self, calls: int, tokens: int, now: float, own: bool = True) -> None:
-        if own:
-            self._calls += calls
-            self._tokens += tokens
-        if calls:
-            self._learnt.count(calls, now)
-        for name, rate in self._rates.items():
-            amount = tokens if name == "tokens" else calls
-            if amount:
-                rate.take(amount, now, own)
-        if own and calls and self._workers > 1:
-            self._divide(now)
-
-    def end(self, attempt: Attempt, result: Result | None, more_tokens: int, now: float) -> None:
-        """`result` is None if it was cancelled. `more_tokens` corrects what `start` was told."""
-        self.running -= 1
+    def end(self, attempt: Attempt, result: Result | None, used: Used, now: float) -> None:
+        """`result` is None if it was cancelled."""
         self.used_at = now
-        kind = result.kind if result else "answered"
-        self._window.end(attempt.id, admitted=kind not in ("throttled", "exhausted", "unsent"))
-        self._use(calls=0, tokens=more_tokens, now=now)
+        kind = result.kind if result else "cancelled"
+        sent, account = self._sent.pop(attempt.id)
+        refused = kind in ("throttled", "exhausted")
+        if kind == "answered":
+            self._learnt.answered(open_calls=self.running, took_s=now - attempt.at)
+            self.has_answered, self.admitted_at = True, max(self.admitted_at, attempt.at)
+        if account:
+            self._keep_made_up_names_out(account, result)
+        if refused:
+            self._crowd.discard(attempt.id)
+        else:
+            self._just_ended.append((attempt.id, attempt.at, now))
+        for_tokens = self.stated.end(sent, result, used, now)
+        self._window.end(attempt.id, admitted=not refused and kind != "unsent")
+        self.parallelism.end(attempt.id, answered=kind == "answered", now=now)
         if result is None:
             return
-        self.has_answered |= kind == "answered"
-        if self.limits.rpd and self._is_no_such_model(result):
-            # Or each made-up name would stay in the ledger for days.
-            self._accounts.add(self.account("calls", attempt.at), -1)
-        if result.headers:
-            self._read_limits(result.headers, now)
         if kind in ("unsent", "failed"):
-            self.breaker.failed(attempt.at, result.wait_s or 0, now, in_doubt=result.in_doubt)
+            in_doubt = result.in_doubt or result.too_large
+            self.breaker.failed(attempt.at, result.wait_s or 0, now, in_doubt=in_doubt)
             if self.down:
                 self._window.shut()
             return
         self.breaker.answered()
-        if kind in ("throttled", "exhausted"):
-            self._refused(attempt.at, result, now)
+        if refused:
+            self._refused(attempt.at, result, for_size=for_tokens or result.too_large, now=now)
         elif attempt.at >= self._resumed_at and self._refused_at is None:
             self._pauses_in_a_row = 0
 
-    def _is_no_such_model(self, result: Result) -> bool:
-        if self.has_answered or result.kind != "rejected":
-            return False
-        name = self.step.model.encode(errors="replace")
-        names_it = re.search(rb"(?<![\w-])%b(?![\w-])" % re.escape(name), result.answer.body)
-        return result.status == 404 or (result.status == 400 and names_it is not None)
+    def _keep_made_up_names_out(self, account: str, result: Result | None) -> None:
+        """Until the model answers, its calls are counted here, and not for days in the ledger."""
+        if self.has_answered:
+            self._accounts.add(account, self._unproven_calls.pop(account, 0))
+            return
+        self._accounts.add(account, -1)
+        if not (result and result.status in (400, 404)):
+            self._unproven_calls[account] += 1
 
-    def _refused(self, started: float, result: Result, now: float) -> None:
+    def _refused(self, started: float, result: Result, *, for_size: bool, now: float) -> None:
         self._refusals += 1
         self._learnt.count(-1, now)
         self._window.refused_after(now - started)
+        if result.refused_alone:
+            return
+        self._catch_up(now)
         # Calls that were already on their way are one refusal, not a run of them.
-        self._pauses_in_a_row += self._refused_at is None and started >= self._resumed_at
-        exhausted = result.kind == "exhausted"
-        wait_s = result.wait_s or min(30, 0.5 * 2 ** min(max(1, self._pauses_in_a_row), 6))
-        self.pause(now + (_EXHAUSTED_S if exhausted else wait_s), exhausted, now)
+        if self._refused_at is None and started >= self._resumed_at and not result.too_large:
+            admitted_since = self._learnt.since_pause > 0
+            self._pauses_in_a_row = 1 if admitted_since else self._pauses_in_a_row + 1
+        exhausted, pauses = result.kind == "exhausted", max(1, self._pauses_in_a_row)
+        wait_s = _LONGEST_PAUSE_S if pauses > 10 else min(_LONG_PAUSE_S, 2 ** (pauses - 1))
+        until = now + (_EXHAUSTED_S if exhausted else result.wait_s or wait_s)
+        self._pause(until, exhausted=exhausted, refused_start=started, own=True, now=now)
+        self._teaches |= not for_size
+        self._must_report = True
 
-    def pause(self, until: float, exhausted: bool, now: float, own: bool = True) -> None:
+    def _pause(
+        self, until: float, *, exhausted: bool, refused_start: float, own: bool, now: float
+    ) -> None:
         """Start no call until then. `own`: this worker was refused, and not another."""
         if until <= max(now, self.paused_until):
             return
-        if self._refused_at is not None and now >= self._probe_at:
-            self._resume(self._refused_at, now)  # An earlier pause ended with nothing to send.
+        self._catch_up(now)  # An earlier pause may have ended with nothing to send.
+        if self._refused_at is None or refused_start >= self.paused_until:
+            self._crowd = self._open_at(refused_start)
         self.paused_until = until
         self.exhausted |= exhausted
         # The worker that was refused probes first. The rest wait to see if it is refused again.
@@ -240,106 +280,103 @@ class Quota:
         if self._refused_at is None:
             self._refused_at = now
         if own:
-            self._own_pause = until
-        self._must_report = True  # The rate is learnt from everyone's counts.
+            self._own_pause, self._own_refused_start = until, refused_start
+        self._must_report = True  # The limit is learnt from everyone's counts.
 
-    def _read_limits(self, headers: Mapping[str, str], now: float) -> None:
-        """Follow the limits that the provider states in a response."""
-        for names in self._rate_headers:
-            if names.limit not in headers:
-                continue
-            limit = number(headers[names.limit]) or 0
-            if limit < 1:
-                continue
-            if names.unit not in self._configured_units:
-                # The provider says what is left, so all of it may be used at once.
-                self._limit(names.unit, per_minute=limit, burst=limit, now=now)
-            remaining = number(headers.get(names.remaining))
-            if remaining is not None:
-                self._rates[names.unit].at_most(remaining, now)
+    def _open_at(self, at: float) -> set[str]:
+        spans = [(id, sent.at, math.inf) for id, (sent, _) in self._sent.items()]
+        return {
+            id
+            for id, started, ended in (*spans, *self._just_ended)
+            if started <= at + _OVERTAKING_S and ended > at + _OVERTAKING_S / 4
+        }
+
+    # What outlives the worker
+
+    def lesson(self) -> Lesson:
+        parallelism = self.parallelism
+        return Lesson(
+            used_at=self.used_at,
+            pace=self._learnt.pace,
+            stated=dict(self.stated.limits),
+            charges_usage=self.stated.charges_usage,
+            queues_past=math.ceil(parallelism.proven) if parallelism.queues else 0,
+            ceilings=self.ceilings.known,
+        )
+
+    def recall(self, lesson: Lesson, now: float) -> None:
+        """Take from a stored lesson its pace if that is newer, and whatever else we lack."""
+        self._learnt.adopt(lesson.pace, used_at=lesson.used_at)
+        self.ceilings.known = self.ceilings.known or lesson.ceilings
+        if not self.has_answered:
+            self.stated.charges_usage = lesson.charges_usage
+            for unit, stated in lesson.stated.items():
+                self.stated.follow(unit, stated, now)
+            if lesson.queues_past:
+                self.parallelism.believe(lesson.queues_past, now)
+            self.told = lesson
+        elif self._learnt.pace == lesson.pace:
+            self.told = replace(self.told, pace=lesson.pace)
 
     # Other workers
 
     def has_news(self, waiting: int, now: float) -> bool:
         """Whether the cluster should hear from us before the next heartbeat."""
-        if self._must_report:
-            return True
-        counted = self.limits.max_concurrency or self.limits.rpd
-        if self._workers > 1 and (self._rates or counted):
-            if bool(waiting) != self._reported_waiting:
-                return True
-            if any(rate.is_urgent(now) for rate in self._rates.values()):
-                return True
-        if not counted or not (waiting or any(each.waiting for each in self._others.values())):
-            return False
-        slots, calls = self._shares(waiting, now)
-        moved = (slots, calls) != (self._slot_share, self._day.published)
-        return moved or self._slots.published > max(self.running, slots)
-
-    def _shares(self, waiting: int, now: float) -> tuple[int, int]:
-        """Our part of the calls at once, and of the calls that are left today."""
-        slots = calls = 0
-        others, worker = self._others.items(), self._worker
-        if capacity := self.limits.max_concurrency:
-            demands = {name: each.running + each.waiting for name, each in others}
-            demands[worker] = self.running + waiting
-            slots = fair_share(capacity, demands, worker, self._workers, now)
-        if self.limits.rpd:
-            demands = {name: each.waiting for name, each in others} | {worker: waiting}
-            calls = fair_share(self._calls_left(now), demands, worker, self._workers, now)
-        return slots, calls
+        return self._must_report or self.meter.has_news(waiting, now)
 
     def report(self, waiting: int, starting: bool, now: float) -> QuotaReport:
         """What to tell the cluster. A worker that is not `starting` calls claims no share."""
-        self._must_report, self._reported_waiting = False, bool(waiting)
+        self._catch_up(now)
+        self._must_report = False
         report = QuotaReport(
             route=self.step.route,
             model=self.step.model,
-            calls=self._calls,
-            tokens=self._tokens,
-            running=self.running,
             waiting=waiting,
             refusals=self._refusals,
-            started_at=self._started_at,
+            crowd=len(self._crowd),
+            down=self.down,
+            learnt=self._learnt_limits(),
         )
-        self._slot_share, calls = self._shares(waiting, now) if starting else (0, 0)
-        if self.limits.max_concurrency:
-            report.claim = self._slots.publish(max(self.running, self._slot_share))
-        report.day_claim = self._day.publish(calls)
         if self._own_pause > now:
             report.paused_until, report.exhausted = self._own_pause, self.exhausted
-        for rate in self._rates.values():
-            rate.unreported = 0
-        known = self._rates.get("requests")
-        limits = (known and known.per_minute, self._learnt.per_s(now) * 60)
-        report.rpm = round(min(filter(None, limits), default=0), 1)
-        report.down = self.down
-        return report
+            report.refused_start = self._own_refused_start
+        report.rpm = report.learnt.get("rpm") or self.limits.rpm or 0
+        return self.meter.describe(report, starting=starting, now=now)
 
-    def charge(self, before: QuotaReport | None, after: QuotaReport, now: float) -> None:
+    def _learnt_limits(self) -> dict[str, float]:
+        """The limits in force that nobody set, under the names of their settings."""
+        meter, learnt = self.meter, dict[str, float]()
+        for unit, stated in self.stated.limits.items():
+            name = {"requests": "rp", "tokens": "tp"}[unit] + ("d" if stated.daily else "m")
+            if not getattr(self.limits, name, None):
+                learnt[name] = stated.limit
+        if meter.gap_s * self.stated.calls_per_s > 1.001 or (
+            meter.gap_s and not self.stated.calls_per_s
+        ):
+            learnt["rpm"] = round(60 / meter.gap_s, 1)
+        if meter.at_once and meter.at_once != self.limits.max_concurrency:
+            learnt["max_concurrency"] = meter.at_once
+        elif self.parallelism.queues and not meter.at_once:
+            learnt["max_concurrency"] = self.parallelism.allowed * meter.workers
+        return learnt
+
+    def charge(self, before: QuotaReport, after: QuotaReport, now: float) -> None:
         """Count what another worker has used between two of its reports."""
-        if before is None or after.calls < before.calls:
-            before = QuotaReport(route=self.step.route, model=self.step.model)
-        self._use(after.calls - before.calls, after.tokens - before.tokens, now, own=False)
+        self.meter.charge(before, after, now)
+        self._learnt.count(after.calls - before.calls, now)
         self._learnt.count(before.refusals - after.refusals, now)
         self.used_at = now
 
     def hear(self, others: Mapping[str, QuotaReport], workers: int, echo: bool, now: float) -> None:
         """Take in the cluster's state. `echo`: the last message was our own latest report."""
-        self._others, self._workers = others, workers
-        self._divide(now)
+        self._catch_up(now)
+        self.meter.hear(others, workers, echo, now)
+        self.parallelism.workers = workers
         for other in others.values():
-            self.pause(other.paused_until, other.exhausted, now, own=False)
-        if capacity := self.limits.max_concurrency:
-            self._slots.settle(capacity - sum(other.claim for other in others.values()), echo)
-        if self.limits.rpd:
-            claimed = sum(other.day_claim for other in others.values())
-            self._day.settle(self._calls_left(now) - claimed, echo)
-
-    def _divide(self, now: float) -> None:
-        """Share each rate among the workers with calls waiting, longest idle first."""
-        if self._rates:
-            turns = [(each.started_at, name) for name, each in self._others.items() if each.waiting]
-            ahead = sum(turn < (self._started_at, self._worker) for turn in turns)
-            for rate in self._rates.values():
-                rate.divide(self._workers, 1 + len(turns), ahead, now)
+            self._pause(
+                other.paused_until,
+                exhausted=other.exhausted,
+                refused_start=other.refused_start,
+                own=False,
+                now=now,
+            )

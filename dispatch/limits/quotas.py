@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 from asyncio import TimerHandle
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Generic
 
 from ...schemas.settings.models import Settings
-from ...schemas.stored.control import Cluster, QuotaReport, Report
+from ...schemas.stored.control import Cluster, Lessons, QuotaReport, Report
+from ...schemas.stored.lessons import Lesson
 from ..call import C, Step
 from ..money.accounts import Accounts
+from ..routing import pool_mates
+from .lessons import LessonBook
 from .queue import FairQueue
 from .quota import Quota
+from .tenants import TenantMeters
 
 # Callers choose model names, so quotas that nobody uses must not pile up.
 _FORGET_S = 600
 _MAX_IDLE = 200
 # A report must fit in one Kafka record, whatever the names in it.
 _MAX_REPORTED = 400
+# How llama.cpp, vLLM and Ollama sign their lists of models.
+_QUEUEING_SERVERS = ("llamacpp", "vllm", "library")
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +34,10 @@ class QuotaQueue(Generic[C]):
 
     quota: Quota
     queue: FairQueue[C]
+    mates: list[Step]  # The same model on the other routes of its pool.
+    recalled: Lesson | None = None  # The stored lesson that its quota last took in.
+    gathers_until: float = 0  # Its next batch waits until then for more inputs.
+    shunned_until: float = 0  # It has refused its key or model, so its pool passes it over.
     woken: bool = False  # It will be looked at on this turn of the loop.
     timer: TimerHandle | None = None  # For when its next call may start.
     delay_reported_until: float = 0  # The waiting calls know of a delay up to this time.
@@ -34,17 +45,15 @@ class QuotaQueue(Generic[C]):
     running_batches: int = 0  # Of embeddings.
     probe_is_due: bool = False  # A call of Carpool's own waits for its turn, outside the queue.
 
-    @property
-    def waiting(self) -> int:
-        return self.queue.size + self.probe_is_due
-
 
 class Quotas(Generic[C]):
     def __init__(
         self, settings: Settings, cluster: Cluster, worker: str, on_unwanted: Callable[[C], None]
     ) -> None:
         self.accounts = Accounts(settings, cluster, worker)
-        self._routes = settings.routes
+        self.tenants = TenantMeters(settings.tenants, worker)
+        self._book = LessonBook(settings.routes, cluster)
+        self._settings, self._routes = settings, settings.routes
         self._max_priorities = {
             name: tenant.max_priority
             for name, tenant in settings.tenants.items()
@@ -70,25 +79,76 @@ class Quotas(Generic[C]):
                 now=now,
             )
             queue = FairQueue(on_unwanted=self._on_unwanted, max_priorities=self._max_priorities)
-            quota_queue = self._queues[step] = QuotaQueue(quota=quota, queue=queue)
+            listed = self._cluster.catalogues.get(step.route, {}).values()
+            quota.parallelism.known_to_queue = any(
+                model.get("owned_by") in _QUEUEING_SERVERS for model in listed
+            )
+            mates = pool_mates(self._settings, step)
+            quota_queue = self._queues[step] = QuotaQueue(quota=quota, queue=queue, mates=mates)
             self._update([quota_queue], echo=False, now=now)
         return quota_queue
 
-    def reports(self, *, starting: bool, now: float) -> list[QuotaReport]:
-        """Our use of each quota. A worker that is not `starting` calls claims no share."""
+    def mates(self, quota_queue: QuotaQueue[C]) -> list[QuotaQueue[C]]:
+        return [self._queues[step] for step in quota_queue.mates if step in self._queues]
+
+    def waiting(self, quota_queue: QuotaQueue[C], now: float) -> int:
+        """The calls that wait for this quota alone to let them start, its pool's included."""
+        queue = quota_queue.queue
+        waiting = queue.size + quota_queue.probe_is_due
+        if quota_queue.mates:
+            waiting += sum(mate.queue.movable for mate in self.mates(quota_queue))
+        for tenant, meter in self.tenants.meters.items():
+            if queue.by_tenant[tenant] and meter.ready_at(now) > now:
+                waiting -= queue.by_tenant[tenant]
+        return waiting
+
+    def has_news(self, quota_queue: QuotaQueue[C], now: float) -> bool:
+        """Whether the cluster should hear from us before the next heartbeat."""
+        if quota_queue.quota.has_news(self.waiting(quota_queue, now), now):
+            return True
+        meters, queued = self.tenants.meters, quota_queue.queue.by_tenant
+        if meters.keys().isdisjoint(queued):
+            return False
+        waiting = self._waiting_by_tenant()
+        return any(meter.has_news(waiting[name], now) for name, meter in meters.items())
+
+    def _waiting_by_tenant(self) -> Counter[str]:
+        waiting = Counter[str]()
+        for quota_queue in self._queues.values():
+            if quota_queue.queue.size:
+                waiting.update(quota_queue.queue.by_tenant)
+        return waiting
+
+    def describe(self, report: Report, *, starting: bool) -> list[Lessons]:
+        """Add our use of each limit. A worker that is not `starting` calls claims no share.
+
+        Returns what has been learnt, which must be published too.
+        """
+        now = report.at
         self._forget_idle(now)
         ranked = list(self._queues.values())
         if len(ranked) > _MAX_REPORTED:
             ranked.sort(key=_report_rank)
-        for left_out in ranked[_MAX_REPORTED:]:
+        report.quotas = []
+        for rank, each in enumerate(ranked):
             # A claim that the others do not hear of must not be used.
-            left_out.quota.report(left_out.waiting, starting=False, now=now)
-        return [each.quota.report(each.waiting, starting, now) for each in ranked[:_MAX_REPORTED]]
+            is_told = rank < _MAX_REPORTED
+            used = each.quota.report(self.waiting(each, now), starting and is_told, now)
+            used.queued = each.queue.size if each.queue.size != used.waiting else None
+            if is_told:
+                report.quotas.append(used)
+        if self.tenants.meters:
+            waiting = self._waiting_by_tenant()
+            report.tenants = self.tenants.reports(waiting, starting=starting, now=now)
+        return list(self._book.changes((each.quota for each in ranked), now))
 
     def _forget_idle(self, now: float) -> None:
         """If there are too many, models that have never answered go first, and then the oldest."""
-        queues = self._queues.values()
-        idle = [each.quota for each in queues if not each.waiting and not each.quota.running]
+        idle = [
+            each.quota
+            for each in self._queues.values()
+            if not (each.queue.size or each.quota.running or self.waiting(each, now))
+        ]
         idle.sort(key=lambda quota: (quota.has_answered, quota.idle_since), reverse=True)
         for rank, quota in enumerate(idle):
             if rank >= _MAX_IDLE or now - quota.idle_since > _FORGET_S:
@@ -102,32 +162,40 @@ class Quotas(Generic[C]):
             before = self._charged.get(report.worker, after)
             self._charged[report.worker] = after
             for step, used in after.items():
-                if step.route in self._routes and _counts(used) != _counts(before.get(step)):
-                    self.queue_for(step, now).quota.charge(before.get(step), used, now)
+                earlier = before.get(step)
+                if earlier is None or used.calls < earlier.calls:
+                    earlier = QuotaReport(route=step.route, model=step.model)
+                if step.route in self._routes and _counts(used) != _counts(earlier):
+                    self.queue_for(step, now).quota.charge(earlier, used, now)
         self._update(list(self._queues.values()), echo=echo, now=now)
+        if self.tenants.meters:
+            self.tenants.hear(self._others(now), echo=echo, now=now)
+
+    def _others(self, now: float) -> list[Report]:
+        return [each for each in self._cluster.workers(now) if each.worker != self._worker]
 
     def _update(self, quota_queues: list[QuotaQueue[C]], *, echo: bool, now: float) -> None:
         """Tell these quotas what the other live workers last reported."""
-        live = {
-            each.worker: _by_step(each)
-            for each in self._cluster.workers(now)
-            if each.worker != self._worker
-        }
+        live = {each.worker: _by_step(each) for each in self._others(now)}
         self._charged = {name: self._charged.get(name, used) for name, used in live.items()}
         for quota_queue in quota_queues:
             step = quota_queue.quota.step
+            lesson = self._book.find(step, now)
+            if lesson and lesson is not quota_queue.recalled:
+                quota_queue.recalled = lesson
+                quota_queue.quota.recall(lesson, now)
             others = {name: used[step] for name, used in live.items() if step in used}
             quota_queue.quota.hear(others, len(live) + 1, echo, now)
 
 
 def _report_rank(quota_queue: QuotaQueue[C]) -> tuple[bool, bool, bool]:
     quota = quota_queue.quota
-    return not quota.has_answered, not quota.running, not quota_queue.waiting
+    return not quota.has_answered, not quota.running, not quota_queue.queue.size
 
 
 def _by_step(report: Report) -> dict[Step, QuotaReport]:
     return {Step(route=each.route, model=each.model): each for each in report.quotas}
 
 
-def _counts(used: QuotaReport | None) -> tuple[int, int, int]:
-    return (used.calls, used.tokens, used.refusals) if used else (0, 0, 0)
+def _counts(used: QuotaReport) -> tuple[int, int, int]:
+    return (used.calls, used.tokens, used.refusals)

@@ -7,7 +7,12 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from ...schemas.settings.models import Price, Settings
-from ...schemas.stored.control import Cluster, Ledger, is_closed
+from ...schemas.stored.control import Cluster, Ledger, day_account, is_closed
+from ..call import Step
+
+# Callers choose model names, and some servers answer to any. Past so many accounts in a worker's
+# ledger, a route's further models share one.
+_MAX_ACCOUNTS = 1000
 
 
 class Accounts:
@@ -32,6 +37,13 @@ class Accounts:
             return Price()
         matching = (price for name, price in self._prices.items() if fnmatchcase(model, name))
         return self._prices.get(model) or next(matching, None)
+
+    def of_day(self, kind: str, step: Step, timezone: str, now: float) -> str:
+        """The name of today's total of `calls` or `usd` for one quota."""
+        account = day_account(kind, step.route, step.model, timezone, now)
+        if len(self._own) < _MAX_ACCOUNTS or account in self._own or self.total(account):
+            return account
+        return day_account(kind, step.route, "*", timezone, now)
 
     def add(self, account: str, amount: float) -> None:
         if amount:

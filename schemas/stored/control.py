@@ -13,6 +13,7 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 from .answer import Answer
+from .lessons import Lesson
 
 HEARTBEAT_S = 1.0
 ALIVE_S = 5.0
@@ -30,15 +31,21 @@ class QuotaReport(msgspec.Struct, omit_defaults=True):
     calls: int = 0
     tokens: int = 0
     running: int = 0
-    waiting: int = 0
+    waiting: int = 0  # The calls that it would start if the limits let it.
+    queued: int | None = None  # If that is not its queue, because of a pool or a tenant's limit.
     refusals: int = 0  # Of `calls`.
     started_at: float = 0  # Its latest call.
     claim: int = 0  # The most calls that it will run at once until its next report.
     day_claim: int = 0  # The most calls that it will start until then.
     paused_until: float = 0
+    refused_start: float = 0  # When the call began that brought the pause.
+    crowd: int = 0  # Its admitted calls that were open at the latest refusal, be it anyone's.
     exhausted: bool = False  # The pause is for a spent quota, not for a rate.
     down: bool = False
     rpm: float = 0  # The limit in force, whether set or learnt.
+    learnt: dict[
+        str, float
+    ] = {}  # The limits in force that were not set, by their settings' names.
 
 
 class Report(_Message):
@@ -49,6 +56,7 @@ class Report(_Message):
     at: float
     partitions: list[int] = []
     quotas: list[QuotaReport] = []
+    tenants: list[QuotaReport] = []  # For those with limits of their own.
     held: dict[str, float] = {}  # By account: what its running calls may cost.
     backlog: dict[str, int] = {}  # By lane: requests that wait in Kafka for memory.
     flights: int = 0
@@ -70,6 +78,12 @@ class Published(_Message):
 class Catalogue(_Message):
     route: str
     models: dict[str, dict[str, Any]]
+
+
+class Lessons(_Message):
+    route: str
+    account: str  # A digest of the route's settings that they depend on.
+    models: dict[str, Lesson]
 
 
 class Purge(_Message):
@@ -95,7 +109,7 @@ class Redriven(_Message):
     letters: list[int]
 
 
-Message = Report | Ledger | Published | Catalogue | Purge | Replaced | Redriven
+Message = Report | Ledger | Published | Catalogue | Lessons | Purge | Replaced | Redriven
 read_message = msgspec.json.Decoder(Message).decode
 
 
@@ -104,7 +118,7 @@ def key_of(message: Message) -> bytes:
     match message:
         case Report() | Ledger():
             name = [message.worker]
-        case Catalogue():
+        case Catalogue() | Lessons():
             name = [message.route]
         case Purge():
             name = [message.tenant, message.model]
@@ -145,6 +159,7 @@ class Cluster:
         self.ledgers: dict[str, dict[str, float]] = {}
         self.totals: defaultdict[str, float] = defaultdict(float)
         self.catalogues: dict[str, dict[str, dict[str, Any]]] = {}
+        self.lessons: dict[str, Lessons] = {}  # By route.
         self.purges: dict[bytes, Purge] = {}
         self.redrives: list[Redriven] = []
         self.heard_at = 0.0  # From any worker.
@@ -159,11 +174,16 @@ class Cluster:
                 before = self.ledgers.get(message.worker, {})
                 for account, total in message.totals.items():
                     self.totals[account] += total - before.get(account, 0)
-                self.ledgers[message.worker] = before | message.totals
+                    if not self.totals[account]:
+                        del self.totals[account]
+                merged = (before | message.totals).items()
+                self.ledgers[message.worker] = {name: total for name, total in merged if total}
             case Published():
                 self.policy = bytes(message.policy)
             case Catalogue():
                 self.catalogues[message.route] = message.models
+            case Lessons():
+                self.lessons[message.route] = message
             case Purge():
                 self.purges[key_of(message)] = message
             case Redriven():
@@ -187,6 +207,8 @@ class Cluster:
             yield Published(policy=msgspec.Raw(self.policy))
         for route in self.catalogues.keys() - stored.catalogues.keys():
             yield Catalogue(route=route, models=self.catalogues[route])
+        for route in self.lessons.keys() - stored.lessons.keys():
+            yield self.lessons[route]
         for key, purge in self.purges.items():
             if key not in stored.purges or stored.purges[key].at < purge.at:
                 yield purge

@@ -1,36 +1,36 @@
 """The ways in which providers enforce a limit, each as a `decide` for the rig's provider."""
 
 import math
-from collections import Counter, deque
+from collections import deque
 
-from tests.dispatch.rig import Reply, error
+from tests.dispatch.rig import Reply, completion, error
+from tests.rigs.zoo import Bucket, FixedWindow
+from tests.rigs.zoo_loads import work_in
 
 
-def bucket(per_s, burst, retry_after=1, headers=False):
-    level, filled_at = burst, 0
+def played_by(provider, *, own_latency=True):
+    """One of the zoo's providers decides. Without `own_latency`, the rig's provider sets the time."""
 
     def decide(call):
-        nonlocal level, filled_at
-        level, filled_at = min(burst, level + (call.at - filled_at) * per_s), call.at
-        reply = Reply() if level >= 1 else error(429, retry_after=retry_after)
-        level -= reply.status == 200
-        if headers:
-            reply.headers["x-ratelimit-limit-requests"] = str(round(per_s * 60))
-            reply.headers["x-ratelimit-remaining-requests"] = str(int(level))
+        work = work_in(call.body)
+        status, after_s, headers = provider.call(call.at, work)
+        reply = error(status) if status != 200 else Reply()
+        if status == 200 and work.output_cap:
+            reply = completion(call.prompt, tokens=(work.prompt_tokens, 10))
+        reply.headers, reply.after_s = headers, after_s if own_latency else None
         return reply
 
     return decide
 
 
+def bucket(per_s, burst, retry_after=1, headers=False):
+    provider = Bucket(per_s=per_s, burst=burst, retry_after_s=retry_after, headers=headers)
+    return played_by(provider, own_latency=False)
+
+
 def fixed_window(limit, span_s, hints=True):
-    used = Counter()
-
-    def decide(call):
-        if used[call.at // span_s] >= limit:
-            return error(429, retry_after=math.ceil(-call.at % span_s) if hints else None)
-        used[call.at // span_s] += 1
-
-    return decide
+    provider = FixedWindow(limit=limit, span_s=span_s, hints=hints, phase_s=1.5)
+    return played_by(provider, own_latency=False)
 
 
 def sliding_window(limit, span_s, hints=True):
@@ -42,10 +42,6 @@ def sliding_window(limit, span_s, hints=True):
         admitted.append(call.at)
 
     return decide
-
-
-def at_once(limit):
-    return lambda call: error(429) if call.running > limit else None
 
 
 def script(*replies):

@@ -289,8 +289,21 @@ class Rig:
         self.workers[worker % len(self.workers)].dispatcher.submit(request)
         return request
 
-    def embed(self, text, worker=0):
-        return self.send({"input": text}, worker=worker, url="/v1/embeddings")
+    def embed(self, text, worker=0, **options):
+        return self.send({"input": text}, worker=worker, url="/v1/embeddings", **options)
+
+    async def ask(self, body, **options):
+        """Whether it was answered. As over Kafka, each input goes to a worker of its own."""
+        workers, texts = len(self.workers), body.get("input")
+        if texts is None:
+            requests = [self.send(body, worker=random.randrange(workers), **options)]
+        else:
+            requests = [self.embed(text, random.randrange(workers), **options) for text in texts]
+        for request in requests:
+            request.request_inputs = len(requests)
+        # Shielded, since a caller that is cancelled leaves its request to the dispatcher.
+        outcomes = asyncio.gather(*(request.done for request in requests))
+        return set(codes(await asyncio.shield(outcomes))) == {"ok"}
 
     async def burst(self, size, spread=True, **options):
         """Send so many at once, `spread` over the workers, and return their outcomes."""

@@ -59,10 +59,38 @@ async def test_a_worker_that_starts_during_a_pause_keeps_to_it():
 
 
 @simulated
-async def test_without_a_hint_the_pauses_grow_and_the_attempts_run_out():
+async def test_without_a_hint_the_pauses_grow_and_the_request_waits_until_its_deadline():
     async with Rig(provider := Provider(lambda _: error(429))) as rig:
-        assert (await rig.send()).http_status == 429
-    assert [round(b - a) for a, b in pairwise(provider.times(429))] == [1, 2, 4, 8]
+        request = rig.send(timeout_s=1000)
+        assert codes([await request]) == ["rate_limited"] and now() > 970
+    gaps = [round(b - a) for a, b in pairwise(provider.times(429))]
+    assert gaps[:12] == [1, 2, 4, *[8] * 7, 30, 30] and len(request.attempts) < 25
+
+
+@simulated
+async def test_refusals_use_up_no_attempts():
+    async with Rig(Provider(script(*[error(429, retry_after=1)] * 30, error(503)))) as rig:
+        assert codes([await rig.send()]) == ["ok"]
+
+
+@simulated
+async def test_a_request_that_alone_gets_429_holds_up_no_other():
+    provider = Provider(lambda call: error(429) if call.prompt == "r1" else None)
+    async with Rig(provider) as rig:
+        rig.send()
+        for _ in range(50):
+            await rig.send()
+        began = now()
+        for _ in range(300):
+            await rig.send()
+        assert now() - began < 1.1 * 300 * 0.205
+    assert len(provider.times(429)) < 20
+
+
+@simulated
+async def test_a_route_that_only_ever_asks_for_a_moment_is_given_up_for_its_fallback():
+    async with Rig(Provider(on_main(lambda _: error(429, retry_after=1))), **FALLBACK) as rig:
+        assert (await rig.send()).route == "backup" and now() < 10
 
 
 @simulated

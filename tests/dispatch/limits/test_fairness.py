@@ -7,14 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from carpool.dispatch.batching.batches import BatchLimits
 from carpool.dispatch.call import Call
 from carpool.dispatch.limits.queue import FairQueue, withdraw
 from tests.dispatch.limiters import bucket, script
 from tests.dispatch.rig import Provider, Reply, Rig, codes, error, now, simulated
 
 TENANTS = {"bulk": {}, "chat": {}}
-BATCH_LIMITS = BatchLimits(inputs=10, tokens=1000, bytes=1000)
 
 
 def call_of(tenant, priority=5):
@@ -34,7 +32,7 @@ def test_the_queue_goes_by_tenants_in_turn_then_priority_then_age(maxima, seed):
         elif waiting and roll < 0.6:
             assert withdraw(waiting.pop(rng.randrange(len(waiting))))
         elif waiting:
-            (call,) = queue.take(BATCH_LIMITS)
+            (call,) = queue.take(sizing=None)
             tenant, top = call.plan.lane.tenant, max(each.priority for each in waiting)
             rivals = [each for each in waiting if each.priority == top or not maxima]
             own = [each for each in rivals if each.plan.lane.tenant == tenant]
@@ -53,7 +51,7 @@ def test_calls_that_nobody_wants_are_handed_back_not_taken():
     for call in calls:
         call.wanted = call is calls[2]
         queue.add(call)
-    assert (queue.take(BATCH_LIMITS), dropped, queue.size) == (calls[2:], calls[:2], 0)
+    assert (queue.take(sizing=None), dropped, queue.size) == (calls[2:], calls[:2], 0)
 
 
 @pytest.mark.parametrize(
