@@ -54,7 +54,11 @@ class LearntLimit:
     def per_s(self, stated_per_s: float, now: float) -> float:
         """The calls a second to allow, or 0 for no pace. `stated_per_s` is a known limit, or 0."""
         pace = self.pace
-        if not pace or pace.at_once or pace is self._lapsed or self._is_idle(now):
+        if pace and pace.at_once:
+            # More at once are tried with no burst, or a rate would be taken for the same limit.
+            is_trying = self.at_once(now) > pace.at_once
+            return self.at_once(now) / self.usual_s if is_trying and self.usual_s else 0
+        if not pace or pace is self._lapsed or self._is_idle(now):
             return 0
         crept = min(1, max(0, now - pace.at) / pace.hold_s)
         per_s = pace.low * (pace.high / pace.low) ** ((1 + crept) / 2) * _growth(pace, now)
@@ -107,10 +111,11 @@ class LearntLimit:
         """
         admitted, spell = max(0, self.since_pause), self._spell
         if not spell or admitted or refused_at - self._resumed_at > _MINUTE_S:
+            is_capped = self.pace and self.pace.at_once
             spell = self._spell = _Spell(
                 began=refused_at,
                 before=self.pace,
-                refused_per_s=self.per_s(stated_per_s, refused_at),
+                refused_per_s=0 if is_capped else self.per_s(stated_per_s, refused_at),
                 admitted=admitted,
                 last_resumed_at=self._resumed_at,
             )

@@ -73,12 +73,12 @@ class Meter:
         return turn_at
 
     def calls_per_s(self, tokens: int = 0) -> float:
-        """This worker's part of the slowest rate, for calls that each take so many `tokens`."""
+        """An equal part of the slowest rate, for calls that each take so many `tokens`."""
         per_s = 1 / self.gap_s if self.gap_s else math.inf
         for unit, rate in self.rates.items():
             if cost := tokens if unit == "tokens" else 1:
                 per_s = min(per_s, rate.per_s / cost)
-        return per_s / self._waiting_workers
+        return per_s / self.workers
 
     def burst(self, now: float) -> float:
         """How many calls the rates of calls would let this worker start now."""

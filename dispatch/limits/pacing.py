@@ -101,6 +101,10 @@ class SharedRate:
         excess = self._cluster_bucket.level(now) - (remaining - next_call)
         if excess > 0:
             self._cluster_bucket.take(excess, now)
+        # The others have heard the same, and may all use it before they hear from each other.
+        own_excess = self._own_bucket.level(now) - remaining / self._workers
+        if self._workers > 1 and own_excess > 0:
+            self._own_bucket.take(own_excess, now)
 
 
 class Window:

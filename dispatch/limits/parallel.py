@@ -18,7 +18,7 @@ _DOUBLING_S = 0.5
 # Behind a queue, each call at work has one more waiting, so that the server is never idle.
 _QUEUED_REACH = 2
 # Calls that start closer than this may arrive in either order.
-_REORDER_S = 0.05
+REORDER_S = 0.05
 # No answer counts as quicker than this, or a busy worker would look like a queue itself.
 _SHORTEST_S = 0.1
 _WAITS_TO_BELIEVE = 4
@@ -85,7 +85,7 @@ class Parallelism:
 
     def start(self, attempt: str, *, inputs: int, now: float) -> None:
         fresh = self._fresh
-        while fresh and now - fresh[oldest := next(iter(fresh))] > _REORDER_S:
+        while fresh and now - fresh[oldest := next(iter(fresh))] > REORDER_S:
             del fresh[oldest]
         self.open[attempt] = _Open(
             started=now,

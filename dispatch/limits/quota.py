@@ -300,7 +300,7 @@ class Quota:
             pace=self._learnt.pace,
             stated=dict(self.stated.limits),
             charges_usage=self.stated.charges_usage,
-            queues_past=math.ceil(parallelism.proven) if parallelism.queues else 0,
+            queues_past=round(parallelism.proven) if parallelism.queues else 0,
             ceilings=self.ceilings.known,
         )
 
@@ -350,9 +350,8 @@ class Quota:
             name = {"requests": "rp", "tokens": "tp"}[unit] + ("d" if stated.daily else "m")
             if not getattr(self.limits, name, None):
                 learnt[name] = stated.limit
-        if meter.gap_s * self.stated.calls_per_s > 1.001 or (
-            meter.gap_s and not self.stated.calls_per_s
-        ):
+        pace, stated_per_s = self._learnt.pace, self.stated.calls_per_s or math.inf
+        if pace and not pace.at_once and meter.gap_s and meter.gap_s * stated_per_s > 1.001:
             learnt["rpm"] = round(60 / meter.gap_s, 1)
         if meter.at_once and meter.at_once != self.limits.max_concurrency:
             learnt["max_concurrency"] = meter.at_once

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...schemas.dialects.refusals import duration_s, number
@@ -10,6 +11,7 @@ from ...schemas.stored.lessons import StatedLimit
 from ..call import Result
 from ..provider.signals import rate_headers
 from .meter import Meter
+from .parallel import REORDER_S
 
 _DAY_S = 86_400
 
@@ -30,14 +32,22 @@ class TokenScale:
         self._used = self._used * self._KEEP + used
 
 
+@dataclass(slots=True)
+class _Totals:
+    """Of this worker's calls that were not refused, and of their estimates."""
+
+    at: float = 0
+    calls: int = 0
+    tokens: int = 0
+
+
 class Sent(NamedTuple):
     """How things stood when a call started, which is the moment that its headers describe."""
 
     at: float
     estimate: int  # Its tokens, with the whole output cap.
     reserved: int
-    calls: int  # All that had been started by then, itself included.
-    tokens: int
+    totals: _Totals  # Up to the last call that may have arrived before it.
 
 
 class Used(NamedTuple):
@@ -61,12 +71,12 @@ class StatedLimits:
 
     def __init__(self, meter: Meter) -> None:
         self.limits: dict[str, StatedLimit] = {}
-        self.charges_usage = False
+        self.charges_usage: bool = False
         self.scale = TokenScale()
         self._meter = meter
         self._configured = set(meter.rates)
         self._headers = rate_headers()
-        self._calls = self._tokens = 0
+        self._totals = _Totals()
         self._last_left = (0.0, 0.0)  # When a call started, and the tokens that were then left.
 
     @property
@@ -78,11 +88,11 @@ class StatedLimits:
 
     def start(self, *, estimate: int, tokens: int, now: float) -> Sent:
         self._meter.start(tokens, now)
-        self._calls += 1
-        self._tokens += tokens
-        return Sent(
-            at=now, estimate=estimate, reserved=tokens, calls=self._calls, tokens=self._tokens
-        )
+        if now - self._totals.at > REORDER_S:
+            self._totals = replace(self._totals, at=now)
+        self._totals.calls += 1
+        self._totals.tokens += estimate
+        return Sent(at=now, estimate=estimate, reserved=tokens, totals=self._totals)
 
     def end(self, sent: Sent, result: Result | None, used: Used, now: float) -> bool:
         """Correct the call's charge. True if its headers show that it was refused for its tokens."""
@@ -93,7 +103,8 @@ class StatedLimits:
                 self.scale = TokenScale()
             if tokens.left is not None and kind == "throttled":
                 for_tokens = tokens.left < sent.estimate
-                self._charge(usage=self.charges_usage and not for_tokens)
+                if sent.reserved < tokens.left < sent.estimate:  # Only its cap did not fit.
+                    self._charge(usage=False)
             elif tokens.left is not None and kind == "answered":
                 self._weigh(sent, limit=tokens.stated.limit, left=tokens.left)
         charges_cap = (tokens or "tokens" in self.limits) and not self.charges_usage
@@ -101,15 +112,26 @@ class StatedLimits:
         if kind == "answered":
             self.scale.learn(sent.estimate, charged)
         elif kind == "throttled":
-            self._calls, self._tokens = self._calls - 1, self._tokens - sent.reserved
+            self._totals.calls -= 1
+            self._totals.tokens -= sent.estimate
         self._meter.end(charged - sent.reserved, now)
         for unit, (stated, left) in readings.items():
+            is_new = unit not in self._meter.rates
             self.follow(unit, stated, now)
             if left is not None:
-                since = self._tokens - sent.tokens if unit == "tokens" else self._calls - sent.calls
-                rate = self._meter.rates[unit]
-                rate.at_most(left + rate.per_s * (now - sent.at) - max(0, since), now)
+                self._at_most(unit, sent, left=left, is_new=is_new, now=now)
         return for_tokens
+
+    def _at_most(self, unit: str, sent: Sent, *, left: float, is_new: bool, now: float) -> None:
+        """What was `left` at a call's start, less what has been taken since."""
+        meter, rate = self._meter, self._meter.rates[unit]
+        calls = self._totals.calls - sent.totals.calls
+        tokens = self._totals.tokens - sent.totals.tokens
+        if is_new:  # No open call, of any worker, has been counted against it.
+            calls = meter.running * meter.workers
+            tokens = calls * sent.estimate
+        taken = self.scale.of(tokens) if unit == "tokens" else calls
+        rate.at_most(max(0, left + rate.per_s * (now - sent.at) - max(0, taken)), now)
 
     def follow(self, unit: str, stated: StatedLimit, now: float) -> None:
         self.limits[unit] = stated
@@ -132,7 +154,7 @@ class StatedLimits:
         """A call cost at most what was there before it, less what it left."""
         last_at, last_left = self._last_left
         before = limit
-        if sent.at - last_at > 0.05:  # Calls that are closer may have arrived in either order.
+        if sent.at - last_at > REORDER_S:
             before = min(limit, last_left + (sent.at - last_at) * limit / 60)
         if sent.at >= last_at:
             self._last_left = sent.at, left

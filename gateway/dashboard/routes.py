@@ -37,17 +37,20 @@ def route_rows(
         route, use = settings.routes.get(name), uses.get((name, model), Use())
         limits = (route.limits_for(model) if route else Limits()).model_dump()
         limits["rpm"] = max((each.rpm for each in quotas), default=0) or limits["rpm"]
+        learnt = {name: limit for each in quotas for name, limit in each.learnt.items()}
+        queued = (each.waiting if each.queued is None else each.queued for each in quotas)
         zone = route.day_timezone if route else "UTC"
         return {
             "route": name,
             "model": model,
-            "limits": limits,
+            "limits": limits | learnt,
+            "learnt": sorted(learnt),
             "calls": use.calls,
             "tokens": use.tokens,
             "calls_today": cluster.totals.get(day_account("calls", name, model, zone, now), 0),
             "usd_today": cluster.totals.get(day_account("usd", name, model, zone, now), 0),
             "running": sum(each.running for each in quotas),
-            "waiting": sum(each.waiting for each in quotas) + parked[name, model],
+            "waiting": sum(queued) + parked[name, model],
             "paused_s": max([0, *(each.paused_until - now for each in quotas)]),
             "exhausted": any(each.exhausted for each in quotas),
             "down": any(each.down for each in quotas),

@@ -37,7 +37,7 @@ async def test_made_up_names_are_answered_and_do_not_pile_up(limits):
         assert [each.calls for each in own.quotas if each.model == "m"] == [2]
 
 
-@pytest.mark.parametrize("status", [400, 404])
+@pytest.mark.parametrize("status", [400, 403, 404, 422, 503])
 @simulated
 async def test_made_up_names_leave_the_ledger(status):
     async with Rig(only_m(status), main={"rpd": 10}) as rig:
@@ -46,4 +46,15 @@ async def test_made_up_names_leave_the_ledger(status):
         await rig.send()
         await asyncio.sleep(1)
         assert list(published(rig, Ledger)[-1].totals.values()) == [1]
-        assert sum(rig.workers[0].cluster.totals.values()) == 1
+        cluster = rig.workers[0].cluster
+        assert [*cluster.totals.values()] == [1] and [*map(len, cluster.ledgers.values())] == [1]
+
+
+@simulated
+async def test_a_server_that_answers_to_any_name_does_not_fill_the_ledger():
+    async with Rig(Provider(), main={"rpd": 10_000}) as rig:
+        for hundred in range(13):
+            await asyncio.gather(*(rig.send({"model": f"x{hundred}-{n}"}) for n in range(100)))
+        await asyncio.sleep(1)
+        totals = published(rig, Ledger)[-1].totals
+        assert len(totals) <= 1001 and sum(totals.values()) == 1300

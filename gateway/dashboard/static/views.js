@@ -124,17 +124,24 @@ export function routes({ routes }) {
   const columns = { Route: "long", State: "short", "Calls a minute": "", "Tokens a minute": "" };
   Object.assign(columns, daily && { Today: "" }, { Running: "", Waiting: "" });
   const rows = routes.map(({ limits, ...each }) => {
+    const against = (used, name) =>
+      each.learnt.includes(name)
+        ? [usage(used, limits[name]), el("span.hint", "learnt")]
+        : usage(used, limits[name]);
     const today = [
-      limits.rpd && usage(each.calls_today, limits.rpd),
+      limits.rpd &&
+        (each.learnt.includes("rpd")
+          ? el("span.hint", `${count(limits.rpd)} calls, learnt`)
+          : usage(each.calls_today, limits.rpd)),
       limits.usd_per_day && usage(each.usd_today, limits.usd_per_day, money),
     ].filter(Boolean);
     return [
       [el("b", each.route), " ", el("span.hint", each.model)],
       state(each, limits),
-      usage(each.calls, limits.rpm),
-      usage(each.tokens, limits.tpm),
+      against(each.calls, "rpm"),
+      against(each.tokens, "tpm"),
       ...(daily ? [today.length ? today : "–"] : []),
-      usage(each.running, limits.max_concurrency),
+      against(each.running, "max_concurrency"),
       count(each.waiting),
     ];
   });
