@@ -28,7 +28,7 @@ def may_use_pool(settings: Settings, plan: Plan) -> bool:
     if not settings.routes[plan.lane.route].pool or plan.changes_state or plan.stateful:
         return False
     # The request that goes on from a stored answer will come to its own route.
-    return not plan.target.path.endswith("/responses")
+    return not plan.makes_ids
 
 
 def chain(settings: Settings, plan: Plan) -> list[Step]:

@@ -193,7 +193,7 @@ class LearntLimit:
             return Pace(at=now, hold_s=_MINUTE_S, low=stated_per_s, high=stated_per_s)
         elif before and before.low:
             low = max(before.low, minute_per_s, low if spell.admitted >= _FEWEST else 0)
-            high = max(before.high, low * 1.2)
+            high = max(before.high, low * (3 if before.at_once else 1.2))
         elif guess := self._first_guess(spell.began, pause_s=until - spell.began):
             low, high = guess / 2, guess * 2
         else:

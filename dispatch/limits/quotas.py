@@ -157,6 +157,7 @@ class Quotas(Generic[C]):
     def hear(self, report: Report, *, echo: bool, now: float) -> None:
         """Take in a report that has just been folded into the cluster's state."""
         if report.worker != self._worker:
+            self.accounts.hear_others()
             # What a worker used before we first heard of it is long past.
             after = _by_step(report)
             before = self._charged.get(report.worker, after)

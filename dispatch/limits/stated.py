@@ -95,7 +95,7 @@ class StatedLimits:
         return Sent(at=now, estimate=estimate, reserved=tokens, totals=self._totals)
 
     def end(self, sent: Sent, result: Result | None, used: Used, now: float) -> bool:
-        """Correct the call's charge. True if its headers show that it was refused for its tokens."""
+        """Correct the call's charge. True if the headers blame its tokens for a refusal."""
         readings = self._read(result.headers) if result and result.headers else {}
         kind, for_tokens = result.kind if result else "cancelled", False
         if tokens := readings.get("tokens"):
@@ -128,7 +128,7 @@ class StatedLimits:
         calls = self._totals.calls - sent.totals.calls
         tokens = self._totals.tokens - sent.totals.tokens
         if is_new:  # No open call, of any worker, has been counted against it.
-            calls = meter.running * meter.workers
+            calls = (meter.running + 1) * meter.workers + 1
             tokens = calls * sent.estimate
         taken = self.scale.of(tokens) if unit == "tokens" else calls
         rate.at_most(max(0, left + rate.per_s * (now - sent.at) - max(0, taken)), now)
@@ -146,7 +146,10 @@ class StatedLimits:
             if names.limit in headers and (limit := number(headers[names.limit]) or 0) >= 1:
                 left = number(headers.get(names.remaining))
                 reset_s = duration_s(headers.get(names.reset, ""))
-                daily = left is not None and _counts_a_day(limit=limit, left=left, reset_s=reset_s)
+                known = self.limits.get(names.unit)
+                daily = known is not None and known.daily
+                if left is not None and left < limit:
+                    daily = _counts_a_day(limit=limit, left=left, reset_s=reset_s)
                 readings[names.unit] = _Reading(StatedLimit(limit=limit, daily=daily), left)
         return readings
 
@@ -168,8 +171,6 @@ class StatedLimits:
 
 def _counts_a_day(*, limit: float, left: float, reset_s: float) -> bool:
     """Groq's header has the usual name, but what was used comes back at a day's pace."""
-    if left >= limit:
-        return False
     refill_s = reset_s * limit / (limit - left)
     # A minute's window resets within the minute, however little of it was used.
     return refill_s > _DAY_S / 3 if reset_s > 61 else abs(refill_s / _DAY_S - 1) < 0.02

@@ -13,6 +13,8 @@ from ..call import Step
 # Callers choose model names, and some servers answer to any. Past so many accounts in a worker's
 # ledger, a route's further models share one.
 _MAX_ACCOUNTS = 1000
+# Past this part of a worker's share of what is left, the others hear of each call at once.
+NEAR_CAP = 0.25
 
 
 class Accounts:
@@ -28,6 +30,7 @@ class Accounts:
         self._worker = worker
         self._own: defaultdict[str, float] = defaultdict(float)
         self.held: dict[str, float] = {}  # On accounts with a cap, for calls that are running.
+        self._caps: dict[str, float] = {}  # Of those accounts.
         self.changed = False  # Since the last ledger.
         self.urgent = False  # An account is so near its cap that others should hear from us now.
         self.price = lru_cache(maxsize=1024)(self._price)
@@ -50,8 +53,9 @@ class Accounts:
             self._own[account] += amount
             self.changed = True
 
-    def hold(self, account: str, amount: float) -> None:
+    def hold(self, account: str, amount: float, *, cap: float) -> None:
         """A negative amount lets go."""
+        self._caps[account] = cap
         held = round(self.held.pop(account, 0) + amount, 12)
         if held > 1e-10:
             self.held[account] = held
@@ -65,6 +69,18 @@ class Accounts:
         echoed = self._cluster.ledgers.get(self._worker, {}).get(account, 0)
         return self._own.get(account, 0) - echoed
 
+    def hear_others(self) -> None:
+        """What they take makes our own part smaller, so what we have not told may now matter."""
+        for account, cap in self._caps.items():
+            if self._unheard(account) > 1e-10 and self.share_used(account, cap) >= NEAR_CAP:
+                self.urgent = True
+
+    def _unheard(self, account: str) -> float:
+        """What we have spent or held that the others do not know of."""
+        report = self._cluster.reports.get(self._worker)
+        reported = report.held.get(account, 0) if report else 0
+        return self._unechoed(account) + self.held.get(account, 0) - reported
+
     def share_used(self, account: str, cap: float) -> float:
         """How much of our part of what is left is spent or held. At 1, no more calls may start.
 
@@ -72,9 +88,9 @@ class Accounts:
         left. A whole part would be too much: some commit again before they hear from the rest.
         """
         reports = self._cluster.reports
-        held = {worker: report.held.get(account, 0) for worker, report in reports.items()}
-        left = cap - self._cluster.totals.get(account, 0) - sum(held.values())
-        unheard = self._unechoed(account) + self.held.get(account, 0) - held.get(self._worker, 0)
+        held = sum(report.held.get(account, 0) for report in reports.values())
+        left = cap - self._cluster.totals.get(account, 0) - held
+        unheard = self._unheard(account)
         if unheard >= left:
             return 1
         if unheard <= 0:
@@ -88,6 +104,7 @@ class Accounts:
         self.changed = False
         for account in [name for name in self._own if is_closed(name, now)]:
             del self._own[account]
+            self._caps.pop(account, None)
         ledger = Ledger(worker=self._worker, totals=dict(self._own))
         for account, total in ledger.totals.items():
             if not total:  # All was given back, which need be said only once.

@@ -7,12 +7,10 @@ from ...schemas.settings.models import Price, Tenant
 from ...schemas.stored.control import budget_account
 from ..call import Usage
 from ..limits.quota import Quota
-from .accounts import Accounts
+from .accounts import NEAR_CAP, Accounts
 
 # A request need not cap its answer, so some length must be assumed until the bill comes.
 ASSUMED_OUTPUT_TOKENS = 1000
-# Past this part of a worker's share of what is left, the others hear of each call at once.
-_NEAR_CAP = 0.25
 
 
 def is_free(price: Price) -> bool:
@@ -65,16 +63,16 @@ class Bill:
         """Set aside what the attempt may cost, until `settle`."""
         if self._price and self._caps:
             self._held_usd = self._cost(most)
-            for account in self._caps:
-                self._accounts.hold(account, self._held_usd)
-            self._accounts.urgent |= self._share_used() >= _NEAR_CAP
+            for account, cap in self._caps.items():
+                self._accounts.hold(account, self._held_usd, cap=cap)
+            self._accounts.urgent |= self._share_used() >= NEAR_CAP
 
     def settle(self, usage: Usage | None) -> float:
         """Release the hold, and charge and return the cost. None: the call was not billed."""
         usd = self._cost(usage) if usage else 0
-        self._accounts.urgent |= self._share_used() >= _NEAR_CAP
-        for account in self._caps:
-            self._accounts.hold(account, -self._held_usd)
+        self._accounts.urgent |= self._share_used() >= NEAR_CAP
+        for account, cap in self._caps.items():
+            self._accounts.hold(account, -self._held_usd, cap=cap)
         for account in {self._budget_account, *self._caps}:
             self._accounts.add(account, usd)
         return usd

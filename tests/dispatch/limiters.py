@@ -9,7 +9,7 @@ from tests.rigs.zoo_loads import work_in
 
 
 def played_by(provider, *, own_latency=True):
-    """One of the zoo's providers decides. Without `own_latency`, the rig's provider sets the time."""
+    """One of the zoo's providers decides. Without `own_latency`, the rig's sets the time."""
 
     def decide(call):
         work = work_in(call.body)

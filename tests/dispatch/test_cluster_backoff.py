@@ -138,13 +138,13 @@ async def test_sdk_retries_do_not_multiply_the_attempts(cluster, provider):
 
     async def hook(call, request):
         await eventually(lambda: waiting() >= 10)
-        return openai_error(429, retry_after_s=0.1)
+        return openai_error(503, retry_after_s=0.1)
 
     provider.hook = hook
     async with openai.AsyncOpenAI(base_url=f"{cluster.url}/v1", api_key="none") as sdk:
         asks = (sdk.chat.completions.create(**chat("Q", model="f")) for _ in range(10))
         errors = await asyncio.gather(*asks, return_exceptions=True)
-    assert all(isinstance(error, openai.RateLimitError) for error in errors)
+    assert all(isinstance(error, openai.InternalServerError) for error in errors)
     assert provider.stats.calls == 3
 
 

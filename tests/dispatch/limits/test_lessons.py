@@ -89,7 +89,7 @@ async def test_an_output_cap_that_is_charged_up_front_brings_no_429(workers, lim
     async with Rig(provider, workers, limits) as rig:
         assert set(codes(await rig.burst(200, body={"max_tokens": 1000}))) == {"ok"}
         assert now() < 220
-    assert len(provider.times(429)) <= workers - 1
+    assert not provider.times(429)
 
 
 @simulated
@@ -102,7 +102,7 @@ async def test_a_provider_whose_headers_show_that_it_charges_usage_is_used_in_fu
     async with Rig(provider) as rig:
         await rig.burst(1800, body={"max_tokens": 4000})
         assert now() < 140
-    assert len(provider.times(429)) <= 0.02 * len(provider.calls)
+    assert sum(at > 10 for at in provider.times(429)) <= 0.01 * 1800
 
 
 @simulated

@@ -1,4 +1,4 @@
-"""Several accounts as one, overflow to a fallback, and tenants' own limits. On the jumping clock."""
+"""Pools, overflow to a fallback, and tenants' own limits. On the jumping clock."""
 
 import asyncio
 from collections import Counter
@@ -46,8 +46,13 @@ def unreachable(call):
 @pytest.mark.parametrize("bad", ["main", "backup"])
 @pytest.mark.parametrize(
     "decide",
-    [unreachable, lambda _: error(503), lambda _: error(401), lambda _: error(429, retry_after=900)]
-    + [lambda _: error(429, type="insufficient_quota")],
+    [
+        unreachable,
+        lambda _: error(503),
+        lambda _: error(401),
+        lambda _: error(429, retry_after=900),
+        lambda _: error(429, type="insufficient_quota"),
+    ],
     ids=["unreachable", "failing", "bad key", "paused", "spent"],
 )
 @simulated
