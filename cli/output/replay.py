@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from base64 import b64decode
 from collections import Counter
 
 from ...workflows.history.archive import Archive
@@ -18,7 +19,7 @@ def print_response(response: RecordedResponse, *, as_json: bool, raw: bool) -> N
     if as_json:
         print_json([response])
     elif raw:
-        print_bytes(response.body.encode())
+        print_bytes(b64decode(response.body) if response.encoding else response.body.encode())
     else:
         status = f"HTTP {response.http_status}" if response.http_status else "no reply"
         facts = clock(response.at), response.tenant, response.caller, response.id, response.outcome

@@ -28,7 +28,7 @@ from .refusals import (
     RefusalReader,
     number,
 )
-from .state import Made, Reference, fields_in, host_of, ids_at, referring
+from .state import Made, Reference, fields_in, host_of, ids_at, miscased, referring
 from .values import count_of, error_in, is_zero, obj, objs, text_of, trim
 
 _VERSION_HEADER = "anthropic-version"
@@ -87,6 +87,7 @@ _ID_FIELDS = {
 _CALLERS_DATA = {"input", "input_schema", "input_examples", "schema", "metadata"}
 # An MCP server on one of these is reached through a tunnel of the account's.
 _TUNNEL_HOSTS = (".anthropic.com", ".claude.com", ".claude.ai")
+_is_miscased = miscased({*_ID_FIELDS, "container", "id", "skills", "type", "mcp_servers", "url"})
 _message_ids = ids_at("id", "container.id", "message.id", "message.container.id")
 _late_ids = ids_at("delta.container.id")
 _written_files = ids_at("content.content.file_id", lasting=True)
@@ -322,6 +323,8 @@ class Anthropic(Dialect):
         for name, value in fields_in(body, opaque=_CALLERS_DATA):
             if name in _ID_FIELDS:
                 yield from referring(name, value)
+            elif _is_miscased(name):
+                yield Reference(field=name)
             elif name == "container":
                 yield from referring(name, obj(value).get("id") if obj(value) else value or None)
             elif name == "skills":

@@ -53,6 +53,13 @@ def fields_in(body: object, opaque: Container[str]) -> Iterator[tuple[str, objec
                         pending.append(value)
 
 
+def miscased(names: Iterable[str]) -> Callable[[str], bool]:
+    """Tells a field that differs from one of these only in case, which some servers ignore."""
+    exact = frozenset(names)
+    folded = frozenset(map(str.casefold, exact))
+    return lambda name: name not in exact and name.casefold() in folded
+
+
 def texts_at(data: Json, path: str) -> list[str]:
     """The texts at a dotted path, which leads through lists as well."""
     *steps, last = path.split(".")

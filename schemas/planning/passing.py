@@ -100,7 +100,12 @@ class PassingPlanner:
         if lane.route in self._accounts.tracked:
             plan.makes_ids = True
             plan.is_batch_input = bool(inner and body.parts)
-            self._accounts.note(plan, _references(target, query, [*body.objects, *inner]))
+            references = list(_references(target, query, [*body.objects, *inner]))
+            is_unread = endpoint.body_kind is BodyKind.BYTES and body.hashed and not body.objects
+            if is_unread and len(references) == len(target.ids):
+                # Only the chunks of an upload that has begun are known to hold nothing but a file.
+                references.append(Reference(field="An upload in one piece"))
+            self._accounts.note(plan, references)
         return plan, f"{method} {target.query} ".encode() + body.hashed
 
     def _model_lane(self, resolved: ResolvedOptions, target: Target, asked: str) -> Lane:

@@ -131,6 +131,34 @@ def test_a_public_address_needs_none(uri):
     assert ids_in({"contents": [{"parts": [{"fileData": {"fileUri": uri}}]}]}, GENERATE) == set()
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"Previous_Response_ID": "theirs"},
+        {"conversation": {"ID": "theirs"}},
+        {"Input": [{"id": "theirs"}]},
+        {"input": [{"id": "theirs", "role": "user", "content": "a", "TYPE": "item_reference"}]},
+        {"input": [{"type": "image_generation_call", "id": "theirs", "content": "a"}]},
+        {"input": [{"type": "a_new_kind", "id": "theirs", "call_id": "a"}]},
+        {"a_new_field": {"file_id": "theirs"}},
+        {"previous_response_id": ["theirs"]},
+        {"previous_response_id": 7},
+        {"request_id": "theirs"},
+    ],
+)
+def test_no_other_spelling_hides_an_id(fields):
+    with pytest.raises(Refusal, match="allow_state"):
+        checked({"model": "m", "input": "a"} | fields, RESPONSES)
+
+
+def test_bytes_are_taken_only_for_an_upload_that_has_begun():
+    start = {"base64": b64encode(b'{"file": {"name": "files/theirs"}}').decode()}
+    options = {"content_type": "application/json"}
+    assert ids_in(start, "/upload/v1/files?upload_id=a", **options) == {"a"}
+    with pytest.raises(Refusal, match="in one piece"):
+        plan(start, "/upload/v1/files", **options)
+
+
 def test_a_callers_own_data_names_nothing():
     call = {"type": "tool_use", "id": "1", "name": "read", "input": {"file_id": "on our disk"}}
     tool = {"name": "read", "input_schema": {"properties": {"file_id": {"type": "string"}}}}

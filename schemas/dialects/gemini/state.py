@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from urllib.parse import unquote
 
 from ...bodies.fingerprint import Json
-from ..state import Reference, fields_in, host_of, referring
+from ..state import Reference, fields_in, host_of, miscased, referring
 from ..values import obj, objs, text_of
 from .fields import field, spellings
 
@@ -24,6 +24,7 @@ _CALLERS_DATA = spellings(
     *("parameters", "parametersJsonSchema", "responseSchema", "responseJsonSchema"),
     "responseFormat",
 )
+_is_miscased = miscased({*_ID_FIELDS, *_URI_FIELDS, *_ACCOUNT_FIELDS, *_FILE_SEARCH})
 _FILE_ADDRESS = re.compile(r"https?://[^/]+(?:/download)?/v1\w*/(files/[\w-]+)(?::download\S*)?")
 _FILES_PATH = re.compile(r"/v1\w*/+files/", re.IGNORECASE)
 _MAX_ADDRESS_CHARS = 4096
@@ -53,7 +54,7 @@ def references(body: Json) -> Iterator[Reference]:
                 stored = google_file(each.id)
                 if stored or not (host_of(each.id) or each.id.startswith("data:")):
                     yield Reference(field=name, id=stored or each.id)
-        elif name in _ACCOUNT_FIELDS and value:
+        elif (name in _ACCOUNT_FIELDS and value) or _is_miscased(name):
             yield Reference(field=name)
         elif name in _FILE_SEARCH and value is not None:
             if not field(obj(value), "fileSearchStoreNames"):

@@ -29,7 +29,7 @@ def _batch_lines(fields: Json, parts: list[Part]) -> list[Json]:
     """The requests in a file that is uploaded for a batch."""
     if fields.get("purpose") != "batch":
         return []
-    files = (part.content for part in parts if part.is_file or part.name == "file")
+    files = (part.content for part in parts if part.is_file or "file" in part.name.lower())
     content = b"\n".join(each.removeprefix(codecs.BOM_UTF8) for each in files)
     if count_values(content, MAX_BATCH_VALUES) > MAX_BATCH_VALUES:
         raise Refusal("too_large", f"The batch file has over {MAX_BATCH_VALUES:,} JSON values")

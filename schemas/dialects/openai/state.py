@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from ...bodies.fingerprint import Json
 from ..gemini.state import google_file
-from ..state import Made, Reference, fields_in, ids_at, referring, texts_at
-from ..values import obj, objs
+from ..state import Made, Reference, fields_in, ids_at, miscased, referring, texts_at
+from ..values import obj, objs, text_of
+from .tools import CALLER_TOOLS
 
 _ID_FIELDS = {
     *("file_id", "file_ids", "input_file_id", "vector_store_id", "vector_store_ids", "video_id"),
@@ -24,6 +25,12 @@ _CALLERS_DATA = {
     *("metadata", "attributes", "parameters", "arguments", "schema", "json_schema", "guided_json"),
     *("input_schema", "output_schema", "structured_outputs", "chat_template_kwargs", "documents"),
 }
+_is_miscased = miscased(
+    (
+        *(*_ID_FIELDS, *_ID_OR_OBJECT_FIELDS, *_OBJECT_FIELDS, *_URL_FIELDS),
+        *("id", "type", "input", "items", "prompt", "data_sources", "request_id"),
+    )
+)
 _response_ids = ids_at("id", "response.id")
 _item_ids = ids_at("id", "container_id", "environment.container_id")
 
@@ -44,17 +51,22 @@ def references(body: Json) -> Iterator[Reference]:
         elif name in _URL_FIELDS and isinstance(value, str):
             if stored := google_file(value):
                 yield Reference(field=name, id=stored)
-        elif name == "data_sources" and value:  # Azure reads them as the account.
+        elif (name == "data_sources" and value) or _is_miscased(name):
             yield Reference(field=name)
     for item in objs(body.get("input")) + objs(body.get("items")):
-        # An item with an id but no content of its own is looked up at the provider.
-        kind, own = item.get("type"), ("content", "call_id", "encrypted_content")
-        if kind == "item_reference" or (kind is None and "role" not in item):
-            own = ()
-        elif kind in ("reasoning", "compaction"):
-            own = ("encrypted_content",)
-        if not any(map(item.get, own)):
+        if not _stands_alone(item):
             yield from referring("an input item's id", item.get("id"))
+
+
+def _stands_alone(item: Json) -> bool:
+    """Whether an input item is known to bring all its content. Any other is looked up by its id."""
+    kind = item.get("type")
+    if kind in (None, "message"):
+        return bool(item.get("role") and item.get("content"))
+    if kind in ("reasoning", "compaction"):
+        return bool(item.get("encrypted_content"))
+    is_callers = text_of(kind).startswith(CALLER_TOOLS) or text_of(kind).endswith("_call_output")
+    return is_callers and bool(item.get("call_id"))
 
 
 def made_by_response(data: Json) -> Iterator[Made]:

@@ -4,6 +4,7 @@ import asyncio
 import io
 import json
 import random
+from base64 import b64decode
 
 import openai
 import pytest
@@ -297,3 +298,19 @@ async def test_no_spelling_of_a_path_gets_past_the_allow_list(cluster, sim):
     assert (await cluster.post("/v1/models/sim-chat", None, ACME, method="DELETE")).status == 404
     assert (await cluster.post("/v1/conversations?$httpMethod=GET", {}, ACME)).status == 400
     assert not sim.calls
+
+
+async def test_a_recording_keeps_an_answer_that_is_not_text(cluster, sim, tmp_path):
+    sound = await openai_sdk(cluster).audio.speech.create(input="Recorded", **SPEECH)
+    id = sound.response.headers["x-request-id"]
+
+    async def is_audited():
+        return id in str(await cluster.events(cluster.topics.audit))
+
+    await eventually(is_audited)
+    exported = await cluster.cli("replay", "--id", id, "--export", tmp_path / "sound.jsonl")
+    assert exported.code == 0, exported.err
+    shown = await cluster.cli("replay", "--from", tmp_path / "sound.jsonl", "--json")
+
+    (line,) = map(json.loads, shown.out.splitlines())
+    assert (line["encoding"], b64decode(line["body"])) == ("base64", speech_for("Recorded"))
