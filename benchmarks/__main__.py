@@ -16,7 +16,7 @@ from carpool.transport.broker import Broker
 from . import report
 
 NAMES = (
-    *("worker", "throughput", "stampede", "ingestion", "embed_file", "quota"),
+    *("worker", "throughput", "stampede", "ingestion", "embed_file", "quota", "zoo"),
     *("streams", "webhooks", "audit", "interfaces", "scale"),
 )
 
