@@ -27,8 +27,8 @@ def may_use_pool(settings: Settings, plan: Plan) -> bool:
     """Whether any account of its route's pool is as good as another for this request."""
     if not settings.routes[plan.lane.route].pool or plan.changes_state or plan.stateful:
         return False
-    # The request that goes on from a stored answer will come to its own route.
-    return not plan.makes_ids
+    # A request that names an id follows it to its account. What an account encrypts has no such id.
+    return not (plan.makes_ids and b"encrypted_content" in plan.body)
 
 
 def chain(settings: Settings, plan: Plan) -> list[Step]:

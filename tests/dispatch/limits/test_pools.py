@@ -77,9 +77,9 @@ async def test_a_member_that_lacks_the_model_fails_no_request():
         ({"models": ["other"]}, {}, {}),
         ({}, {"default": {"routes": ["main"]}}, {}),
         ({}, {}, {"url": "/v1/responses", "body": {"input": "Hi", "previous_response_id": "r"}}),
-        ({}, {}, {"url": "/v1/responses", "body": {"input": "This is stored"}}),
+        ({}, {}, {"url": "/v1/responses", "body": {"include": ["reasoning.encrypted_content"]}}),
     ],
-    ids=["another model", "not the tenant's", "names stored state", "leaves state"],
+    ids=["another model", "not the tenant's", "names stored state", "encrypted state"],
 )
 @simulated
 async def test_some_requests_stay_on_their_own_route(backup, tenants, asked):
