@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from typing import Any, NamedTuple
 
 import structlog
@@ -12,6 +13,7 @@ from ..schemas.events.records import PIECE_BYTES
 from ..schemas.planning.references import SharedAccounts
 from ..schemas.settings.environment import SetupError
 from ..schemas.settings.models import DAY_S, Settings
+from ..schemas.settings.policy import DEFAULT_EMBEDDING_TTL_S
 from .connection import Connection, admin_api, is_embedded
 
 log = structlog.get_logger()
@@ -19,6 +21,8 @@ log = structlog.get_logger()
 _RECORD_BYTES = PIECE_BYTES + 50_000
 # Longer than a caller takes to read on after an outage.
 _TRANSIENT_S = 600
+# Kafka also syncs each segment that it closes.
+_NEVER_SYNCED = {"flush.ms": str(_TRANSIENT_S * 2000), "segment.bytes": str(2**30)}
 _SET_ON_TOPIC = 1  # Kafka's number for a setting's source, as against a broker's default.
 FIXED_COUNT = (
     "Keys and the table's rows are tied to their partitions, so the count cannot change. Set "
@@ -33,6 +37,7 @@ class Wanted(NamedTuple):
     partitions: int
     config: dict[str, str]
     exact: bool = True  # Whether the number of partitions matters.
+    least_retention_s: float = math.inf  # If less than `config` asks for will do.
     needed: bool = True  # Otherwise Carpool is only slower without it.
 
 
@@ -63,8 +68,7 @@ def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wante
     journal = content | compacted | {"cleanup.policy": "compact,delete"}
     transient = Wanted(
         partitions=min(count, 4),
-        # Nothing on it is worth the wait for a disk.
-        config=kept_for(_TRANSIENT_S) | {"flush.ms": str(_TRANSIENT_S * 2000)},
+        config=kept_for(_TRANSIENT_S),
         exact=False,
         needed=False,
     )
@@ -75,7 +79,11 @@ def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wante
         topics.requests: Wanted(partitions=count, config=content),
         topics.journal: Wanted(partitions=count, config=journal),
         topics.results: Wanted(partitions=count, config=content),
-        topics.kept: Wanted(partitions=count, config=kept_for(settings.kept_retention_s)),
+        topics.kept: Wanted(
+            partitions=count,
+            config=kept_for(max(settings.kept_retention_s, _default_vectors_s(settings))),
+            least_retention_s=settings.kept_retention_s,
+        ),
         topics.audit: Wanted(
             partitions=count, config=kept_for(settings.kafka.audit_retention_days * DAY_S)
         ),
@@ -89,6 +97,11 @@ def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wante
     }
 
 
+def _default_vectors_s(settings: Settings) -> float:
+    by_default = any(route.embedding_ttl_s is None for route in settings.routes.values())
+    return DEFAULT_EMBEDDING_TTL_S if by_default and settings.sharing.cache_ttl_s else 0
+
+
 async def prepare(settings: Settings, connection: Connection, change: bool = True) -> Layout:
     """Raises SetupError if a topic is missing or would break a guarantee."""
     wanted = wanted_topics(settings, connection)
@@ -99,6 +112,8 @@ async def prepare(settings: Settings, connection: Connection, change: bool = Tru
             if is_embedded(cluster):
                 # With no replica, a row that guards a state-changing call must be on disk.
                 wanted[connection.topics.journal].config["flush.messages"] = "1"
+                for tenant in settings.all_tenants:
+                    wanted[connection.topics.transient(tenant)].config.update(_NEVER_SYNCED)
             found = await _partition_counts(admin, wanted)
             missing = wanted.keys() - found.keys()
             if change and missing:
@@ -190,5 +205,6 @@ async def _check_configs(admin: Any, wanted: dict[str, Wanted], change: bool) ->
             (altered,) = await admin.alter_configs([resource(topic_type, name, own | need)])
             if not altered.resources[0][0]:
                 continue
-        if 0 <= int(config["retention.ms"]) < int(retention):
-            raise SetupError(f"The topic {name} needs retention.ms of {retention} or more")
+        least_ms = int(min(int(retention), wanted[name].least_retention_s * 1000))
+        if 0 <= int(config["retention.ms"]) < least_ms:
+            raise SetupError(f"The topic {name} needs retention.ms of {least_ms} or more")

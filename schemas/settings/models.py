@@ -16,7 +16,6 @@ from ..dialects.values import obj
 from .accounts import account_of
 from .policy import (
     BUILT_IN_WORKLOADS,
-    DEFAULT_EMBEDDING_TTL_S,
     Policy,
     RoutePolicy,
     RouteRules,
@@ -386,15 +385,11 @@ class Settings(BaseSettings):
     def kept_retention_s(self) -> float:
         """How long reusable answers are kept: at least as long as any setting reuses them."""
         rules = [self.sharing, *self.workloads.values(), *self.tenants.values()]
-        default_s = DEFAULT_EMBEDDING_TTL_S if any(rule.cache_ttl_s for rule in rules) else 0
         return max(
             self.retention_s,
             DAY_S,
             *(max(rule.cache_ttl_s or 0, rule.max_cache_ttl_s or 0) for rule in rules),
-            *(
-                default_s if route.embedding_ttl_s is None else route.embedding_ttl_s
-                for route in self.routes.values()
-            ),
+            *(route.embedding_ttl_s or 0 for route in self.routes.values()),
             *(hook.remember_days * DAY_S for hook in self.webhooks.values()),
         )
 

@@ -17,6 +17,7 @@ from ...schemas.events.topics import partition_of
 from ...schemas.stored.answer import Answer
 from ...schemas.stored.audit import DeadLetter
 from ...schemas.stored.results import Release
+from .flights.leases import Leases
 from .router import PlanningFailed, Router, child_reply_in
 from .state.context import WorkerContext
 from .state.lanes import ParkingLane, Unready
@@ -37,6 +38,7 @@ class Partition(PartitionState):
         super().__init__(context, number, commit)
         self._router = router = Router(self)
         self.flights, self.jobs, self.deliveries = router.flights, router.jobs, router.deliveries
+        self.leases = Leases(self, self.flights)
         self.disturbed = False  # `after_disturbance` is due once Kafka answers again.
         self._when_warm: deque[tuple[int, Work]] = deque()
 
@@ -118,12 +120,12 @@ class Partition(PartitionState):
 
     def on_result(self, result: Answer | Release, now: float) -> None:
         """Take in what a former owner has finished, or given up."""
-        if flight := self.flights.awaiting(result):
-            self.attempt(flight.offset, partial(self.flights.take_result, flight, result), now)
+        if flight := self.leases.awaiting(result):
+            self.attempt(flight.offset, partial(self.leases.take_result, flight, result), now)
 
     def disown(self, now: float) -> None:
         self.owned = False
-        self.flights.disown(now)
+        self.leases.disown(now)
         self.deliveries.disown()
 
     # Logs that lose their ends
@@ -189,7 +191,7 @@ class Partition(PartitionState):
         if len(failures) > _MAX_FAILURES_KEPT:
             del failures[next(iter(failures))]
         self._warn_of(offset, error)
-        self.flights.lease(now + self.context.settings.grace_s)
+        self.leases.grant(now + self.context.settings.grace_s)
         self.disown(now)
         self.context.on_failure()
 

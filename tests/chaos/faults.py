@@ -120,6 +120,7 @@ class Faults:
         topics = stage.topics
         names = [topics.requests, topics.journal, topics.results, topics.kept, topics.audit]
         names += [topics.control, *map(topics.replies, TENANTS), "__consumer_offsets"]
+        names += map(topics.transient, TENANTS)
         names = [topics.requests] * random.randrange(2) + random.sample(names, random.randint(1, 6))
         await self._stop_brokers()
         await asyncio.sleep(0.2)  # For acknowledgements that were on their way.

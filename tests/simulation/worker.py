@@ -151,7 +151,7 @@ class Worker:
     def hand_over(self, number):
         """The planned way: lease what is running, write everything down, and let go."""
         until = self.now() + self.context.settings.grace_s
-        self.partitions[number].flights.lease(until)
+        self.partitions[number].leases.grant(until)
         self.checkpoint(exact=True)
         self.disown(number, lease_until=until)
 

@@ -49,6 +49,8 @@ _SKEW_S = 60
 _PATIENCE_S = 45
 # Replies to columns are soon deleted, and a laptop may have slept through them.
 _SILENCE_S = 300
+# Two small calls show a worker whether base64 works. Floats would take it four times as long.
+_MANY_ROWS, _FIRST_STEPS = 10_000, (1, 1)
 _CHANGED = "The workers' models or routes changed during the run"
 _FATAL_CODES = (
     "provider_auth",
@@ -81,6 +83,7 @@ class Fetcher:
         self._name = work.caller.encode()
         self._pending: dict[str, int] = {}  # The size of each request, by key.
         self._pending_bytes = 0
+        self._first_steps: list[int] = []
         self._tried_models: set[str] = set()
         self._calls: set[str] = set()
         self._parts = PartialReplies[str]()
@@ -120,6 +123,8 @@ class Fetcher:
         self._work.save()
 
     async def _send(self, blocks: Iterable[list[Request]], in_flight: int) -> None:
+        if self._summary.rows >= _MANY_ROWS:
+            self._first_steps = list(_FIRST_STEPS)
         for block in blocks:
             for kind, alike in groupby(block, self._columns.kind_of):
                 await self._send_alike(alike, in_columns=kind is not None, in_flight=in_flight)
@@ -132,6 +137,8 @@ class Fetcher:
         for first in requests:
             is_trial = self._may_be_misspelt(first[1].lane)
             room = in_flight - len(self._pending) if in_columns and not is_trial else 1
+            if in_columns and not is_trial and self._first_steps:
+                room, is_trial = self._first_steps.pop(0), True
             self._ask([first, *islice(requests, max(0, room - 1))], in_columns=in_columns)
             if is_trial:
                 await self._wait(count=0, size=0)

@@ -19,11 +19,13 @@ from ...gateway.access import Access, MetricsAccess
 from ...gateway.app import Gateway
 from ...gateway.metrics import Metrics
 from ...gateway.server import Server, tls_context
+from ...schemas.events.topics import Topics
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
 from ...transport.broker import running_address
 from ...transport.connection import Connection, Unreachable
 from ...transport.session import read_cluster
+from ..disk.transient import delete_transient
 from .addresses import KAFKA_PORT, LOOPBACK
 from .config import need_routes
 from .embedded import Embedded, embedded_broker, make_private
@@ -69,6 +71,9 @@ async def kafka(settings: Settings, data_dir: Path, port: int = 0) -> AsyncGener
         embedded = None
         address = settings.kafka.bootstrap_servers or running_address(data_dir / "kafka")
         if not address:
+            stack.callback(
+                delete_transient, data_dir / "kafka", Topics(settings.kafka.topic_prefix)
+            )
             starting = embedded_broker(
                 data_dir, port, disk_mb=settings.kafka.disk_mb, or_any_port=True
             )

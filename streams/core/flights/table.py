@@ -12,7 +12,6 @@ from ....schemas.planning.plan import Plan, Work
 from ....schemas.stored.answer import Answer, failed
 from ....schemas.stored.audit import Attempt
 from ....schemas.stored.cache import Cached
-from ....schemas.stored.results import Release
 from ..state.partition_state import PartitionState
 from ..state.store import IndexLost
 from .call import FlightCall
@@ -47,7 +46,7 @@ class Flights:
         # Also has ended flights, for as long as the dispatcher may still report on their calls.
         self._by_call: dict[FlightCall, Flight] = {}
         self._tickets, self._inputs = Tickets(self), SharedInputs(state, self)
-        self._columns = Columns(state, self, responder, self._inputs)
+        self.columns = Columns(state, self, responder, self._inputs)
 
     # Beginning
 
@@ -137,14 +136,14 @@ class Flights:
             flight.move_to(State.CALLING)
             flight.lease_until = 0
         if flight.column and flight.state is State.CALLING:
-            return self._columns.advance(flight, flight.column, now)
+            return self.columns.advance(flight, flight.column, now)
         if not flight.unstarted:
             return
         try:
             stored = self._context.store.find_answer(flight.key, kept=flight.kept)
         except IndexLost:
             return  # It is started when the partition is warm again.
-        if stored and self._is_answer_to(flight, stored.answer):
+        if stored and self.is_answer_to(flight, stored.answer):
             self.adopt(flight, stored, now)
         elif flight.lease_until > now:
             flight.move_to(State.LEASED)
@@ -242,7 +241,7 @@ class Flights:
             call.wanted, call.soonest = False, inf
             wake_followers([call], now)
         if flight.column:
-            self._columns.withdraw(flight, flight.column, now)
+            self.columns.withdraw(flight, flight.column, now)
         elif flight.shared and not flight.plan.stream:
             self._timers.add(now + _LINGER_S, self._abandon_if_idle, flight)
         elif not (flight.plan.changes_state and flight.running):
@@ -334,67 +333,15 @@ class Flights:
                 del self._by_call[call]
             wake_followers([call], now)
 
-    # Moves between workers
-
-    def lease(self, until: float) -> None:
-        """Journal that running attempts will be finished here if the partition moves."""
-        for flight in self.by_key.values():
-            if flight.running or (flight.state is State.CALLING and flight.lease_until):
-                flight.lease_until = until if flight.running else 0
-                self._journal_again(flight)
-
-    def leased_until(self) -> float:
-        """Until when a former owner may be finishing one of these flights."""
-        return max((each.lease_until for each in self.by_key.values() if each.unstarted), default=0)
-
-    def disown(self, now: float) -> None:
-        """Another worker has the partition. Only running attempts go on, into `results`."""
-        for flight in list(self.by_key.values()):
-            if flight.call:
-                flight.call.wanted = False
-            if column := flight.column:
-                self._columns.withdraw(flight, column, now)
-            if flight.running or flight.done:
-                continue
-            if column and flight.state is State.CALLING:
-                self._columns.end(flight, column, outcomes=[], now=now)
-                continue
-            if flight.state is State.CALLING and flight.lease_until:
-                self.release(flight)
-            self.end(flight, now, abort=True)
-
-    def abort_calls(self) -> None:
-        for flight in list(self.by_key.values()):
-            if flight.call:
-                self._context.dispatcher.abort(flight.call)
-
     def release(self, flight: Flight) -> None:
         """Tell the new owner not to wait for the lease, unless the call may have changed state."""
         if not flight.may_have_acted:
             self._state.publisher.release(flight.key, flight.id, flight.lease_until)
 
-    def awaiting(self, result: Answer | Release) -> Flight | None:
-        """The flight that waits for this word from a former owner, if any does."""
-        flight = self.by_key.get(result.key)
-        if flight is None or not flight.unstarted:
-            return None
-        if isinstance(result, Answer):
-            return flight if self._is_answer_to(flight, result) else None
-        # It may have been released in an earlier move, and leased again since.
-        is_current = flight.id == result.flight and flight.lease_until == result.lease_until > 0
-        return flight if is_current else None
-
-    def take_result(self, flight: Flight, result: Answer | Release, now: float) -> None:
-        if isinstance(result, Answer):
-            return self.adopt(flight, Cached(result), now)
-        flight.may_have_acted, flight.lease_until = False, 0
-        self._journal_again(flight)
-        self.start(flight, now)
-
-    def _is_answer_to(self, flight: Flight, answer: Answer) -> bool:
+    def is_answer_to(self, flight: Flight, answer: Answer) -> bool:
         return answer.flight == flight.id or self._responder.was_in_time(flight, answer)
 
-    def _journal_again(self, flight: Flight) -> None:
+    def journal_again(self, flight: Flight) -> None:
         for member in flight.members:
             self._journal.touch(member)
 
@@ -433,13 +380,13 @@ class Flights:
     def before_acting(self, call: FlightCall) -> None:
         flight = self._by_call[call]
         flight.may_have_acted = True
-        self._journal_again(flight)
+        self.journal_again(flight)
 
     def on_attempt(self, call: FlightCall, attempt: Attempt) -> None:
         flight = self._by_call[call]
         if flight.may_have_acted and attempt.result in ("unsent", "throttled"):
             flight.may_have_acted = False
-            self._journal_again(flight)
+            self.journal_again(flight)
 
     def on_delay(self, call: FlightCall, until: float, why: Fault, now: float) -> None:
         if flight := self._by_call.get(call):

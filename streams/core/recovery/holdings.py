@@ -20,7 +20,7 @@ class Holdings:
     def lease(self, until: float) -> None:
         """Journal that running calls are finished here until then. 0 takes that back."""
         for partition in self.owned:
-            partition.flights.lease(until)
+            partition.leases.grant(until)
 
     def keep_only(self, numbers: Collection[int], *, lease_until: float, now: float) -> None:
         for number in [each for each in self.held if each not in numbers]:
@@ -43,12 +43,12 @@ class Holdings:
 
     def end_leases(self, now: float) -> None:
         for partition, until in list(self._leaving.items()):
-            partition.flights.disown(now)  # Gives up those whose attempt has failed since.
+            partition.leases.disown(now)  # Gives up those whose attempt has failed since.
             partition.flush_audit()
             if not partition.flights.by_key:
                 del self._leaving[partition]
             elif now >= until:
-                partition.flights.abort_calls()
+                partition.leases.abort_calls()
 
     def flush_audit(self) -> None:
         for partition in (*self.held.values(), *self._leaving):

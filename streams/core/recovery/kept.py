@@ -74,9 +74,7 @@ class IndexLoader:
     ) -> None:
         """Note that the index has this worker's own writes, so a restart need not read them."""
         index, generation, now = self._index, self._index.generation, self._clock()
-        complete = [
-            each for each in self._holdings.owned if each.warm and each.flights.leased_until() < now
-        ]
+        complete = [each for each in self._holdings.owned if each.warm and each.leases.until < now]
         if not complete:
             return
         index.changed = False

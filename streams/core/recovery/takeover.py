@@ -107,7 +107,7 @@ class Takeover:
     @property
     def leased_until(self) -> float:
         """Until then, `take_in` must be given all that is written after `result_ends`."""
-        return max(each.flights.leased_until() for each in self._partitions.values())
+        return max(each.leases.until for each in self._partitions.values())
 
     def take_in(self, topic: str, run: Iterable[Record]) -> None:
         for record in run:
@@ -116,7 +116,7 @@ class Takeover:
             if isinstance(result, Block):
                 load_result(self._context, self._cluster, record, kept=kept)
             # Most of these are this worker's own, which it has already.
-            elif not isinstance(result, Mark) and partition.flights.awaiting(result):
+            elif not isinstance(result, Mark) and partition.leases.awaiting(result):
                 load_result(self._context, self._cluster, record, kept=kept)
                 partition.on_result(result, self._clock())
 
