@@ -49,12 +49,13 @@ def model_file(model):
 
 
 @contextmanager
-def llama_server(model, folder, *options, slots=1):
+def llama_server(model, folder, *options, slots=1, port=0, name=None):
     command = [program("llama-server", "llama.cpp=*=cpu*"), "-m", model_file(model), *options]
-    with socket.create_server(("127.0.0.1", 0)) as free:
+    with socket.create_server(("127.0.0.1", port)) as free:
         port = free.getsockname()[1]
     # With one slot, the arithmetic does not depend on what else is being computed.
-    command += ["--alias", model, "--port", str(port), "--parallel", str(slots), "--threads", "1"]
+    command += ["--alias", name or model, "--port", str(port)]
+    command += ["--parallel", str(slots), "--threads", "1"]
     url, log = f"http://127.0.0.1:{port}", folder / "llama.log"
     with log.open("wb") as out, subprocess.Popen(command, stdout=out, stderr=out) as server:
         try:
