@@ -114,6 +114,22 @@ def _output_schema(body: Json) -> Json:
     return obj(obj(wanted).get("schema"))
 
 
+def _as_accepted(schema: Json) -> Json:
+    """Anthropic refuses an open object, or a keyword that it cannot enforce. Its SDKs move those
+    keywords into the description, so that the model may still follow them."""
+    known = _SCHEMA_RULES.enforced | {"$defs", "title", "description"}
+    accepted = {keyword: value for keyword, value in schema.items() if keyword in known}
+    if others := {keyword: value for keyword, value in schema.items() if keyword not in known}:
+        accepted["description"] = f"{text_of(schema.get('description'))} {others}".strip()
+    for keyword in {"properties", "$defs"}.intersection(schema):
+        accepted[keyword] = {n: _as_accepted(obj(own)) for n, own in obj(schema[keyword]).items()}
+    if "items" in schema:
+        accepted["items"] = _as_accepted(obj(schema["items"]))
+    if "anyOf" in schema:
+        accepted["anyOf"] = [_as_accepted(each) for each in objs(schema["anyOf"])]
+    return accepted | ({"additionalProperties": False} if "properties" in schema else {})
+
+
 def _blocks(data: Json) -> list[Json]:
     """The content blocks in a whole message, or the one that an event begins."""
     return objs(data.get("content") or data.get("content_block"))
@@ -152,6 +168,10 @@ class Messages(Generation):
             # Whitespace between two blocks is inside the text, so only a lone block is trimmed.
             if len(blocks := objs(holder.get(name))) == 1:
                 trim(blocks[0], "text")
+
+    def with_schema(self, body: Json, schema: Json) -> Json:
+        wanted = {"type": "json_schema", "schema": _as_accepted(schema)}
+        return body | {"output_config": obj(body.get("output_config")) | {"format": wanted}}
 
     def contract(self, body: Json) -> Contract:
         schema = _output_schema(body)

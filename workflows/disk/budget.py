@@ -10,6 +10,7 @@ from pathlib import Path
 import structlog
 from aiokafka.errors import KafkaError
 
+from ...schemas.events.topics import TRANSIENT_INFIX
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Kafka
 from ...transport.connection import Connection
@@ -46,6 +47,8 @@ async def keep_within(data_dir: Path, address: str, disk_mb: int) -> None:
 async def trim(data_dir: Path, address: str, budget: int, *, before: float) -> int:
     """Drop the oldest history that was written `before` then. Returns the bytes still over."""
     files = await asyncio.to_thread(lambda: list(segments(data_dir)))
+    # These go by themselves within minutes, which is no reason to drop a week's history.
+    files = [each for each in files if TRANSIENT_INFIX not in each.topic]
     over = sum(each.size for each in files) - budget
     if over <= 0:
         return 0

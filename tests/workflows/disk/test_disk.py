@@ -162,10 +162,15 @@ async def test_the_embedded_broker_keeps_to_its_budget_by_itself(provider, tmp_p
     provider.dimensions, texts = 1536, [f"text {number}" for number in range(30_000)]
     routes = {"main": {"base_url": f"{provider.url}/v1"}}
     settings = Settings(routes=routes, kafka={"partitions": 1, "disk_mb": 100})
+
+    def is_within_budget():
+        lasting = [each.size for each in segments(tmp_path) if "transient" not in each.topic]
+        return sum(lasting) <= 100 * 2**20
+
     async with serving(settings, tmp_path, gateway=False, kafka_port=0):
         source, _ = corpus(tmp_path, texts)
         for _ in range(2):
             job = EmbedJob(source, tmp_path / "out.parquet", model="sim-embed")
             await run_job(job, settings=settings, data_dir=tmp_path)
-            await eventually(lambda: sum(each.size for each in segments(tmp_path)) <= 100 * 2**20)
+            await eventually(is_within_budget)
     assert provider.stats.inputs <= len(texts) + 1  # The index has what the log has dropped.
