@@ -13,6 +13,7 @@ from ..dialects.embedding import Embedding, Vector
 from ..dialects.values import obj
 from ..errors import Fault, fault
 from ..events.wire import WireReply, change_options, encode, failure
+from .blame import naming_input
 from .plan import Plan
 from .planner import Planner
 
@@ -199,9 +200,9 @@ def gather(plan: Plan, replies: list[WireReply]) -> WireReply:
 
     For many inputs, `gather_in_steps` lets other work go on meanwhile.
     """
-    for reply in replies:
+    for index, reply in enumerate(replies):
         if reply.error:
-            return reply
+            return naming_input(reply, index) if len(replies) > 1 else reply
     endpoint = plan.target.embedding
     vectors = checked_vectors(plan, replies)
     if vectors is None:

@@ -35,7 +35,7 @@ def verdict(*request, **options):
 @pytest.mark.parametrize(
     ("url", "body", "by_default", "with_always"),
     [
-        (EMBED, {"model": "m", "input": "a"}, 120, 120),
+        (EMBED, {"model": "m", "input": "a"}, 30 * 86_400, 30 * 86_400),
         (CHAT, chat("A"), 120, 120),
         (CHAT, SAMPLED | {"seed": 0}, 120, 120),
         (CHAT, chat("A", **FORCED), 120, 120),

@@ -18,6 +18,7 @@ from ...schemas.dialects.values import obj
 from ...schemas.errors import CODES, Fault, Refusal
 from ...schemas.events import wire
 from ...schemas.planning import embeddings
+from ...schemas.planning.blame import naming_input
 from ...schemas.stored.answer import STREAM, Answer
 from .archive import PACKED, Archive, Entry, place_of
 
@@ -112,6 +113,9 @@ def _render(response: RecordedResponse, entry: Entry, answers: list[Answer]) -> 
         body, response.content_type = wire.encode(dialect.error(answer.error)), _JSON
     else:
         body, response.content_type = answer.body, answer.content_type or _JSON
+        if answer.error and (place := place_of(entry)).inputs > 1:
+            named = naming_input(answer.reply("", "", None), place.input)
+            body, response.error = named.content, named.error
         response.encoding = answer.encoding
 
     if outcome.rendered == "array" and response.content_type == STREAM:

@@ -18,6 +18,7 @@ from ....schemas.events.records import Record
 from ....schemas.events.topics import partition_of
 from ....schemas.events.wire import Parts, WireReply
 from ....schemas.planning import embeddings
+from ....schemas.planning.blame import naming_input
 from ....schemas.planning.plan import Ownership, Plan, Work
 from ..state.journal import Held
 from ..state.partition_state import PartitionState
@@ -197,6 +198,7 @@ class Children:
         at = record.timestamp / 1000
         if whole.error:
             self.cancel(now)
+            whole = naming_input(whole, index) if self._count > 1 else whole
         if whole.error or self._count == 1:
             parent.on_child_result(ticket, whole, at, now)
         elif self.answered:
