@@ -29,6 +29,8 @@ from .numbering import DIGEST, Mask, Numbering, Numbers, digests_of
 
 # A model may change under its name, and nothing in an answer shows that.
 CARRIED_S = 30 * DAY_S
+# The system maps far more than each vector, so what it has mapped is let go after this many.
+_MAPPED_ROWS = 256
 _FORMAT = 2
 _INDEX, _BODIES = "index.sqlite", "bodies"
 
@@ -220,10 +222,16 @@ class WorkFolder:
 
     def vectors(self, entries: Entries) -> NDArray[np.float32]:
         """A row for each entry. There must be some, and all of one size."""
-        # Mapped anew each time, so that what has been read does not stay in this process.
+        size = int(entries["size"][0])
+        # Mapped, because a read for each vector would wait for Python's lock each time.
         mapped = mmap.mmap(self._bodies.fileno(), 0, access=mmap.ACCESS_READ)
-        windows = sliding_window_view(np.frombuffer(mapped, np.uint8), int(entries["size"][0]))
-        return windows[entries["start"]].view("<f4")
+        windows = sliding_window_view(np.frombuffer(mapped, np.uint8), size)
+        vectors = np.empty((len(entries), size), np.uint8)
+        for first in range(0, len(entries), _MAPPED_ROWS):
+            rows = slice(first, first + _MAPPED_ROWS)
+            vectors[rows] = windows[entries["start"][rows]]
+            mapped.madvise(mmap.MADV_DONTNEED)
+        return vectors.view("<f4")
 
     # Ending
 
