@@ -14,6 +14,7 @@ import numpy as np
 from ...schemas.bodies import fingerprint
 from ...schemas.dialects import DIALECTS, resolve
 from ...schemas.dialects.embedding import Embedding, Vector
+from ...schemas.dialects.endpoint import SharedAs
 from ...schemas.dialects.generation import Generation
 from ...schemas.dialects.values import invalid
 from ...schemas.errors import Refusal
@@ -148,6 +149,8 @@ def _plan_row(
     planner: Planner, options: dict[str, Any], custom_id: object, request: _Request
 ) -> tuple[list[Plan], _Note]:
     url, body = _in_usual_spelling(request)
+    if resolve(url).endpoint.shared_as is SharedAs.NEVER:
+        raise invalid(f"A batch holds requests to a model, and {url[:200]} is only passed through")
     plan = planner.plan(wire.write_options(options | {"url": url}), body)
     if plan.stream:
         raise invalid("A batch cannot stream")
