@@ -22,7 +22,7 @@ def blocks(language):
 
 def test_its_settings_are_valid():
     for text in (*blocks("toml"), (ROOT / "examples" / "rag" / "carpool.toml").read_text()):
-        assert Settings.model_validate(tomllib.loads(text)).routes["main"].embedding_ttl_s
+        assert Settings.model_validate(tomllib.loads(text)).routes["main"].base_url
 
 
 @on_the_shared_loop
