@@ -38,13 +38,14 @@ class Wanted(NamedTuple):
     config: dict[str, str]
     exact: bool = True  # Whether the number of partitions matters.
     least_retention_s: float = math.inf  # If less than `config` asks for will do.
-    needed: bool = True  # Otherwise Carpool is only slower without it.
+    needed: bool = True  # Otherwise Carpool starts without it, and is slower or does less.
 
 
 class Layout(NamedTuple):
     cluster_id: str
     reply_partitions: dict[str, int]  # By tenant.
     transient_partitions: dict[str, int]
+    has_owners: bool  # The settings call for that topic, and it exists.
 
 
 def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wanted]:
@@ -73,7 +74,9 @@ def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wante
         needed=False,
     )
     # It has few deletions, and a worker reads it whole.
-    owners = Wanted(partitions=1, config=compacted | {"segment.ms": str(DAY_S * 1000)})
+    owners = Wanted(
+        partitions=1, config=compacted | {"segment.ms": str(DAY_S * 1000)}, needed=False
+    )
     return {
         **({topics.owners: owners} if SharedAccounts(settings.policy()).tracked else {}),
         topics.requests: Wanted(partitions=count, config=content),
@@ -105,7 +108,8 @@ def _default_vectors_s(settings: Settings) -> float:
 async def prepare(settings: Settings, connection: Connection, change: bool = True) -> Layout:
     """Raises SetupError if a topic is missing or would break a guarantee."""
     wanted = wanted_topics(settings, connection)
-    change = change and settings.kafka.create_topics
+    change, owners = change and settings.kafka.create_topics, connection.topics.owners
+    wants_owners = owners in wanted
     try:
         async with connection.admin() as admin:
             cluster = await admin.describe_cluster()
@@ -132,8 +136,13 @@ async def prepare(settings: Settings, connection: Connection, change: bool = Tru
         raise SetupError(f"Kafka did not let Carpool check its topics: {error!r}") from error
     replies = {name: found[connection.topics.replies(name)] for name in settings.all_tenants}
     transient = {name: found.get(connection.topics.transient(name), 0) for name in replies}
+    if wants_owners and owners not in found:
+        log.warning("a topic is missing, so the owners of ids are not remembered", topic=owners)
     return Layout(
-        cluster_id=cluster["cluster_id"], reply_partitions=replies, transient_partitions=transient
+        cluster_id=cluster["cluster_id"],
+        reply_partitions=replies,
+        transient_partitions=transient,
+        has_owners=owners in found,
     )
 
 

@@ -74,7 +74,7 @@ class Worker:
         self._heartbeat = Heartbeat(self.name, self._announcer.publish, self._announcer.describe)
         self.metrics = Metrics(self)
         self._owner_log = OwnerLog(connection, self._outbox, folder=data_dir / "index")
-        owners = Owners(settings, self._owner_log, clock=time.time)
+        owners = self._owners = Owners(settings, records=None, clock=time.time)
         relay = Relay(observe=self.metrics.attempt, checkpoint=lambda: self._checkpoints.take())
         self.dispatcher = Dispatcher[FlightCall](
             settings=settings,
@@ -117,8 +117,8 @@ class Worker:
         row_outbox = await session.open(Outbox(connection))
         await session.open(self._control)
         await (durable := DurableWrites(connection, self._outbox)).start()
-        if connection.topics.owners in topic_setup.wanted_topics(self.settings, connection):
-            await session.open(self._owner_log)
+        if layout.has_owners:
+            self._owners.records = await session.open(self._owner_log)
             session.push_async_callback(end, self._supervisor.spawn(self._owner_log.keep_up()))
         index = self._open_index(source=f"{layout.cluster_id} {connection.topics.kept}")
         return_large_blocks()

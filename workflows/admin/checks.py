@@ -211,6 +211,8 @@ async def _topics(settings: Settings, connection: Connection) -> str:
     if missing and settings.kafka.create_topics:
         raise Doubt(f"{len(missing)} do not exist yet. A worker makes them when it starts.")
     await topic_setup.prepare(settings, connection, change=False)
+    if (owners := connection.topics.owners) in missing:
+        raise Doubt(f"{owners} does not exist, so Carpool cannot remember who made each id.")
     return f"{connection.topics.prefix}.* are as Carpool needs them"
 
 

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from carpool.client import InvalidRequest
 from carpool.schemas.stored.owners import OwnerRecord, owner_key
 from carpool.streams.runtime.owner_log import OwnerLog
 from carpool.transport import topic_setup
@@ -16,6 +17,16 @@ RECORD = OwnerRecord(v=1, route="main", identity="a")
 
 def keys(*ids):
     return [owner_key("a", id) for id in ids]
+
+
+async def delete_owners(cluster):
+    async with cluster.connection.admin() as admin:
+        await admin.delete_topics([cluster.topics.owners])
+
+        async def is_gone():
+            return cluster.topics.owners not in await admin.list_topics()
+
+        await eventually(is_gone)
 
 
 @pytest.fixture
@@ -59,14 +70,28 @@ async def test_records_are_found_at_offsets_that_held_others_before(logs):
     cluster, writer, reader, _ = logs
     await writer.write(dict.fromkeys(keys(*"abc"), RECORD))
     assert await reader.find(keys("c"))
-    async with cluster.connection.admin() as admin:
-        await admin.delete_topics([cluster.topics.owners])
-
-        async def is_gone():
-            return cluster.topics.owners not in await admin.list_topics()
-
-        await eventually(is_gone)
+    await delete_owners(cluster)
     await topic_setup.prepare(cluster.settings, cluster.connection)
     await writer.write(dict.fromkeys(keys(*"defg"), RECORD))
 
     assert list(await reader.find(keys(*"defg"))) == keys(*"defg")
+
+
+async def test_without_the_topic_requests_are_served_and_only_shared_state_is_refused(
+    carpool, provider
+):
+    cluster = await carpool(workers=0, gateways=0)
+    routes = cluster.values["routes"]
+    open_to_all = routes["main"] | {"models": ["sim-open"], "allow_state": True}
+    cluster.configure(routes={"open": open_to_all} | routes, tenants={"default": {}, "b": {}})
+    await topic_setup.prepare(cluster.settings, cluster.connection)
+    await delete_owners(cluster)
+    cluster.configure(kafka=cluster.values["kafka"] | {"create_topics": False})
+    await cluster.add_worker()
+    client, body = await cluster.client(), {"model": "sim-chat", "input": "a"}
+
+    body["previous_response_id"] = (await client.request("/v1/responses", body)).body["id"]
+    with pytest.raises(InvalidRequest, match="Add the topic owners"):
+        await client.request("/v1/responses", body)
+    await client.request("/v1/responses", body | {"model": "sim-open"})
+    assert len(provider.calls) == 2
