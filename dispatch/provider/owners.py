@@ -35,7 +35,11 @@ class NewIds:
 
     def see(self, data: Json) -> None:
         """Look through a whole answer, or one event of a stream."""
-        made = list(self._plan.target.endpoint.made(data))
+        made = [each for each in self._plan.target.endpoint.made(data) if each not in self._seen]
+        if made and self._owners.guards(self._route):
+            # Some servers let a caller choose an id, and it could choose another tenant's.
+            sent = _unescaped(self._plan.body)
+            made = [each for each in made if f'"{each.id}"' not in sent]
         if self._plan.is_batch_input:
             made += [Made(id=BATCH_INPUT + each.id) for each in made]
         self.add(made)
@@ -49,3 +53,8 @@ class NewIds:
     async def save(self) -> None:
         made, self.unsaved = self.unsaved, []
         await self._owners.remember(made, tenant=self._plan.lane.tenant, route=self._route)
+
+
+def _unescaped(body: bytes) -> str:
+    """JSON in which each ASCII character stands as itself, however its sender spelt it."""
+    return body.decode("raw_unicode_escape", errors="replace").replace("\\/", "/")

@@ -187,6 +187,20 @@ async def test_an_id_that_an_answer_only_echoes_is_not_the_callers(cluster, sim)
     assert (await cluster.get(f"{RESPONSES}/{victim}", BOLT)).status == 403
 
 
+@pytest.mark.parametrize("underscore", ["_", "\\u005f"])
+async def test_an_id_that_a_server_lets_its_caller_choose_is_not_the_callers(
+    cluster, sim, underscore
+):
+    victim = (await openai_sdk(cluster).responses.create(model="sim-chat", input="Secret")).id
+    answer_with(sim, lambda call: web.json_response(answer_body(call) | {"id": call.body["rid"]}))
+    body = json.dumps(chat("a", store=True, rid=victim))
+    body = body.replace(victim, victim.replace("_", underscore))
+
+    assert (await cluster.post(CHAT, body.encode(), BOLT)).json["id"] == victim
+    sim.reset()
+    assert (await cluster.get(f"{RESPONSES}/{victim}", BOLT)).status == 403
+
+
 async def test_a_batch_cannot_carry_another_tenants_id(cluster, sim):
     victim = (await upload(openai_sdk(cluster))).id
     sdk = openai_sdk(cluster, key=KEYS["bolt"])
