@@ -17,9 +17,9 @@ from ..schemas.dialects.embedding import unpack
 from ..schemas.dialects.values import error_in, obj
 from ..schemas.errors import Fault, Refusal, fault
 from ..schemas.events import wire
-from ..schemas.events.public import Reply, Share
+from ..schemas.events.public import Method, Reply, Share
 from ..schemas.events.wire import WireReply
-from ..schemas.planning import embeddings
+from ..schemas.planning import embeddings, passing
 from ..schemas.planning.plan import Plan
 from ..schemas.settings.environment import SetupError
 from ..schemas.settings.models import Kafka
@@ -28,12 +28,15 @@ from .caller import Caller, new_id
 from .encoding import as_json
 from .errors import error_for
 
-Body = Mapping[str, Any] | bytes
+Body = Mapping[str, Any] | bytes | None
 
 
 class RequestOptions(TypedDict, total=False):
     """As in a request event."""
 
+    method: Method
+    dialect: str
+    content_type: str  # Of a body of bytes that is not JSON.
     timeout_s: float
     deadline: datetime
     priority: int
@@ -89,7 +92,9 @@ class AsyncClient:
         caller, self._open = self._caller, None
         await caller.__aexit__()
 
-    async def request(self, url: str, body: Body, **options: Unpack[RequestOptions]) -> Reply:
+    async def request(
+        self, url: str, body: Body = None, **options: Unpack[RequestOptions]
+    ) -> Reply:
         """Send any request. The provider's answer is the reply's `body`."""
         with _refusals():
             plan, trace = self._plan(url, body, dict(options))
@@ -172,7 +177,10 @@ class AsyncClient:
         given = {name: value for name, value in options.items() if value is not None}
         own = {"v": 1, "tenant": self._tenant, "url": url, "grouped": True}
         raw = as_json(own | given, name="request")
-        content = body if isinstance(body, bytes) else as_json(body, name="body")
+        if isinstance(body, bytes):
+            content = passing.pack(body) if "content_type" in given else body
+        else:
+            content = passing.NO_BODY if body is None else as_json(body, name="body")
         return self._caller.planner.plan(raw, content), trace
 
     def _checked(self, reply: WireReply, request_id: str = "") -> Reply:

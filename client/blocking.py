@@ -60,7 +60,7 @@ class Client:
         """Send a request without waiting, so that many can be in flight."""
         return self._run(self._client.request(url, body, **options))
 
-    def request(self, url: str, body: Body, **options: Unpack[RequestOptions]) -> Reply:
+    def request(self, url: str, body: Body = None, **options: Unpack[RequestOptions]) -> Reply:
         return self.start(url, body, **options).result()
 
     def chat(self, body: Body, **options: Unpack[RequestOptions]) -> Reply:

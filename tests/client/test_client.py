@@ -134,7 +134,7 @@ async def test_a_large_body_and_answer(sim, client, prompt):
 @pytest.mark.parametrize(
     ("url", "body", "options", "code"),
     [
-        ("/v1/files", chat("a"), {}, "not_found"),
+        ("/v1/fine_tuning/jobs", chat("a"), {}, "not_found"),
         (CHAT, b"{", {}, "invalid_request"),
         (CHAT, chat("a"), {"timeout": 1}, "invalid_request"),
         (CHAT, chat("a"), {"priority": 10}, "invalid_request"),
