@@ -233,9 +233,8 @@ async def _send(incoming: Incoming, reply: WireReply) -> web.StreamResponse:
         return await respond_spooled(incoming.request, incoming.hold, reply, incoming.id)
     response, plan = respond(reply, incoming.dialect, incoming.id), incoming.plan
     if reply.error and plan and plan.passes_through and not plan.changes_state:
-        del response.headers[
-            "x-should-retry"
-        ]  # Carpool tries a read once, and leaves it to the SDK.
+        # Carpool tries a read once, and leaves it to the SDK.
+        del response.headers["x-should-retry"]
     return response
 
 

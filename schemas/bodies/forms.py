@@ -110,14 +110,15 @@ read_unambiguous = json.JSONDecoder(object_pairs_hook=_without_repeats).decode
 
 
 def _may_be_json(part: Part) -> bool:
-    return not part.is_file and part.content.lstrip().startswith((b"{", b"["))
+    is_text = part.is_file or part.name == "prompt"  # People write prompts for pictures in JSON.
+    return not is_text and part.content.lstrip().startswith((b"{", b"["))
 
 
 def _value_of(part: Part) -> object:
     if part.is_file and len(part.content) > _MAX_FILE_AS_TEXT_BYTES:
         return _FILE
     if _may_be_json(part):
-        with suppress(*NOT_JSON):  # It may be a prompt that only begins so.
+        with suppress(*NOT_JSON):  # It may be text that only begins so.
             return read_unambiguous(part.content.decode())
     return part.content.decode(errors="replace")
 

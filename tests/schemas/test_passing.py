@@ -126,6 +126,32 @@ def test_an_address_that_may_lead_to_a_stored_file_needs_an_owner(uri):
         checked({"contents": [{"parts": [{"fileData": {"fileUri": uri}}]}]}, GENERATE)
 
 
+@pytest.mark.parametrize(
+    "uri",
+    [
+        f"{GOOGLE}/v1beta/files/own:download/../theirs",
+        f"{GOOGLE}\\v1beta\\files\\theirs#/v1beta/files/own",
+    ],
+)
+def test_an_address_cannot_pass_for_another_files(uri):
+    assert ids_in({"contents": [{"parts": [{"fileData": {"fileUri": uri}}]}]}, GENERATE) == {uri}
+
+
+def test_a_web_sites_own_files_are_public_in_openais_api():
+    def picture(url):
+        return {"model": "m", "input": [{"content": [{"type": "input_image", "image_url": url}]}]}
+
+    for url in ("https://example.org/api/v1/files/a/content", "https://example.org/v1/files/a"):
+        assert ids_in(picture(url), RESPONSES) == set()
+    assert ids_in(picture(f"{GOOGLE}/v1beta/files/a"), RESPONSES) == {"files/a"}
+
+
+def test_a_citation_that_is_sent_back_names_nothing():
+    cited = {"type": "file_citation", "file_name": "a.pdf", "document_uri": "a.pdf"}
+    said = {"type": "model_output", "content": [{"type": "text", "annotations": [cited]}]}
+    assert ids_in({"model": "m", "input": [said]}, "/v1beta/interactions") == set()
+
+
 @pytest.mark.parametrize("uri", ["https://example.org/files/a", "https://youtu.be/a?b=c"])
 def test_a_public_address_needs_none(uri):
     assert ids_in({"contents": [{"parts": [{"fileData": {"fileUri": uri}}]}]}, GENERATE) == set()
@@ -191,3 +217,17 @@ def test_a_record_is_void_once_its_route_points_elsewhere():
     assert place(usual_settings()).lane.route == "main"
     with pytest.raises(Refusal, match="allow_state"):
         place(usual_settings({"base_url": "https://another.example/v1"}))
+
+
+def test_on_a_route_that_nobody_shares_the_provider_judges_what_another_route_made():
+    address = "https://provider.example/v1"
+    routes = {n: {"base_url": address, "api_key_env": f"KEY_{n}", "models": [n]} for n in "ab"}
+    settings = usual_settings(routes=routes, tenants={})
+    owners = Owners(settings, Records(), clock=lambda: 0)
+    for route in routes:
+        asyncio.run(owners.remember([Made(f"of_{route}")], tenant="default", route=route))
+
+    for more in ({}, {"conversation": "of_b"}):
+        body = {"model": "b", "input": "a", "previous_response_id": "of_a"} | more
+        planned = plan(body, RESPONSES, by=Planner(settings.policy()))
+        assert asyncio.run(owners.placed(planned)).lane.route == "b"

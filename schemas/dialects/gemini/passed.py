@@ -9,13 +9,14 @@ from ...bodies.fingerprint import Json
 from ..endpoint import BodyKind
 from ..passing import Paging, Passed, Runs
 from ..state import Made, ids_at, texts_at
+from ..values import obj, objs
 from .state import google_file
 
 _VERSIONS = ("v1", "v1beta")
 _BYTES, _MODEL = BodyKind.BYTES, Runs.MODEL
 _name = ids_at("name", lasting=True)
 _batch = ids_at("name", "metadata.output.responsesFile", "response.responsesFile", lasting=True)
-_interaction = ids_at("id", "environment_id", "interaction.id", "interaction.environment_id")
+_interaction_ids = ids_at("id", "environment_id", "interaction.id", "interaction.environment_id")
 _brief_name = ids_at("name")
 
 
@@ -29,11 +30,22 @@ def _pages(items: str) -> Paging:
     )
 
 
+def _files_at(data: Json, path: str) -> Iterator[Made]:
+    return (Made(id=name) for address in texts_at(data, path) if (name := google_file(address)))
+
+
 def _video_operation(data: Json) -> Iterator[Made]:
     yield from _brief_name(data)
-    for address in texts_at(data, "response.generateVideoResponse.generatedSamples.video.uri"):
-        if name := google_file(address):
-            yield Made(id=name)
+    yield from _files_at(data, "response.generateVideoResponse.generatedSamples.video.uri")
+
+
+def _interaction(data: Json) -> Iterator[Made]:
+    """Its own ids, and the pictures, sound and videos that it delivers as files."""
+    yield from _interaction_ids(data)
+    yield from _files_at(data, "delta.uri")
+    for step in objs(data.get("step") or obj(data.get("interaction", data)).get("steps")):
+        if step.get("type") == "model_output":
+            yield from _files_at(step, "content.uri")
 
 
 _IN_EACH_VERSION = (
@@ -42,7 +54,8 @@ _IN_EACH_VERSION = (
     Passed("GET", "/v1/{models/*/operations/id}", makes=_video_operation),
     Passed("POST", "/v1/decisions", runs=_MODEL),
     Passed("POST", "/v1/interactions", runs=_MODEL, makes=_interaction),
-    Passed("GET DELETE", "/v1/interactions/{id}"),
+    Passed("GET", "/v1/interactions/{id}", makes=_interaction),
+    Passed("DELETE", "/v1/interactions/{id}"),
     Passed("POST", "/v1/interactions/{id}/cancel"),
     Passed("POST", "/v1/cachedContents", runs=_MODEL, makes=_name),
     Passed("GET", "/v1/cachedContents", lists=_pages("cachedContents")),
@@ -69,6 +82,7 @@ _IN_EACH_VERSION = (
     Passed("GET", "/v1/{fileSearchStores/id}/upload/operations/*"),
     Passed("GET", "/v1/{fileSearchStores/id}/documents"),
     Passed("GET DELETE", "/v1/{fileSearchStores/id}/documents/*"),
+    Passed("GET", "/v1/{fileSearchStores/id}/media/*"),
 )
 PASSED = tuple(
     replace(endpoint, path=endpoint.path.replace("/v1/", f"/{version}/"))

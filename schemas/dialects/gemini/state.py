@@ -22,11 +22,14 @@ _FILE_SEARCH = spellings("fileSearch")
 _CALLERS_DATA = spellings(
     *("args", "arguments", "response", "labels", "metadata", "userMetadata", "customMetadata"),
     *("parameters", "parametersJsonSchema", "responseSchema", "responseJsonSchema"),
-    "responseFormat",
+    *("responseFormat", "annotations"),
 )
 _is_miscased = miscased({*_ID_FIELDS, *_URI_FIELDS, *_ACCOUNT_FIELDS, *_FILE_SEARCH})
-_FILE_ADDRESS = re.compile(r"https?://[^/]+(?:/download)?/v1\w*/(files/[\w-]+)(?::download\S*)?")
+_FILE_ADDRESS = re.compile(
+    r"https?://[\w.:-]+(?:/download)?/v1\w*/(files/[\w-]+)(?::download(?:\?alt=media)?)?", re.ASCII
+)
 _FILES_PATH = re.compile(r"/v1\w*/+files/", re.IGNORECASE)
+_SERVICE = "generativelanguage"
 _MAX_ADDRESS_CHARS = 4096
 
 
@@ -41,8 +44,14 @@ def google_file(address: str) -> str:
     if usual := _FILE_ADDRESS.fullmatch(address):
         return usual[1]
     plain = unquote(address).lower()
-    is_googles = "generativelanguage" in plain or _FILES_PATH.search(plain)
+    is_googles = _SERVICE in plain or _FILES_PATH.search(plain)
     return address if is_googles or plain.startswith(("files/", "gs:")) else ""
+
+
+def is_elsewhere(address: str) -> bool:
+    """Whether an address plainly leads to some other host than Gemini's."""
+    host = host_of(address)
+    return bool(host) and _SERVICE not in host
 
 
 def references(body: Json) -> Iterator[Reference]:

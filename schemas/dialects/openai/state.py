@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...bodies.fingerprint import Json
-from ..gemini.state import google_file
+from ..gemini.state import google_file, is_elsewhere
 from ..state import Made, Reference, fields_in, ids_at, miscased, referring, texts_at
 from ..values import obj, objs, text_of
 from .tools import CALLER_TOOLS
@@ -49,7 +49,8 @@ def references(body: Json) -> Iterator[Reference]:
             for holder in objs(value):
                 yield from referring(name, holder.get("id"))
         elif name in _URL_FIELDS and isinstance(value, str):
-            if stored := google_file(value):
+            # Many a web site has a `/v1/files/` of its own.
+            if not is_elsewhere(value) and (stored := google_file(value)):
                 yield Reference(field=name, id=stored)
         elif (name == "data_sources" and value) or _is_miscased(name):
             yield Reference(field=name)
