@@ -17,7 +17,6 @@ from carpool.schemas.settings.models import Webhook
 # Carpool fills these in, or the client takes them as arguments of their own.
 SET_FOR_THE_CALLER = {
     *("v", "kind", "id", "caller", "tenant", "url", "body", "job"),
-    *("method", "dialect", "content_type"),
     *("key_name", "grouped", "redrive", "rendered", "packed", "column", "source"),
 }
 # HTTP has standard headers for these.
