@@ -31,6 +31,8 @@ _SIZES = (1, 4, 16, 256, 2048)
 _EMBEDDING_S = 6  # For each size, but at least one round.
 _BASE_S, _INPUT_S = 0.2, 0.01
 _BACKLOG = 2000
+# The providers share their process with the callers, so they see a call up to this late.
+_JITTER_S = 0.02
 
 
 def _path(body):
@@ -120,7 +122,7 @@ async def _row(labels, figures):
 
 
 def _limits(zoo, carpools, seed, spans):
-    for name, scenario in scenarios().items():
+    for name, scenario in scenarios(jitter_s=_JITTER_S).items():
         make = partial(scenario.provider, seed=seed)
         provider = make()
         fronts = [("direct", "told", told_the_limit(zoo.directly(provider), provider), provider)]

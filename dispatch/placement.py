@@ -70,6 +70,7 @@ class Placement(Generic[C]):
             return
         movable = bool(best.mates) and self._is_movable(call, best)
         best.queue.add(call, first=first, movable=movable)
+        best.queued_at = now
         self._on_queued(best)
         for mate in self._quotas.mates(best) if movable else ():
             self._on_queued(mate)

@@ -16,7 +16,11 @@ from .money.spending import Bill
 _MAX_PART_BATCHES = 8
 # However many small requests wait, one worker spreads them over no more calls than this.
 _MAX_SPREAD = 256
-# Part of a request waits for more inputs for this part of a call's usual time, within these bounds.
+# A request's inputs come by many partitions. For each input, the first wait this long for the rest,
+# or until there has been this much quiet.
+_ARRIVAL_S, _QUIET_S = 0.0005, 0.00005
+_LEAST_QUIET_S = 0.003
+# With several workers, they also wait for this part of a call's usual time, within these bounds.
 _GATHER_PART, _MIN_GATHER_S, _MAX_GATHER_S = 0.1, 0.01, 0.25
 
 
@@ -68,11 +72,9 @@ class Selection(Generic[C]):
         is_part = not first.request_inputs and waiting < min(most.inputs, BULK_INPUTS)
         if is_part and taker.running_batches >= _MAX_PART_BATCHES and not first.attempts:
             return None
-        # Each worker gets a part of a request. Sent at once, the parts would multiply the calls.
-        if quota.meter.workers > 1 and waiting < min(most.inputs, first.request_inputs):
-            gather_s = min(_MAX_GATHER_S, max(_MIN_GATHER_S, _GATHER_PART * quota.usual_s))
-            if now < first.scheduling.ready_at + gather_s:
-                taker.gathers_until = first.scheduling.ready_at + gather_s
+        if waiting < min(most.inputs, first.request_inputs):
+            taker.gathers_until = _gathered_at(first, taker)
+            if now < taker.gathers_until:
                 return None
         slots, burst, calls_per_s = quota.room(now)
         tokens = most.tokens
@@ -94,3 +96,15 @@ class Selection(Generic[C]):
             bytes=most.bytes,
             bounds=quota.ceilings.bounds(bold=needed > wanted, now=now),
         )
+
+
+def _gathered_at(first: C, taker: QuotaQueue[C]) -> float:
+    """When part of a request stops waiting for more. Sent at once, parts multiply the calls."""
+    since, inputs, quota = first.scheduling.ready_at, first.request_inputs, taker.quota
+    quiet_at = max(since, taker.queued_at) + max(_LEAST_QUIET_S, inputs * _QUIET_S)
+    arrived_at = min(since + _LEAST_QUIET_S + inputs * _ARRIVAL_S, quiet_at)
+    if quota.meter.workers == 1:
+        return arrived_at
+    # The rest is another worker's, so only other requests' parts can make up the call.
+    gather_s = min(_MAX_GATHER_S, max(_MIN_GATHER_S, _GATHER_PART * quota.usual_s))
+    return max(arrived_at, since + gather_s)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ...schemas.stored.lessons import Pace
 
-_MINUTE_S = 60
+_MINUTE_S, _RECENT_S = 60, 20
 _FEWEST = 5  # Fewer calls than this say nothing of a rate.
 # A provider that refuses for longer than this is taken to count by the minute.
 _LONG_REFUSAL_S = 12
@@ -134,15 +134,18 @@ class LearntLimit:
 
     def _crowd_limit(self, crowd: int, admitted: int, *, now: float) -> Pace | None:
         pace, slack = self.pace, crowd // 10
+        tried = self.at_once(now)
+        if pace and tried > pace.at_once >= _FEWEST - 1:
+            slack = max(1, slack)  # A call may have ended, or been refused, while it was counted.
         is_most = crowd and self._most_open <= crowd + slack
         if pace and pace.at_once:
             if is_most and crowd + slack >= pace.at_once:
-                hold_s = min(
-                    _LONGEST_HOLD_S, pace.hold_s * (3 if crowd <= pace.at_once + slack else 1)
-                )
-                return replace(pace, at_once=crowd, at=now, hold_s=hold_s)
+                found = max(pace.at_once, min(crowd, tried - 1))
+                hold_s = pace.hold_s * (3 if found <= pace.at_once + slack else 1)
+                return replace(pace, at_once=found, at=now, hold_s=min(_LONGEST_HOLD_S, hold_s))
             # It was a rate after all, which at a steady latency can look the same.
-            self._crowds_needed = min(8, self._crowds_needed * (2 if admitted else 1))
+            if admitted and pace.hold_s < _RECENT_S:
+                self._crowds_needed = min(6, 2 * self._crowds_needed)
         if not is_most:
             self._crowds = []
             return None
@@ -150,13 +153,20 @@ class LearntLimit:
         # A burst soon after a pause meets a rate at the same number each time, too.
         if not self._crowds or not admitted or (pace and admitted > crowd):
             self._crowds.append(crowd)
-        if len(self._crowds) < self._crowds_needed:
+        if len(self._crowds) < self._crowds_needed or not self._would_gain(crowd, now):
             return None
         at_once, self._crowds = min(self._crowds), []
         # It is soon put to the test, and then ever more rarely.
         hold_s = min(_LONGEST_HOLD_S, max(4, 2 * self.usual_s))
         low, high = (pace.low, pace.high) if pace else (0, 0)  # In case it is a rate after all.
         return Pace(at=now, hold_s=hold_s, at_once=at_once, low=low, high=high)
+
+    def _would_gain(self, at_once: int, now: float) -> bool:
+        """Whether so many at once would get as much through as a rate has. If not, it is a rate."""
+        per_s = at_once / self.usual_s if self.usual_s else math.inf
+        if self.pace and _is_narrow(self.pace):
+            return per_s >= 1.15 * self.pace.high
+        return per_s >= 0.85 * (self._admitted_since(now - _RECENT_S) - at_once) / _RECENT_S
 
     def _minute_limit(self, spell: _Spell, *, ended: float, now: float) -> Pace | None:
         calls = self._admitted_since(ended - _MINUTE_S)
@@ -184,7 +194,7 @@ class LearntLimit:
                 # That says only that the pace was too high, so the search widens downwards.
                 doubt = min(_MOST_DOUBT, 2 * math.log(before.high / before.low) + _LEAST_DOUBT)
                 low = max(low, high / math.exp(doubt))
-            elif _is_repeated(before, low, calls=spell.admitted):
+            elif spell.admitted >= _FEWEST and _is_repeated(before, low, calls=spell.admitted):
                 low, high = low * 0.98, min(high, low * (1.02 + 1 / spell.admitted))
             elif span_s > 4 * _FEWEST:
                 low = max(low, high / math.exp(_MOST_DOUBT))  # There may have been few to send.
@@ -192,8 +202,9 @@ class LearntLimit:
             # The stated rate may well be right, and only the burst too much.
             return Pace(at=now, hold_s=_MINUTE_S, low=stated_per_s, high=stated_per_s)
         elif before and before.low:
-            low = max(before.low, minute_per_s, low if spell.admitted >= _FEWEST else 0)
-            high = max(before.high, low * (3 if before.at_once else 1.2))
+            low = max(before.low, low if spell.admitted >= _FEWEST else 0)
+            is_sure = _is_narrow(before) or not before.at_once
+            high = max(before.high, low * (1.1 if is_sure else 3))
         elif guess := self._first_guess(spell.began, pause_s=until - spell.began):
             low, high = guess / 2, guess * 2
         else:
@@ -202,6 +213,8 @@ class LearntLimit:
         # What one more refusal would cost: its pause, or the time of a few calls.
         cost_s = max(until - spell.began, 4 / math.sqrt(low * high), 0.25)
         hold_s = min(_LONGEST_HOLD_S, cost_s * min(50, 4 / math.log(high / low)))
+        if before and spell.admitted < _FEWEST:
+            hold_s = min(hold_s, 2 * before.hold_s)  # So few calls make nothing sure.
         return Pace(at=now, hold_s=hold_s, low=low, high=high)
 
     def _first_guess(self, refused_at: float, *, pause_s: float) -> float:
@@ -216,6 +229,10 @@ class LearntLimit:
 
     def _admitted_since(self, at: float) -> int:
         return max(0, sum(calls for second, calls in self._admitted if second + 0.75 >= at))
+
+
+def _is_narrow(pace: Pace) -> bool:
+    return pace.high < 1.5 * pace.low
 
 
 def _is_repeated(before: Pace, per_s: float, *, calls: int) -> bool:

@@ -11,6 +11,8 @@ from .pacing import SharedRate
 
 # Providers enforce a minute's limit over shorter spans, so only this much of it goes at once.
 _BURST_S = 0.5
+# Long enough for a report to reach the other workers.
+_HEARING_S = 0.1
 
 
 class Meter:
@@ -44,6 +46,7 @@ class Meter:
         self._calls = self._tokens = 0
         self._started_at = 0.0
         self._others_started_at = 0.0
+        self._known_at = math.inf  # Since when the others know that we have calls waiting.
         self._waiting_workers, self._ahead = 1, 0
         self._slots, self._day = Claim(), Claim()
         self._slot_share = 0  # Less than our claim while we run calls in slots that we must yield.
@@ -66,6 +69,8 @@ class Meter:
     def _turn_at(self, now: float) -> float:
         """Workers take turns, and each leaves room for those whose calls it has yet to hear of."""
         turn_at = max(self._started_at, self._others_started_at) + self.gap_s * (1 + self._ahead)
+        if self._waiting_workers > 1 and 2 * self.gap_s > _HEARING_S and now < self._known_at:
+            return max(turn_at, self._known_at)  # Until then the others leave us no turn.
         round_s = self.gap_s * self._waiting_workers
         if self._waiting_workers > 1 and round_s and now - turn_at > self.gap_s / 2:
             # It has missed its turn, and the next one is another worker's.
@@ -96,6 +101,12 @@ class Meter:
         elif rate.per_minute != per_minute:
             rate.resize(per_minute, burst, now)
         return rate
+
+    def allow_at_once(self, calls: int) -> None:
+        """0 for any number. A lower one is shared out again before any call starts."""
+        if calls < self.at_once:
+            self._slot_share = 0
+        self.at_once = calls
 
     def start(self, tokens: int, now: float) -> None:
         self.running += 1
@@ -155,6 +166,7 @@ class Meter:
     def describe(self, report: QuotaReport, *, starting: bool, now: float) -> QuotaReport:
         """Fill in a report that has its `waiting`. Without `starting`, it claims no share."""
         self._reported_waiting, self._reported_calls = bool(report.waiting), self._calls
+        self._known_at = min(self._known_at, now + _HEARING_S) if report.waiting else math.inf
         report.calls, report.tokens = self._calls, self._tokens
         report.running, report.started_at = self.running, self._started_at
         self._slot_share, calls = self._shares(report.waiting, now) if starting else (0, 0)

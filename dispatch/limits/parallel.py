@@ -15,15 +15,16 @@ from typing import NamedTuple
 _FIRST_REACH, _REACH = 32, 4
 # In silence, that doubles this often. Any slower would hold back a provider with long answers.
 _DOUBLING_S = 0.5
-# Behind a queue, each call at work has one more waiting, so that the server is never idle.
-_QUEUED_REACH = 2
+# Behind a queue, a few calls wait at the server, so that it is never idle.
+_QUEUED_REACH = 1.5
 # Calls that start closer than this may arrive in either order.
 REORDER_S = 0.05
 # No answer counts as quicker than this, or a busy worker would look like a queue itself.
 _SHORTEST_S = 0.1
 _WAITS_TO_BELIEVE = 4
 _MANY = 12  # Most of a worker's first burst.
-_RENEWAL_S = 30
+# First answers are often slow, which makes the proof too high. So it is renewed soon, at first.
+_RENEWALS_S = (4, 8, 32)
 
 
 class _Open(NamedTuple):
@@ -53,6 +54,7 @@ class Parallelism:
         self._full_at = self._doubles_at = math.inf
         # While it queues, the proof is renewed now and then with a call that need not wait.
         self._newly_proven, self._first_proven, self._renew_at = 0.0, 0.0, 0.0
+        self._renewals = 0
         self._draining = False
         self._yardstick = ""
 
@@ -63,12 +65,13 @@ class Parallelism:
             return max(first // self.workers, 4, self._reach, int(_REACH * self.proven))
         if self._draining:
             return max(1, int(self.proven / 2))
-        return max(2, round(_QUEUED_REACH * self.proven))
+        return max(2, math.ceil(_QUEUED_REACH * self.proven - 0.1))
 
     def believe(self, proven: float, now: float) -> None:
         """The provider queues what is beyond about so many calls."""
         self.queues, self.proven, self._first_proven = True, proven, proven
-        self._newly_proven, self._renew_at = 0, _next_renewal(now, took_s=0)
+        self._newly_proven, self._renewals = 0, 0
+        self._plan_renewal(now, took_s=self._unqueued_s)
 
     def ready_at(self, now: float) -> float:
         """Infinite if a call must end first."""
@@ -118,6 +121,7 @@ class Parallelism:
         took_s = max(_SHORTEST_S, now - call.started)
         if is_yardstick:
             self._quickest_s.clear()
+            self._newly_proven = 0
         quickest_s = min(took_s, self._quickest_s.get(call.size, math.inf))
         self._quickest_s[call.size] = quickest_s
         self._answered_at.append(now)
@@ -131,7 +135,7 @@ class Parallelism:
             if self.proven >= max(_FIRST_REACH, 4 * self._first_proven):
                 self.queues, self._draining, self._waits = False, False, 0
             elif now >= self._renew_at:
-                self._renew_at = _next_renewal(now, took_s=took_s)
+                self._plan_renewal(now, took_s=took_s)
                 self.proven, self._newly_proven = self._newly_proven, 0
                 self._draining = len(self.open) >= self.proven
             return
@@ -154,8 +158,9 @@ class Parallelism:
         self.proven = max(self.proven, calls)
         self._newly_proven = max(self._newly_proven, calls)
 
-
-def _next_renewal(now: float, *, took_s: float) -> float:
-    """By the clock, since the queue empties only if all workers hold back together."""
-    every_s = _RENEWAL_S * 2 ** max(0, math.ceil(math.log2(max(took_s, 1))))
-    return (now // every_s + 1) * every_s + (every_s if -now % every_s < every_s / 3 else 0)
+    def _plan_renewal(self, now: float, *, took_s: float) -> None:
+        """By the clock, since the queue empties only if all workers hold back together."""
+        every_s = _RENEWALS_S[min(self._renewals, len(_RENEWALS_S) - 1)]
+        every_s *= 2 ** math.ceil(math.log2(max(took_s, 1)))
+        self._renew_at = math.ceil(now / every_s + 0.5) * every_s
+        self._renewals += 1

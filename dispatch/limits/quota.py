@@ -157,7 +157,7 @@ class Quota:
             per_s = self._learnt.per_s(self.stated.calls_per_s, now)
             self.meter.gap_s = 1 / per_s if per_s else 0
             limits = self.limits.max_concurrency, self._learnt.at_once(now)
-            self.meter.at_once = min(filter(None, limits), default=0)
+            self.meter.allow_at_once(min(filter(None, limits), default=0))
 
     def _resume(self, refused_at: float, now: float) -> None:
         learnt, others = self._learnt, self.meter.others.values()

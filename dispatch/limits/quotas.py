@@ -36,6 +36,7 @@ class QuotaQueue(Generic[C]):
     queue: FairQueue[C]
     mates: list[Step]  # The same model on the other routes of its pool.
     recalled: Lesson | None = None  # The stored lesson that its quota last took in.
+    queued_at: float = 0  # When a call last joined it.
     gathers_until: float = 0  # Its next batch waits until then for more inputs.
     shunned_until: float = 0  # It has refused its key or model, so its pool passes it over.
     woken: bool = False  # It will be looked at on this turn of the loop.

@@ -293,14 +293,17 @@ class Rig:
         return self.send({"input": text}, worker=worker, url="/v1/embeddings", **options)
 
     async def ask(self, body, **options):
-        """Whether it was answered. As over Kafka, each input goes to a worker of its own."""
+        """Whether it was answered. As over Kafka, its inputs come in pieces, to any worker."""
         workers, texts = len(self.workers), body.get("input")
         if texts is None:
             requests = [self.send(body, worker=random.randrange(workers), **options)]
         else:
-            requests = [self.embed(text, random.randrange(workers), **options) for text in texts]
-        for request in requests:
-            request.request_inputs = len(requests)
+            requests = []
+            for partition in range(min(4, len(texts))):
+                await asyncio.sleep(partition and random.uniform(0, 0.001 + len(texts) * 2e-5))
+                for text in texts[partition::4]:
+                    requests.append(self.embed(text, random.randrange(workers), **options))
+                    requests[-1].request_inputs = len(texts)
         # Shielded, since a caller that is cancelled leaves its request to the dispatcher.
         outcomes = asyncio.gather(*(request.done for request in requests))
         return set(codes(await asyncio.shield(outcomes))) == {"ok"}

@@ -24,8 +24,11 @@ class Scenario(NamedTuple):
     callers: int = 40
 
 
-def scenarios(per_s=4, slots=8, latency_s=0.5, phase_s=20):
-    """The whole zoo. Rates are near `per_s` calls a second."""
+def scenarios(per_s=4, slots=8, latency_s=0.5, phase_s=20, jitter_s=0):
+    """The whole zoo. Rates are near `per_s` calls a second.
+
+    Where no burst is allowed, a call may come `jitter_s` early.
+    """
     rpm, latency = 60 * per_s, {"latency_s": (latency_s / 2, latency_s * 2)}
     bucket = partial(Bucket, per_s=per_s, burst=max(2, per_s), **latency)
     window = partial(FixedWindow, limit=round(rpm), phase_s=phase_s, **latency)
@@ -38,7 +41,7 @@ def scenarios(per_s=4, slots=8, latency_s=0.5, phase_s=20):
         "60 s window, headers": Scenario(partial(window, headers=True), {"rpm": rpm}),
         "60 s window, Retry-After": Scenario(window, {"rpm": rpm}),
         "60 s window, no headers": Scenario(partial(window, hints=False), {"rpm": rpm}),
-        "no burst": Scenario(partial(bucket, burst=1), {"rpm": rpm}),
+        "no burst": Scenario(partial(bucket, burst=1 + jitter_s * per_s), {"rpm": rpm}),
         "tokens up front": Scenario(
             partial(TokensUpFront, per_s=tpm / 60, burst=tpm, **latency), {"tpm": tpm}
         ),
@@ -111,7 +114,8 @@ def told_the_limit(send, provider):
             await asyncio.sleep(max(0, next_at - _now()))
             at = _now() - provider.began if provider.began else 0
             # A little under the limit, or the network's jitter would bring calls too close.
-            next_at = _now() + provider.cost(work_in(body)) / provider.allowed_per_s(at) / 0.98
+            gap_s = provider.cost(work_in(body)) / provider.allowed_per_s(at) / 0.98
+            next_at = max(next_at, _now() - 0.005) + gap_s
 
     async def ask(body):
         async with places:

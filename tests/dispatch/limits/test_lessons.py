@@ -16,7 +16,7 @@ LEARNT = pytest.mark.parametrize(
         (lambda: Bucket(per_s=5, burst=5), "rpm", 270, 330),
         (lambda: Bucket(per_s=5, burst=5, headers=True), "rpm", 270, 300),
         (lambda: Slots(slots=6, queues=False, latency_s=(0.5, 2)), "max_concurrency", 6, 7),
-        (lambda: Slots(slots=4, queues=True, latency_s=(1, 1)), "max_concurrency", 2, 8),
+        (lambda: Slots(slots=4, queues=True, latency_s=(1, 1)), "max_concurrency", 4, 12),
     ],
     ids=["rate", "headers", "calls at once", "silent queue"],
 )
@@ -42,7 +42,7 @@ async def test_a_learnt_limit_is_shown_as_learnt_and_survives_a_restart(make, na
         await restart(rig)
         provider.calls.clear()
         await rig.burst(60)
-    assert len(provider.times(429)) <= 1 and max(call.running for call in provider.calls) <= 8
+    assert len(provider.times(429)) <= 1 and max(call.running for call in provider.calls) <= 12
 
 
 @simulated
