@@ -19,8 +19,11 @@ SET_FOR_THE_CALLER = {
     *("v", "kind", "id", "caller", "tenant", "url", "body", "job"),
     *("key_name", "grouped", "redrive", "rendered", "packed", "column", "source"),
 }
-# HTTP has standard headers for these.
-STANDARD_HEADERS = {"deadline", "headers", "idempotency_key", "refresh", "traceparent"}
+# HTTP has standard headers for these, or says them in its request line.
+STANDARD_HEADERS = {
+    *("deadline", "headers", "idempotency_key", "refresh", "traceparent"),
+    *("method", "dialect", "content_type"),
+}
 COPIES = [(wire.WireReply, Reply), (Fault, Error)]
 
 
