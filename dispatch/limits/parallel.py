@@ -131,8 +131,11 @@ class Parallelism:
         proof = max(place - ended_meanwhile, place * quickest_s / took_s, len(self._answered_at))
         self._prove(proof)
 
+        if self.known_to_queue and not self.queues:
+            self.believe(max(_REACH, self.proven), now)
         if self.queues:
-            if self.proven >= max(_FIRST_REACH, 4 * self._first_proven):
+            has_outgrown = self.proven >= max(_FIRST_REACH, 4 * self._first_proven)
+            if has_outgrown and not self.known_to_queue:
                 self.queues, self._draining, self._waits = False, False, 0
             elif now >= self._renew_at:
                 self._plan_renewal(now, took_s=took_s)

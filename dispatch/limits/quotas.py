@@ -24,8 +24,8 @@ _FORGET_S = 600
 _MAX_IDLE = 200
 # A report must fit in one Kafka record, whatever the names in it.
 _MAX_REPORTED = 400
-# How llama.cpp, vLLM and Ollama sign their lists of models.
-_QUEUEING_SERVERS = ("llamacpp", "vllm", "library")
+# How llama.cpp and Ollama, which have few slots, sign their lists of models.
+_QUEUEING_SERVERS = ("llamacpp", "library")
 
 
 @dataclass(slots=True, eq=False)
