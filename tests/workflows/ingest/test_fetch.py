@@ -21,10 +21,10 @@ def test_an_unreadable_reply_stops_the_run_but_not_the_next(tmp_path):
     )
     record = SimpleNamespace(key=work.caller.encode(), value=b'{"v":"2"}', offset=7)
     try:
-        fetcher._take([record])  # Catching up, with nothing awaited.
+        fetcher._take([record], lasting=True)  # Catching up, with nothing awaited.
         assert work.next_offset == 8
         fetcher._pending["key"] = 1
         with pytest.raises(SetupError, match="cannot be read"):
-            fetcher._take([record])
+            fetcher._take([record], lasting=True)
     finally:
         work.close(finished=True)
