@@ -34,6 +34,7 @@ class EmbedJob(TableJob):
     """
 
     in_flight = 8192
+    own_columns = ("id",)
 
     def __init__(
         self,

@@ -21,6 +21,7 @@ from .job import Job, Paths
 
 class TableJob(Job):
     fatal_codes = ("model_not_found", "forbidden")
+    own_columns: tuple[str, ...] = ()  # `_check` adds them, and they are always spelt like this.
 
     def __init__(
         self,
@@ -37,7 +38,8 @@ class TableJob(Job):
         super().__init__(out)
         self.added, self._types = added, dict[str, Any]()
         self._metadata = {"carpool.version": version("carpool")}
-        self._spellings = {plain_name(name): name for name in wanted.keep or ()}
+        names = *(wanted.keep or ()), *self.own_columns
+        self._spellings = {plain_name(name): name for name in names}
         if isinstance(source, Path | Sequence):
             self._find_files(source, format=format, encoding=encoding)
             blocks = chain.from_iterable(read_blocks(file, wanted) for file in self.files)
@@ -61,9 +63,10 @@ class TableJob(Job):
                     f"{block.file} has a column {name!r}, and so would the answers. Rename one, "
                     "or name the columns to carry with --keep."
                 )
-            # Files that spell a column differently still fill the same one.
+            # Files that spell a column differently still fill the same one, if that is free.
             usual = self._spellings.setdefault(plain_name(name), name)
-            kept[name if usual in block.kept else usual] = column
+            is_taken = usual in block.kept or usual in kept or usual in self.added
+            kept[name if is_taken else usual] = column
         block.kept = kept
         for name, column in without_rows(kept, block.bad).items():
             is_typed = self._format == "parquet"
