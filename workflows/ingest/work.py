@@ -78,7 +78,7 @@ class WorkFolder:
     """
 
     def __init__(self, folder: Path, *, fresh: bool = False) -> None:
-        """With `fresh`, nothing that an earlier run carried over is used."""
+        """With `fresh`, it keeps only the answers of a run that was interrupted."""
         self.folder = folder
         folder.mkdir(exist_ok=True)
         self._db = _open(folder)
@@ -98,6 +98,9 @@ class WorkFolder:
         self._unsaved: list[Entries] = []
         self._saver, self._saving = ThreadPoolExecutor(1), Future[None]()
         self._saving.set_result(None)
+        if fresh and self.next_offset is None:
+            self._db.execute("DELETE FROM blocks")  # It counts from the first save.
+            self.caller = _new_caller()
         self._load(carried_since=np.inf if fresh else time.time() - CARRIED_S)
 
     def _load(self, carried_since: float) -> None:
@@ -124,7 +127,7 @@ class WorkFolder:
         """Note the keys of some rows. An answer from before `purged_at` is forgotten, and so is a
         carried one unless it is `lasting`. Each of those is one value, or one for each key."""
         self.flush()
-        slots = self._slots(digests_of(keys))
+        slots = self.slots_of(keys)
         entries = self._entries[slots]
         first = np.zeros(len(slots), np.bool_)
         first[np.unique(slots, return_index=True)[1]] = True
@@ -141,12 +144,8 @@ class WorkFolder:
         """Whether it has answers from a run that did not finish."""
         return ANSWERED in self._entries["state"]
 
-    def find(self, keys: Sequence[str]) -> Entries:
-        return self.entries(self._slots(digests_of(keys)))
-
-    def forget_model(self, model: str) -> None:
-        """`model` is the name that came with its vectors."""
-        self._entries["state"][self._entries["model"] == self._models.index(model)] = EMPTY
+    def slots_of(self, keys: Sequence[str]) -> Numbers:
+        return self._slots(digests_of(keys))
 
     def put(self, key: str, at: float, stored: StoredReply) -> None:
         """It counts from the next `flush`. A key keeps the first reply that it gets."""
@@ -251,8 +250,10 @@ class WorkFolder:
                     entries["lasting"] & (entries["wanted"] | (entries["state"] == CARRIED))
                 ]
                 entries["state"] = CARRIED
-                # Under the old name, a worker would take a new request for a copy of an old one.
                 self.caller, self.next_offset = _new_caller(), None
+            elif self.next_offset is None:
+                # A file with a bad row never succeeds, and its answers must grow old all the same.
+                entries = entries[~(entries["wanted"] & (entries["at"] < time.time() - CARRIED_S))]
             keep = bool(len(entries)) or self.next_offset is not None
             if keep:
                 self._replace_entries(entries, compact=finished)
@@ -291,6 +292,7 @@ def _starts(entries: Entries, first: int) -> Numbers:
 
 
 def _new_caller() -> str:
+    """Under an old name, a worker would take a new request for a copy of an old one."""
     return f"{FILE_CALLER}{secrets.token_hex(8)}"
 
 

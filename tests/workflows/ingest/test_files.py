@@ -14,7 +14,7 @@ from aiohttp import web
 
 from carpool.schemas.events import wire
 from carpool.schemas.planning.planner import Planner
-from carpool.workflows.ingest import EmbedJob, run_job
+from carpool.workflows.ingest import BatchJob, EmbedJob, run_job
 from carpool.workflows.simulator import answer_body, answer_for, vector_for
 from tests.rigs.cluster import CHAT, Cluster, chat, said
 from tests.workflows.ingest.rig import (
@@ -195,3 +195,40 @@ async def test_a_resume_never_mixes_in_a_replaced_models_vectors(rig, kafka, tmp
         summary = await embed(*own)
     assert "The model has changed" in summary.notices[0]
     assert jsonl(tmp_path / "vectors.jsonl") == expected([f"new {each}" for each in own])
+
+
+async def test_a_resumed_batch_checks_each_model_whatever_its_first_line_is(rig, kafka, tmp_path):
+    async def replaced(call, request):
+        if call.model == "sim-second":
+            call.inputs = [f"new {each}" for each in call.inputs]
+            return web.json_response(answer_body(call))
+
+    a, b = texts(2)
+    lines = [
+        {"custom_id": "chat", "url": CHAT, "body": chat(a)},
+        {"custom_id": "a", "url": EMBEDDINGS, "body": {"model": "sim-embed", "input": a}},
+        {"custom_id": "b", "url": EMBEDDINGS, "body": {"model": "sim-second", "input": b}},
+        {"custom_id": "bad"},
+    ]
+    source, out = write_jsonl(tmp_path / "in.jsonl", lines), tmp_path / "out.jsonl"
+    rules = {"sharing": {"cache_ttl_s": 0.05}}
+    async with Cluster(kafka, rig.provider.url, tmp_path, gateways=0, **rules) as cluster:
+        for hook in (None, replaced):
+            rig.provider.hook = hook
+            await asyncio.sleep(0.1)
+            await run_job(BatchJob(source, out), settings=cluster.settings, data_dir=tmp_path)
+    vectors = [row["response"]["body"]["data"][0]["embedding"] for row in jsonl(out)[1:3]]
+    assert vectors == vectors_for([a, f"new {b}"])
+
+
+@pytest.mark.parametrize(
+    ("id_column", "wanted"), [(None, {"id": "7"}), ("doc", {"id": "d1", "Id": "7"})]
+)
+async def test_the_id_keeps_its_name_and_value_however_keep_is_spelt(
+    rig, tmp_path, id_column, wanted
+):
+    (source := tmp_path / "in.csv").write_text(f"Id,doc,text\n7,d1,{(text := texts(1)[0])}\n")
+    out = tmp_path / "out.jsonl"
+    job = EmbedJob(source, out, model="sim-embed", id_column=id_column, keep=["ID"])
+    await run_job(job, settings=rig.cluster.settings, data_dir=rig.cluster.folder)
+    assert jsonl(out) == [wanted | {"embedding": vectors_for([text])[0]}]

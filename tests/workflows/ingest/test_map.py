@@ -189,3 +189,32 @@ async def test_what_cannot_work_is_refused_before_anything_starts(tmp_path, opti
     (source := tmp_path / "in.csv").write_text("text,score\none,1\n")
     with pytest.raises(SetupError, match=said):
         MapJob(source, tmp_path / "out.csv", **{"model": "m", "prompt": "{{ text }}"} | options)
+
+
+async def test_a_file_with_a_bad_row_is_still_asked_again_when_fresh_or_old(
+    rig, tmp_path, monkeypatch
+):
+    own = texts(2)
+    source = write_jsonl(tmp_path / "in.jsonl", [{"text": each} for each in [*own, ""]])
+
+    def job():
+        options = {"model": "sim-chat", "prompt": "{{ text }}", "temperature": 1}
+        return MapJob(source, tmp_path / "out.jsonl", **options)
+
+    assert await run(rig, job()) == own
+    assert await run(rig, job()) == []
+    assert await run(rig, job(), fresh=True) == own
+    assert await run(rig, job()) == []
+    monkeypatch.setattr(work, "CARRIED_S", 0)
+    await run(rig, job())
+    ran = await run_job(job(), settings=rig.cluster.settings, data_dir=rig.cluster.folder)
+    assert ran.summary.resumed == 0
+
+
+async def test_a_kept_column_is_not_lost_under_the_name_of_the_answer(rig, tmp_path):
+    (source := tmp_path / "in.csv").write_text(f"text,Answer\n{texts(1)[0]},mine\n")
+    out = tmp_path / "out.jsonl"
+    job = MapJob(source, out, model="sim-chat", prompt="{{ text }}", keep=["answer"])
+    await run(rig, job)
+    (row,) = jsonl(out)
+    assert list(row) == ["Answer", "answer"] and row["Answer"] == "mine"
