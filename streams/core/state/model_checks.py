@@ -30,6 +30,8 @@ class ModelCheck:
     in_trouble: bool = False
 
     def trusted_until(self, stored: Answer, plan: Plan) -> float:
+        if stored.at <= self.retired_at:  # A former owner's may come after the others were dropped.
+            return 0
         return max(stored.at, self.at if self.since <= stored.at else 0) + plan.trust_s
 
     @property

@@ -4,6 +4,7 @@ import pytest
 
 from carpool.schemas.dialects.embedding import pack, unpack
 from carpool.schemas.settings.models import DAY_S
+from carpool.schemas.stored.results import read_result
 from carpool.workflows.simulator import vector_for
 from tests.simulation.calls import DIMENSIONS
 from tests.simulation.driver import Driver
@@ -114,3 +115,17 @@ def test_settings_still_rule(way, values, wait_s, paid):
     embed(driver, "abc", way)
     driver.advance(wait_s)
     assert embed(driver, "abc", way) == paid
+
+
+def test_a_retired_vector_that_a_former_owner_stores_late_is_not_served(way):
+    driver = Driver()
+    embed(driver, "a", way)
+    driver.advance(100)
+    embed(driver, "b", "alone")
+    late = driver.log.all(driver.topics.kept)[-1].value
+    driver.model = another_model
+    driver.advance(21)
+    embed(driver, "a", way)
+    driver.workers[0].context.store.add_answer(read_result(late), late, kept=True)
+    assert embed(driver, "b", way) == 1
+    assert embed(driver, "b", way) == 0
