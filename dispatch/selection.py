@@ -72,10 +72,11 @@ class Selection(Generic[C]):
         is_part = not first.request_inputs and waiting < min(most.inputs, BULK_INPUTS)
         if is_part and taker.running_batches >= _MAX_PART_BATCHES and not first.attempts:
             return None
-        if waiting < min(most.inputs, first.request_inputs):
-            taker.gathers_until = _gathered_at(first, taker)
-            if now < taker.gathers_until:
-                return None
+        is_arriving = waiting < min(most.inputs, first.request_inputs)
+        if is_arriving and (until := _gathered_at(first, taker)) > now:
+            if not now < taker.gathers_until < until:  # Another tenant's may be due sooner.
+                taker.gathers_until = until
+            return None
         slots, burst, calls_per_s = quota.room(now)
         tokens = most.tokens
         if meter := self._quotas.tenants.meters.get(first.plan.lane.tenant):

@@ -18,9 +18,8 @@ _SLOWER = 0.1
 _MAX_CEILINGS = 4
 _FIRST_LIFE_S, _LONGEST_LIFE_S = 60, 86_400
 _CLOSE_ENOUGH = 0.88  # Of a refused size. Going nearer is not worth another refusal.
-_FEWEST_TOKENS = (
-    1000  # No limit on a call's tokens is lower, so such a 429 is about something else.
-)
+# No limit on a call's tokens is lower, so such a 429 is about something else.
+_FEWEST_TOKENS = 1000
 # After so many halvings that cured no timeout, it is the provider that is in trouble.
 _MAX_HALVINGS = 4
 
@@ -48,11 +47,14 @@ class Ceilings:
         self._suspect: Size | None = None
 
     def bounds(self, *, bold: bool, now: float) -> list[Size]:
-        """A call must be within one part of each. `bold`: larger ones are worth a refusal."""
+        """A call must be within one part of each. `bold`: larger ones are worth a refusal.
+
+        An old ceiling is tried in any case, since an outage can look like one.
+        """
         bounds: list[Size] = []
         for each in self.known:
             part = each.passed
-            if bold and now > each.until:
+            if now > each.until:
                 part = 1.25
             elif bold and part < _CLOSE_ENOUGH and not each.costly:
                 part = (1 + part) / 2

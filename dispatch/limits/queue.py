@@ -102,11 +102,12 @@ class FairQueue(Generic[C]):
     ) -> list[C]:
         """The next call, with as many as can go out with it. Empty if none may go.
 
-        Tenants that `must_wait` are passed over.
+        Tenants that `must_wait` are passed over, as are those whose next batch is not ready.
         """
         taken: list[C] | None = []
+        unready: set[str] = set()
         while self.size and not taken:
-            turn = self._next_turn(must_wait, movable_only)
+            turn = self._next_turn(must_wait, movable_only, unready)
             if turn is None:
                 break
             priority, tenant = turn
@@ -126,17 +127,17 @@ class FairQueue(Generic[C]):
             for call in unwanted:
                 self._on_unwanted(call)
             if taken is None:
-                break
+                unready.add(tenant)
         return taken or []
 
     def _next_turn(
-        self, must_wait: Callable[[str], bool] | None, movable_only: bool
+        self, must_wait: Callable[[str], bool] | None, movable_only: bool, unready: set[str]
     ) -> tuple[int, str] | None:
         """The priority and the tenant to serve next."""
         top_priorities = self._top_movable() if movable_only else self._top()
         while top_priorities:
             tenant = min(self._foremost(top_priorities), key=self._last_turn.__getitem__)
-            if not (must_wait and must_wait(tenant)):
+            if tenant not in unready and not (must_wait and must_wait(tenant)):
                 return top_priorities[tenant], tenant
             del top_priorities[tenant]
         return None

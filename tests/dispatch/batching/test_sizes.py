@@ -159,3 +159,32 @@ async def test_a_provider_that_hangs_is_still_found_to_be_down():
     async with Rig(provider, main={"read_timeout_s": 3}) as rig:
         assert await embed_rows(rig, 200, wait_for_route=False) == {"provider_unavailable"}
         assert now() < 40
+
+
+@pytest.mark.parametrize("status", [408, 504])
+@pytest.mark.parametrize("outage_s", [0.02, 2])
+@simulated
+async def test_batches_grow_back_after_timeouts_that_had_nothing_to_do_with_size(status, outage_s):
+    async with Rig(provider := Provider()) as rig:
+        await embed_rows(rig, 256)
+        ends_at = now() + outage_s
+        provider.decide = lambda _: error(status) if now() < ends_at else None
+        assert await embed_rows(rig, 256, "Now") == {"ok"}
+        await asyncio.sleep(70)
+        await embed_rows(rig, 256, "Soon")
+        provider.calls.clear()
+        await embed_rows(rig, 256, "Next")
+    assert sizes(provider) == [256]
+
+
+@simulated
+async def test_rows_that_wait_to_fill_a_call_hold_up_no_other_tenant():
+    async with Rig(Provider(latency_s=10), tenants={"files": {}, "search": {}}) as rig:
+        for number in range(9):
+            rig.embed(f"Row {number}", tenant="files")
+            await asyncio.sleep(0.01)
+        began, asks = now(), []
+        for number in range(5):
+            asks.append(asyncio.create_task(rig.ask({"input": [f"Q{number}"]}, tenant="search")))
+            await asyncio.sleep(0.1)
+        assert all(await asyncio.gather(*asks)) and now() - began < 11
