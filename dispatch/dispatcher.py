@@ -203,9 +203,7 @@ class Dispatcher(Generic[C]):
                 quota_queue.delay_reported_until = until
                 self._placement.reconsider(quota_queue, now)
         ready_at = self._start_all_allowed(quota_queue, now)
-        for tenant, meter in self.quotas.tenants.meters.items():
-            if queue.by_tenant[tenant] and meter.ready_at(now) > now:
-                ready_at = min(ready_at, meter.ready_at(now))
+        ready_at = min(ready_at, self.quotas.next_tenant_ready_at(quota_queue, now))
         if ready_at != math.inf:
             wait_s = ready_at - now + 0.001
             quota_queue.timer = self._loop.call_later(wait_s, self._serve, quota_queue)

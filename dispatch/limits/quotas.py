@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from asyncio import TimerHandle
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -102,6 +103,15 @@ class Quotas(Generic[C]):
             if queue.by_tenant[tenant] and meter.ready_at(now) > now:
                 waiting -= queue.by_tenant[tenant]
         return waiting
+
+    def next_tenant_ready_at(self, quota_queue: QuotaQueue[C], now: float) -> float:
+        """When a tenant that waits for its own rate, here or elsewhere in the pool, may go."""
+        times = (
+            meter.ready_at(now)
+            for tenant, meter in self.tenants.meters.items()
+            if any(each.queue.by_tenant[tenant] for each in (quota_queue, *self.mates(quota_queue)))
+        )
+        return min((at for at in times if at > now), default=math.inf)
 
     def has_news(self, quota_queue: QuotaQueue[C], now: float) -> bool:
         """Whether the cluster should hear from us before the next heartbeat."""

@@ -1,6 +1,7 @@
 """Pools, overflow to a fallback, and tenants' own limits. On the jumping clock."""
 
 import asyncio
+import json
 from collections import Counter
 
 import pytest
@@ -171,3 +172,24 @@ async def test_a_tenants_inputs_are_merged_while_they_wait_for_its_limit():
         asks = (rig.ask({"input": [f"Text {n}"]}, tenant="small") for n in range(500))
         assert Counter(await asyncio.gather(*asks)) == {True: 500}
     assert len(provider.calls) == 1
+
+
+@simulated
+async def test_a_tenant_gets_its_whole_rate_from_a_later_member_of_a_pool():
+    provider = Provider(latency_s=30)
+    async with Rig(provider, 1, POOL | {"rpm": 1}, POOL, **limited(rpm=120)) as rig:
+        await rig.burst(40, tenant="small")
+    assert provider.calls[-1].at - provider.calls[0].at < 21
+
+
+@pytest.mark.parametrize("tenant", ["small", "large"])
+@pytest.mark.parametrize("model", ["m", "other"])
+def test_pooling_routes_that_are_in_use_changes_no_fingerprint(tenant, model):
+    def fingerprint(pool):
+        tenants = {"small": {"routes": ["backup"]}, "large": {}}
+        rig = Rig(Provider(), 1, pool | {"models": ["m"]}, pool, tenants=tenants)
+        options = json.dumps({"url": "/v1/embeddings", "tenant": tenant})
+        body = json.dumps({"model": model, "input": "text"})
+        return rig.planner.plan(options.encode(), body.encode()).fingerprint
+
+    assert fingerprint(POOL) == fingerprint({})
