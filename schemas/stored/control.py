@@ -43,9 +43,7 @@ class QuotaReport(msgspec.Struct, omit_defaults=True):
     exhausted: bool = False  # The pause is for a spent quota, not for a rate.
     down: bool = False
     rpm: float = 0  # The limit in force, whether set or learnt.
-    learnt: dict[
-        str, float
-    ] = {}  # The limits in force that were not set, by their settings' names.
+    learnt: dict[str, float] = {}  # The limits in force that were not set, by setting.
 
 
 class Report(_Message):

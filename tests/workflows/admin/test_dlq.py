@@ -155,5 +155,6 @@ async def test_the_manuals_commands_give_a_late_request_a_new_deadline(carpool, 
 
 def test_the_manuals_settings_are_valid():
     blocks = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
-    limits, money = (Settings.model_validate(tomllib.loads(block)) for block in blocks)
+    limits, pool, money = (Settings.model_validate(tomllib.loads(block)) for block in blocks)
+    assert pool.routes["first"].pool == pool.routes["second"].pool == "openai"
     assert limits.routes["main"].fallback and money.tenants["acme"].budget_usd
