@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from ...schemas.planning.planner import planner_for
+from ...schemas.planning.references import SharedAccounts
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import DAY_S, Settings
 from ...schemas.stored.control import Purge
@@ -73,6 +74,9 @@ async def purge(
                 parts.connection, outbox, tenant=any_tenant, data_dir=data_dir
             )
     held = measure(settings, data_dir)
+    remains = list(_what_remains(settings, finished, held, everything=not (tenant or model)))
+    if SharedAccounts(policy).tracked:
+        remains.append("Who made each id that a provider has given out, in the topic `owners`.")
     return Purged(
         tenant=tenant,
         model=pinned,
@@ -80,7 +84,7 @@ async def purge(
         history=history,
         freed_bytes=max(0, sum(before.bytes.values()) - sum(held.bytes.values())),
         held=held,
-        remains=list(_what_remains(settings, finished, held, everything=not (tenant or model))),
+        remains=remains,
     )
 
 

@@ -174,3 +174,10 @@ async def test_the_embedded_broker_keeps_to_its_budget_by_itself(provider, tmp_p
             await run_job(job, settings=settings, data_dir=tmp_path)
             await eventually(is_within_budget)
     assert provider.stats.inputs <= len(texts) + 1  # The index has what the log has dropped.
+
+
+async def test_a_purge_says_that_the_owners_of_ids_remain(broker, provider, data):
+    options = {"tenants": {"a": {}, "b": {}}, "route": {"allow_state": False}, "gateways": 0}
+    async with Cluster(broker.address, provider.url, data, **options) as cluster:
+        done = await purge(cluster.settings, data, tenant="a", model=None)
+    assert "`owners`" in done.remains[-1]
