@@ -56,18 +56,30 @@ class BlockFiles:
             "INSERT OR IGNORE INTO blocks VALUES (NULL, ?, ?, ?, ?, ?, ?, 0, ?, ?, ?, ?)",
             (*about, size, width, head, block.keys),
         )
-        if not added.rowcount:
-            return
-        number = added.lastrowid
-        (self._folder / str(number)).write_bytes(block.vectors)
-        self.size += size
+        if added.rowcount:
+            number, replaced = added.lastrowid, set[bytes]()
+            (self._folder / str(number)).write_bytes(block.vectors)
+            self.size += size
+        else:  # The topic is being read again, so older answers may have taken its keys back.
+            query = "SELECT id FROM blocks WHERE name = ?"
+            (number,) = self._db.execute(query, (common.flight,)).fetchone()
+            replaced = self._answered_after(common.at, _split(block.keys))
         vectors, start = memoryview(block.vectors), crc32(head)
         rows = [
             (key, number, slot, tokens, _checksum(start, key, vectors[slot * width :][:width]))
             for slot, (key, tokens) in enumerate(zip(_split(block.keys), block.tokens, strict=True))
+            if key not in replaced
         ]
         self._db.executemany("REPLACE INTO slots VALUES (?, ?, ?, ?, ?)", rows)
         self._db.execute(f"DELETE FROM answers WHERE key IN {marks(rows)}", [r[0] for r in rows])
+
+    def _answered_after(self, at: float, keys: list[bytes]) -> set[bytes]:
+        query = f"at > ? AND key IN {marks(keys)}"
+        return {
+            key
+            for table in ("answers", "slots JOIN blocks ON id = block")
+            for (key,) in self._db.execute(f"SELECT key FROM {table} WHERE {query}", (at, *keys))
+        }
 
     def find(self, keys: Sequence[bytes]) -> dict[str, Answer]:
         query = f"SELECT block, slot, key, tokens, checksum FROM slots WHERE key IN {marks(keys)}"

@@ -52,6 +52,25 @@ def test_the_latest_word_on_a_key_counts(index, writes):
     assert holds(index, second)
 
 
+@pytest.mark.parametrize("count", [1, 64])
+def test_reading_the_topic_again_does_not_bring_back_a_replaced_vector(index, count):
+    """A worker goes back to its last saved position, which lags behind what the index holds."""
+    old, new = block("a", keys_of("a")[:count]), block("b", keys_of("a"), at=200)
+    for each in (new, old, new):  # The old one had been evicted or replaced.
+        index.put_block(each)
+        index.write()
+    assert holds(index, new)
+
+
+@pytest.mark.parametrize("count", [1, 64])
+def test_a_block_that_comes_again_leaves_later_vectors_alone(index, count):
+    old, new = block("a"), block("b", keys_of("a")[:count], at=200)
+    for each in (old, new, old):
+        index.put_block(each)
+        index.write()
+    assert holds(index, new)
+
+
 def test_purges_and_expiry_delete_files(index, tmp_path):
     purged, old, staying = block("p", model="gone"), block("o", at=1), block("s")
     for each in (purged, old, staying, staying):
