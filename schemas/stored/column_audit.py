@@ -54,4 +54,5 @@ def expanded(record: AuditRecord) -> list[AuditRecord]:
         records.append(own)
     if fruitless:
         records.append(replace(blank, kind="flight", action="abandoned", attempts=fruitless))
-    return records + column.failed
+    # Their caller heard of them all at the column's end, and named the first of its inputs.
+    return records + [replace(each, at=record.at) for each in column.failed]
