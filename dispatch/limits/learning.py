@@ -17,6 +17,7 @@ _LONG_REFUSAL_S = 12
 # The bounds of log(high / low): how unsure of a rate we may be.
 _LEAST_DOUBT, _MOST_DOUBT = 0.04, 1.4
 _LONGEST_HOLD_S = 300
+_GUESS_COST_S = 2.5
 
 
 @dataclass(slots=True)
@@ -55,9 +56,11 @@ class LearntLimit:
         """The calls a second to allow, or 0 for no pace. `stated_per_s` is a known limit, or 0."""
         pace = self.pace
         if pace and pace.at_once:
-            # More at once are tried with no burst, or a rate would be taken for the same limit.
-            is_trying = self.at_once(now) > pace.at_once
-            return self.at_once(now) / self.usual_s if is_trying and self.usual_s else 0
+            # More at once are tried with no burst and no jump in the rate, or a limit on the rate
+            # would be taken for the same limit.
+            allowed = self._allowed(pace, now)
+            is_trying = pace.at_once < allowed < math.inf
+            return allowed / self.usual_s if is_trying and self.usual_s else 0
         if not pace or pace is self._lapsed or self._is_idle(now):
             return 0
         crept = min(1, max(0, now - pace.at) / pace.hold_s)
@@ -71,9 +74,12 @@ class LearntLimit:
         pace = self.pace
         if not pace or not pace.at_once:
             return 0
-        # Only use can show that the limit has gone, so it stays while nobody calls.
-        allowed = pace.at_once * _growth(pace, min(now, self.counted_at + 1))
+        allowed = self._allowed(pace, now)
         return math.ceil(allowed) if allowed < math.inf else 0
+
+    def _allowed(self, pace: Pace, now: float) -> float:
+        # Only use can show that the limit has gone, so it stays while nobody calls.
+        return pace.at_once * _growth(pace, min(now, self.counted_at + 1))
 
     def _is_idle(self, now: float) -> bool:
         """After an idle minute the provider may well take a burst, as it would a direct one."""
@@ -181,7 +187,7 @@ class LearntLimit:
     def _rate_limit(
         self, spell: _Spell, *, until: float, stated_per_s: float, now: float
     ) -> Pace | None:
-        before, high = spell.before, spell.refused_per_s
+        before, high, longest_s = spell.before, spell.refused_per_s, _LONGEST_HOLD_S
         span_s = max(until - spell.last_resumed_at, 1e-3)
         minute_per_s = self._admitted_since(until - _MINUTE_S) / _MINUTE_S
         low = spell.admitted / span_s if span_s < _MINUTE_S else minute_per_s
@@ -196,6 +202,8 @@ class LearntLimit:
                 low = max(low, high / math.exp(doubt))
             elif spell.admitted >= _FEWEST and _is_repeated(before, low, calls=spell.admitted):
                 low, high = low * 0.98, min(high, low * (1.02 + 1 / spell.admitted))
+                if not stated_per_s:  # Short runs may agree by chance, far below an unknown limit.
+                    longest_s = min(longest_s, 6 * span_s)
             elif span_s > 4 * _FEWEST:
                 low = max(low, high / math.exp(_MOST_DOUBT))  # There may have been few to send.
         elif stated_per_s and not (before and before.at_once and before.low):
@@ -211,8 +219,11 @@ class LearntLimit:
             return None
         low = min(low, high / math.exp(_LEAST_DOUBT))
         # What one more refusal would cost: its pause, or the time of a few calls.
-        cost_s = max(until - spell.began, 4 / math.sqrt(low * high), 0.25)
-        hold_s = min(_LONGEST_HOLD_S, cost_s * min(50, 4 / math.log(high / low)))
+        few_calls_s = 4 / math.sqrt(low * high)
+        if not spell.refused_per_s:  # The rate may be only that of light traffic, so test it soon.
+            few_calls_s = min(few_calls_s, _GUESS_COST_S)
+        cost_s = max(until - spell.began, few_calls_s, 0.25)
+        hold_s = min(longest_s, cost_s * min(50, 4 / math.log(high / low)))
         if before and spell.admitted < _FEWEST:
             hold_s = min(hold_s, 2 * before.hold_s)  # So few calls make nothing sure.
         return Pace(at=now, hold_s=hold_s, low=low, high=high)

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from tests.dispatch.limiters import played_by
-from tests.dispatch.rig import Provider, Reply, Rig, codes, now, simulated
+from tests.dispatch.limiters import played_by, script
+from tests.dispatch.rig import Provider, Reply, Rig, codes, error, now, simulated
 from tests.rigs.zoo import Slots, Unlimited
 from tests.rigs.zoo_loads import keep_busy, scenarios, told_the_limit, work_in
 
@@ -120,3 +120,15 @@ async def test_answers_that_grow_long_are_not_taken_for_a_queue(seed):
                 await asyncio.sleep(0.2)
         await asyncio.gather(*requests)
     assert max(request.attempts[0].waited_s for request in requests) < 1
+
+
+@pytest.mark.parametrize("gap_s", [1, 5])
+@pytest.mark.parametrize("retry_after", [None, 1])
+@simulated
+async def test_one_429_in_light_traffic_does_not_set_the_pace_for_long(gap_s, retry_after):
+    async with Rig(Provider(script(*[None] * 29, error(429, retry_after=retry_after)))) as rig:
+        for _ in range(30):
+            await asyncio.sleep(gap_s)
+            await rig.send()
+        began = now()
+        assert set(codes(await rig.burst(200))) == {"ok"} and now() - began < 15
