@@ -19,7 +19,7 @@ from ..schemas.events.topics import Topics
 from ..schemas.settings.environment import SetupError, secret
 from ..schemas.settings.models import Kafka
 from . import local_broker
-from .patches import clients, lenient, local_login, resets
+from .patches import clients, lenient, local_login, producing, resets
 
 log = structlog.get_logger()
 
@@ -119,6 +119,7 @@ class Connection:
     async def start(self, client: Any) -> Any:
         """Start a client and return it. If that fails, close it and raise `Unreachable`."""
         resets.install()
+        producing.install()
         try:
             with lenient.applied():
                 await client.start()

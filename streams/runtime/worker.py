@@ -40,7 +40,7 @@ from .heartbeat import Heartbeat
 from .index import SqliteIndex
 from .index_upkeep import IndexUpkeep
 from .intake import Intake
-from .memory import MemoryShares, return_large_blocks
+from .memory import MemoryShares
 from .metrics import Metrics
 from .owner_log import OwnerLog
 from .rebalance import Rebalancer
@@ -121,7 +121,6 @@ class Worker:
             self._owners.records = await session.open(self._owner_log)
             session.push_async_callback(end, self._supervisor.spawn(self._owner_log.keep_up()))
         index = self._open_index(source=f"{layout.cluster_id} {connection.topics.kept}")
-        return_large_blocks()
         self.context = self._new_context(index, durable, layout)
 
         self._control.listeners.append(self._hear)

@@ -32,6 +32,8 @@ _JAVA_OPTIONS = (
     "-Dlog4j.provider=org.apache.logging.log4j.simple.internal.SimpleProvider",
     f"-Djava.util.logging.config.file={Path(__file__).with_name('logging.properties')}",
 )
+# Only the quick compiler. The thorough one takes seconds of CPU, and pays off only after minutes.
+_BRIEF_RUN = "-XX:TieredStopAtLevel=1"
 _READY = "Kafka Server started"
 _PORT_TAKEN = "Address already in use"
 _PORT_TRIES = 5
@@ -45,7 +47,7 @@ class Broker:
     """One Apache Kafka node on loopback, which keeps its topics and its log in `data_dir`.
 
     Port 0 takes any free port, and so does `or_any_port` if `port` is taken. With `auth`, clients
-    need the password in `client_file`.
+    need the password in `client_file`. A `brief` one starts sooner, but is slower once warm.
 
     `properties` override Kafka's server settings. If they replace `listeners`, one of those should
     be on `port`, and this is a plain Kafka node, with no password and no redo topic. `cluster_id`
@@ -60,6 +62,7 @@ class Broker:
         *,
         or_any_port: bool = False,
         auth: bool = True,
+        brief: bool = False,
         properties: Mapping[str, str] | None = None,
         cluster_id: str | None = None,
         format_args: Sequence[str] = (),
@@ -75,6 +78,7 @@ class Broker:
         self._topics = self.data_dir / self._properties.get("log.dirs", "topics").partition(",")[0]
         self._cluster_id = cluster_id or urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         self._format_args = tuple(format_args)
+        self._brief = brief
         self._output = self.data_dir / "java.out"
         self._java: JavaProcess | None = None
         self._changing = threading.Lock()  # held throughout start and stop
@@ -182,9 +186,12 @@ class Broker:
 
         if not (self._topics / "meta.properties").exists():
             options = f"--config={settings.name}", f"--cluster-id={self._cluster_id}"
-            tool = run("kafka.tools.StorageTool", "format", *options, *self._format_args)
+            tool = run(
+                _BRIEF_RUN, "kafka.tools.StorageTool", "format", *options, *self._format_args
+            )
             self._wait(tool, until=lambda: tool.exit_code() == 0)
-        kafka = run("kafka.Kafka", settings.name)
+        compiler = [_BRIEF_RUN] if self._brief else []
+        kafka = run(*compiler, "kafka.Kafka", settings.name)
         self.pid = kafka.pid
         self._wait(kafka, until=lambda: _READY in self._printed())
 

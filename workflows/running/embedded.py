@@ -57,9 +57,10 @@ async def embedded_broker(
     disk_mb: int,
     or_any_port: bool = False,
     auth: bool = True,
+    brief: bool = False,
 ) -> AsyncGenerator[Embedded]:
     make_private(data_dir)
-    broker = Broker(data_dir / "kafka", port, or_any_port=or_any_port, auth=auth)
+    broker = Broker(data_dir / "kafka", port, or_any_port=or_any_port, auth=auth, brief=brief)
     keeper = trimmer = None
     try:
         await asyncio.to_thread(broker.start)

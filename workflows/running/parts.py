@@ -22,6 +22,7 @@ from ...gateway.server import Server, tls_context
 from ...schemas.events.topics import Topics
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
+from ...streams.runtime.memory import return_large_blocks
 from ...transport.broker import running_address
 from ...transport.connection import Connection, Unreachable
 from ...transport.session import read_cluster
@@ -62,10 +63,12 @@ class Parts:
 
 
 @asynccontextmanager
-async def kafka(settings: Settings, data_dir: Path, port: int = 0) -> AsyncGenerator[Parts]:
+async def kafka(
+    settings: Settings, data_dir: Path, port: int = 0, *, brief: bool = True
+) -> AsyncGenerator[Parts]:
     """The configured cluster, else the data folder's broker, which is started if need be.
 
-    That broker takes `port` if it is free.
+    That broker takes `port` if it is free. It is `brief` if it lasts only for one command's work.
     """
     async with AsyncExitStack() as stack:
         embedded = None
@@ -75,7 +78,7 @@ async def kafka(settings: Settings, data_dir: Path, port: int = 0) -> AsyncGener
                 delete_transient, data_dir / "kafka", Topics(settings.kafka.topic_prefix)
             )
             starting = embedded_broker(
-                data_dir, port, disk_mb=settings.kafka.disk_mb, or_any_port=True
+                data_dir, port, disk_mb=settings.kafka.disk_mb, or_any_port=True, brief=brief
             )
             embedded = await stack.enter_async_context(starting)
             address = embedded.broker.address
@@ -123,10 +126,11 @@ async def serving(
             Access(settings).check_host(host)
             tls = tls_context(settings.gateway)
         await stack.enter_async_context(server.listening(host, port, tls, settings.grace_s))
-        parts = await stack.enter_async_context(kafka(settings, data_dir, kafka_port))
+        parts = await stack.enter_async_context(kafka(settings, data_dir, kafka_port, brief=False))
         parts.url = server.url
         if worker:
             own = await _start_worker(stack, parts, settings, data_dir)
+            return_large_blocks()
             server.registry.register(own.metrics)
             server.checks.append(lambda: own.ready)
         if gateway:

@@ -37,6 +37,7 @@ NAMES = {
     "aiokafka.consumer.subscription_state:TopicPartitionState": "has_valid_position highwater"
     " position",
     "aiokafka.producer.sender:Sender": "sender_task",
+    "aiokafka.protocol.produce:ProduceRequest_v7": "encode",
     "aiokafka.protocol.transaction": "InitProducerIdRequest",
     "aiokafka.record.default_records": "_DefaultRecordBatchPy",
     "aiokafka.record.default_records:_DefaultRecordBatchPy": "_buffer",
