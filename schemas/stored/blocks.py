@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from .answer import Answer
 
-_KEY_BYTES = 32
+KEY_BYTES = 32
 
 
 class Block(msgspec.Struct, gc=False, kw_only=True):
@@ -43,7 +43,7 @@ class Block(msgspec.Struct, gc=False, kw_only=True):
 
     @property
     def fingerprints(self) -> list[str]:
-        return self.keys.hex(" ", _KEY_BYTES).split()
+        return self.keys.hex(" ", KEY_BYTES).split()
 
     def answer(self, slot: int, key: str) -> Answer:
         vector = self.vectors[slot * self.width : (slot + 1) * self.width]

@@ -13,6 +13,11 @@ _LARGE_BYTES = 2**19
 MIN_STAY_S = 600
 
 
+def held_until(*, at: float, until: float) -> float:
+    """When a result that was stored `at` then, and may be reused `until` then, can be dropped."""
+    return max(until, at + MIN_STAY_S)
+
+
 class Cached:
     """An answer, with the forms in which it has been sent."""
 
@@ -61,7 +66,7 @@ class Cache:
     def expire(self, now: float) -> None:
         while self._entries:
             oldest = next(iter(self._entries.values())).answer
-            if now < max(oldest.until, oldest.at + MIN_STAY_S):
+            if now < held_until(at=oldest.at, until=oldest.until):
                 break
             self.remove(oldest.key)
 

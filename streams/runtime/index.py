@@ -16,7 +16,7 @@ from ...schemas.events.landmarks import Landmark
 from ...schemas.settings.environment import SetupError
 from ...schemas.stored.answer import Answer
 from ...schemas.stored.blocks import Block
-from ...schemas.stored.cache import MIN_STAY_S
+from ...schemas.stored.cache import held_until
 from ...schemas.stored.control import Purge
 from ...schemas.stored.results import Mark, read_result, write_result
 from ...transport.disk import full_disk
@@ -312,7 +312,7 @@ def _checksum(key: bytes, value: bytes) -> int:
 
 
 def _row(result: Answer | Mark, value: bytes) -> tuple[object, ...]:
-    key, expires = bytes.fromhex(result.key), max(result.until, result.at + MIN_STAY_S)
+    key, expires = bytes.fromhex(result.key), held_until(at=result.at, until=result.until)
     model = result.model if isinstance(result, Answer) else ""
     about = result.partition, result.tenant, model, result.at, expires, result.pinned
     return key, *about, _checksum(key, value), value

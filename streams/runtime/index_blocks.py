@@ -14,8 +14,8 @@ from pathlib import Path
 from zlib import crc32
 
 from ...schemas.stored.answer import Answer, read_answer, write_answer
-from ...schemas.stored.blocks import Block, answer_in
-from ...schemas.stored.cache import MIN_STAY_S
+from ...schemas.stored.blocks import KEY_BYTES, Block, answer_in
+from ...schemas.stored.cache import held_until
 
 # The columns that deletions look at are named as in `answers`.
 SCHEMA = """
@@ -29,7 +29,6 @@ CREATE TABLE IF NOT EXISTS slots (
     key BLOB PRIMARY KEY, block INTEGER, slot INTEGER, tokens INTEGER, checksum INTEGER
 ) WITHOUT ROWID;
 """
-_KEY_BYTES = 32
 
 
 class Damaged(sqlite3.DatabaseError):
@@ -50,7 +49,7 @@ class BlockFiles:
 
     def add(self, block: Block) -> None:
         common, width, size = block.common, block.width, len(block.vectors)
-        head, expires = write_answer(common), max(common.until, common.at + MIN_STAY_S)
+        head, expires = write_answer(common), held_until(at=common.at, until=common.until)
         about = common.flight, common.partition, common.tenant, common.model, common.at, expires
         added = self._db.execute(
             "INSERT OR IGNORE INTO blocks VALUES (NULL, ?, ?, ?, ?, ?, ?, 0, ?, ?, ?, ?)",
@@ -135,7 +134,7 @@ def marks(values: Sequence[object]) -> str:
 
 
 def _split(keys: bytes) -> list[bytes]:
-    return [keys[at : at + _KEY_BYTES] for at in range(0, len(keys), _KEY_BYTES)]
+    return [keys[at : at + KEY_BYTES] for at in range(0, len(keys), KEY_BYTES)]
 
 
 def _checksum(start: int, key: bytes, vector: bytes | memoryview) -> int:
