@@ -68,7 +68,7 @@ def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wante
     # Compaction never reaches an idle partition's last segment, whose rows may quote prompts.
     journal = content | compacted | {"cleanup.policy": "compact,delete"}
     transient = Wanted(
-        partitions=min(count, 4),
+        partitions=count,
         config=kept_for(_TRANSIENT_S),
         exact=False,
         needed=False,
