@@ -35,8 +35,9 @@ async def test_a_second_ingestion_pays_for_one_changed_file(
     carpool, provider, tmp_path, script, kind
 ):
     route = tomllib.loads((EXAMPLES / "carpool.toml").read_text())["routes"]["main"]
+    kept = {name: route[name] for name in route.keys() - {"base_url", "api_key_env"}}
     provider.tokens_per_min, provider.dimensions = TPM, 64
-    cluster = await carpool(route={"embedding_ttl_s": route["embedding_ttl_s"], "tpm": TPM})
+    cluster = await carpool(route=kept | {"tpm": TPM})
     (first := tmp_path / "first").mkdir()
     pages = [f"Page {n} says" + f" that {n} is a number," * 15 for n in range(40)]
     for number, page in enumerate(pages):
