@@ -16,7 +16,8 @@ _STEPS = 60
 def _plant(*_):
     from carpool.streams.core.partition import Partition
 
-    usual, countdown = Partition.read, random.randrange(_STEPS)
+    # Step 0 is the entry to `read`, where none of its code has run yet.
+    usual, countdown = Partition.read, random.randrange(1, _STEPS)
 
     def strike(frame, event, _):
         nonlocal countdown

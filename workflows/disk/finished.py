@@ -12,7 +12,7 @@ import msgspec
 
 from ...schemas.events.topics import Topics
 from ...schemas.settings.environment import SetupError
-from ...schemas.stored.cache import MIN_STAY_S
+from ...schemas.stored.cache import held_until
 from ...streams.core.state.rows import RowData, read_row
 from ...transport.connection import Connection, admin_api, topic_partition
 from ...transport.reader import Reader
@@ -120,7 +120,7 @@ class Finished:
             async for run in runs:
                 for record in run:
                     promise = _read_promise(record.value or b"")
-                    until = max(promise.until, promise.at + MIN_STAY_S)
+                    until = held_until(at=promise.at, until=promise.until)
                     if promise.pinned and until > now:
                         self.promised_until = max(self.promised_until, until)
                         return passed
