@@ -118,6 +118,9 @@ class AsyncClient:
             unkeyed = {**options, "idempotency_key": None}
             url, body = dialect.embed(model, texts, dimensions)
             plan, trace = self._plan(url, body, unkeyed)
+            if plan.inputs:  # A worker still asks for floats wherever base64 turns out not to work.
+                compact = plan.target.embedding.in_base64(plan.body)
+                plan = self._caller.planner.plan(plan.resolved.raw, compact)
             replies = await self._caller.call_inputs(plan, new_id(), trace)
         if not isinstance(replies, list):
             replies = [replies]
