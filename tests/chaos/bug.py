@@ -16,13 +16,14 @@ _STEPS = 60
 def _plant(*_):
     from carpool.streams.core.partition import Partition
 
-    # Step 0 is the entry to `read`, where none of its code has run yet.
-    usual, countdown = Partition.read, random.randrange(1, _STEPS)
+    usual, countdown = Partition.read, random.randrange(_STEPS)
 
     def strike(frame, event, _):
         nonlocal countdown
         ours = frame.f_globals.get("__name__", "").startswith("carpool.")
-        countdown -= event == "call" and ours and frame.f_code.co_name != "<genexpr>"
+        # On entry to `read` none of its code has run yet, so no real bug could strike there.
+        is_a_step = not frame.f_code.co_qualname.endswith(("<genexpr>", "Partition.read"))
+        countdown -= event == "call" and ours and is_a_step
         if countdown < 0:
             Partition.read = usual
             raise RuntimeError(f"a planted bug in {frame.f_code.co_qualname}")
