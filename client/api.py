@@ -22,7 +22,7 @@ from ..schemas.events.wire import WireReply
 from ..schemas.planning import embeddings, passing
 from ..schemas.planning.plan import Plan
 from ..schemas.settings.environment import SetupError
-from ..schemas.settings.models import Kafka
+from ..schemas.settings.kafka import Kafka
 from ..transport.connection import Connection
 from .caller import Caller, new_id
 from .encoding import as_json

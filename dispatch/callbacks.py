@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 
 from standardwebhooks import Webhook as Signer
 
-from ..schemas.settings.models import Webhook
 from ..schemas.settings.signing import standard_key
+from ..schemas.settings.sources import Webhook
 from .provider.http import Http, Lost, NotSent
 
 # Not a failure of the receiver's: the try was no longer wanted when its turn came.

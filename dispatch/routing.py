@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from ..schemas.planning.plan import Plan
 from ..schemas.planning.planner import matches
-from ..schemas.settings.models import Route, Settings
+from ..schemas.settings.models import Settings
+from ..schemas.settings.routes import Route
 from .call import Call, Result, Step
 
 # A model that breaks a contract twice will likely go on doing so, and each try is paid for.

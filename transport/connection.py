@@ -17,7 +17,7 @@ from aiokafka.errors import KafkaError, TopicAuthorizationFailedError
 from ..schemas.events.records import PIECE_BYTES
 from ..schemas.events.topics import Topics
 from ..schemas.settings.environment import SetupError, secret
-from ..schemas.settings.models import Kafka
+from ..schemas.settings.kafka import Kafka
 from . import local_broker
 from .patches import clients, lenient, local_login, producing, resets
 

@@ -12,7 +12,8 @@ from aiokafka.errors import KafkaError, TopicAlreadyExistsError, for_code
 from ..schemas.events.records import PIECE_BYTES
 from ..schemas.planning.references import SharedAccounts
 from ..schemas.settings.environment import SetupError
-from ..schemas.settings.models import DAY_S, Settings
+from ..schemas.settings.fields import DAY_S
+from ..schemas.settings.models import Settings
 from ..schemas.settings.policy import DEFAULT_EMBEDDING_TTL_S
 from .connection import Connection, admin_api, is_embedded
 

@@ -18,7 +18,7 @@ from ...schemas.dialects.embedding import Embedding
 from ...schemas.dialects.refusals import message_of
 from ...schemas.dialects.values import error_in, text_of
 from ...schemas.planning.plan import Plan
-from ...schemas.settings.models import Limits, Route
+from ...schemas.settings.routes import Limits, Route
 from ...schemas.stored.answer import Answer
 from ..call import Result
 from .sizes import Size

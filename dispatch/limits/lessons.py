@@ -7,7 +7,8 @@ from hashlib import sha256
 
 from msgspec.structs import replace
 
-from ...schemas.settings.models import DAY_S, Route
+from ...schemas.settings.fields import DAY_S
+from ...schemas.settings.routes import Route
 from ...schemas.stored.control import Cluster, Lessons
 from ...schemas.stored.lessons import Lesson
 from ..call import Step

@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
-from ...schemas.settings.models import Route
+from ...schemas.settings.routes import Route
 from ...schemas.stored.audit import Attempt
 from ...schemas.stored.control import QuotaReport
 from ...schemas.stored.lessons import Lesson

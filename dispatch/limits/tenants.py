@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ...schemas.settings.models import Tenant
+from ...schemas.settings.tenants import Tenant
 from ...schemas.stored.control import QuotaReport, Report
 from .meter import Meter
 

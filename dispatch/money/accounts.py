@@ -6,7 +6,8 @@ from collections import defaultdict
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from ...schemas.settings.models import Price, Settings
+from ...schemas.settings.models import Settings
+from ...schemas.settings.prices import Price
 from ...schemas.stored.control import Cluster, Ledger, day_account, is_closed
 from ..call import Step
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ...schemas.errors import Fault, fault
-from ...schemas.settings.models import Price, Tenant
+from ...schemas.settings.prices import Price
+from ...schemas.settings.tenants import Tenant
 from ...schemas.stored.control import budget_account
 from ..call import Usage
 from ..limits.quota import Quota

@@ -16,7 +16,7 @@ from ...schemas.events.public import MAX_BODY_BYTES
 from ...schemas.planning import passing
 from ...schemas.planning.plan import Plan
 from ...schemas.settings.environment import secret
-from ...schemas.settings.models import Route
+from ...schemas.settings.routes import Route
 from ..batching import batches
 from ..call import Result
 from .embedded import EmbeddedAnswers

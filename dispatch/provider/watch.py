@@ -13,7 +13,7 @@ from ...schemas.bodies.fingerprint import Json
 from ...schemas.dialects.refusals import number
 from ...schemas.dialects.values import obj, objs
 from ...schemas.planning.plan import Plan
-from ...schemas.settings.models import Balance
+from ...schemas.settings.routes import Balance
 from ...schemas.stored.control import Catalogue
 from ..call import Result
 from .client import Provider

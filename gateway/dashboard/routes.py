@@ -6,7 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...schemas.settings.models import Limits, Settings
+from ...schemas.settings.models import Settings
+from ...schemas.settings.routes import Limits
 from ...schemas.stored.control import Cluster, QuotaReport, day_account
 from .window import Use
 

@@ -12,7 +12,7 @@ from ...schemas.errors import Refusal
 from ...schemas.events import wire
 from ...schemas.events.public import MAX_NAME_CHARS
 from ...schemas.settings.environment import SetupError
-from ...schemas.settings.models import Webhook
+from ...schemas.settings.sources import Webhook
 from . import payloads
 from .senders import Headers, sender_for
 from .templates import FILTERS, NAMES, Body, Expression, Sandbox, Template, Variables, is_template

@@ -12,8 +12,8 @@ from standardwebhooks import Webhook as Signer
 
 from ...schemas.errors import Refusal
 from ...schemas.settings.environment import secret
-from ...schemas.settings.models import Webhook
 from ...schemas.settings.signing import standard_key
+from ...schemas.settings.sources import Webhook
 from .payloads import number_of
 
 Headers = Mapping[str, str]

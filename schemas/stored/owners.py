@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from ..settings.models import DAY_S
+from ..settings.fields import DAY_S
 
 # How long an id is remembered if its provider forgets it too. None is known to take over 55 days.
 REMEMBERED_S = 60 * DAY_S

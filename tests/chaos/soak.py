@@ -8,7 +8,7 @@ from random import Random
 from statistics import mean
 from typing import NamedTuple
 
-from carpool.schemas.settings.models import DAY_S
+from carpool.schemas.settings.fields import DAY_S
 from carpool.transport.broker import Broker
 from carpool.transport.tasks import end
 from tests.chaos.checker import Checker, Verdict

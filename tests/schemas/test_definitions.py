@@ -12,7 +12,7 @@ from carpool.gateway.webhooks.senders import SCHEMES
 from carpool.schemas.errors import Fault
 from carpool.schemas.events import wire
 from carpool.schemas.events.public import Error, Options, Reply, Request
-from carpool.schemas.settings.models import Webhook
+from carpool.schemas.settings.sources import Webhook
 
 # Carpool fills these in, or the client takes them as arguments of their own.
 SET_FOR_THE_CALLER = {

@@ -196,7 +196,7 @@ class Broker:
         self._wait(kafka, until=lambda: _READY in self._printed())
 
     async def _recover(self, aside: Path, password: str | None) -> None:
-        from ...schemas.settings.models import Kafka
+        from ...schemas.settings.kafka import Kafka
         from ..connection import Connection, despite_outages
         from ..tasks import end
         from . import producer_ids, redo

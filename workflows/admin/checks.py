@@ -22,7 +22,9 @@ from ...schemas.dialects import DIALECTS
 from ...schemas.dialects.values import obj
 from ...schemas.events.public import MAX_BODY_BYTES
 from ...schemas.settings.environment import SetupError, secret
-from ...schemas.settings.models import Kafka, Route, Settings
+from ...schemas.settings.kafka import Kafka
+from ...schemas.settings.models import Settings
+from ...schemas.settings.routes import Route
 from ...transport import topic_setup
 from ...transport.broker import jars, running_address
 from ...transport.connection import Connection

@@ -18,7 +18,8 @@ from ...schemas.planning import embeddings
 from ...schemas.planning.plan import Plan
 from ...schemas.planning.planner import Planner
 from ...schemas.settings.environment import SetupError
-from ...schemas.settings.models import Route, Settings
+from ...schemas.settings.models import Settings
+from ...schemas.settings.routes import Route
 from ..running.config import choose_tenant
 from .differences import Change, changes
 from .samples import Sample

@@ -13,7 +13,8 @@ import msgspec
 from ...schemas.planning.planner import planner_for
 from ...schemas.planning.references import SharedAccounts
 from ...schemas.settings.environment import SetupError
-from ...schemas.settings.models import DAY_S, Settings
+from ...schemas.settings.fields import DAY_S
+from ...schemas.settings.models import Settings
 from ...schemas.stored.control import Purge
 from ...transport.control import Control, publish
 from ...transport.outbox import Outbox

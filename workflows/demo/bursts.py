@@ -16,7 +16,7 @@ from ...schemas.dialects import DIALECTS, resolve
 from ...schemas.dialects.embedding import Embedding
 from ...schemas.dialects.generation import Generation, Reading
 from ...schemas.dialects.values import obj
-from ...schemas.settings.models import Route
+from ...schemas.settings.routes import Route
 from ..simulator import answer_for, vector_for
 
 RETRIES = 2  # As in OpenAI's SDKs.

@@ -14,7 +14,7 @@ from aiohttp import web
 
 from ...schemas.errors import Refusal
 from ...schemas.settings.environment import SetupError, secret
-from ...schemas.settings.models import Route
+from ...schemas.settings.routes import Route
 from ..running.config import upstream_route, validated
 from ..running.parts import serving
 from ..simulator import Call, Hook, Simulator

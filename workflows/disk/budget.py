@@ -12,7 +12,7 @@ from aiokafka.errors import KafkaError
 
 from ...schemas.events.topics import TRANSIENT_INFIX
 from ...schemas.settings.environment import SetupError
-from ...schemas.settings.models import Kafka
+from ...schemas.settings.kafka import Kafka
 from ...transport.connection import Connection
 from ...transport.reader import Reader
 from ..text import sized

@@ -21,7 +21,8 @@ from ...schemas.planning import embeddings
 from ...schemas.planning.plan import Plan
 from ...schemas.planning.planner import planner_for
 from ...schemas.settings.environment import SetupError
-from ...schemas.settings.models import Settings, Tenant
+from ...schemas.settings.models import Settings
+from ...schemas.settings.tenants import Tenant
 from ...schemas.stored.answer import Answer
 from ...schemas.stored.audit import AuditRecord
 from ...transport.connection import Connection

@@ -13,7 +13,8 @@ from ...dispatch.money.accounts import Accounts
 from ...dispatch.money.spending import ASSUMED_OUTPUT_TOKENS
 from ...schemas.bodies import fingerprint
 from ...schemas.planning.plan import Plan
-from ...schemas.settings.models import Price, Settings
+from ...schemas.settings.models import Settings
+from ...schemas.settings.prices import Price
 from ..running.config import choose_tenant
 from .asking import missing_requests, read_input, request_options
 from .formats.blocks import Block

@@ -23,7 +23,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ...schemas.settings.environment import SetupError
-from ...schemas.settings.models import DAY_S
+from ...schemas.settings.fields import DAY_S
 from ...schemas.stored.tally import FILE_CALLER
 from .numbering import DIGEST, Mask, Numbering, Numbers, digests_of
 

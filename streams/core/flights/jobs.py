@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ....schemas.errors import Fault, fault
 from ....schemas.events import wire
-from ....schemas.settings.models import DAY_S
+from ....schemas.settings.fields import DAY_S
 from ....schemas.stored.answer import failed
 from ..state.lanes import TicketLane, Unready
 from ..state.partition_state import PartitionState

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ....schemas.settings.models import DAY_S
+from ....schemas.settings.fields import DAY_S
 from ....schemas.stored.answer import Answer
 from ....schemas.stored.cache import MIN_STAY_S
 from .flight import Flight

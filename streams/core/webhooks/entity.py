@@ -12,7 +12,7 @@ from ....schemas.events import wire
 from ....schemas.events.public import Source
 from ....schemas.events.wire import WireReply
 from ....schemas.planning.plan import Plan
-from ....schemas.settings.models import Webhook
+from ....schemas.settings.sources import Webhook
 from ....schemas.stored.audit import DeadLetter, LetterKind
 from ..flights.children import Children
 from ..flights.flight import Waiter

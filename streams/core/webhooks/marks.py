@@ -13,7 +13,8 @@ import msgspec
 
 from ....schemas.bodies.fingerprint import digest
 from ....schemas.events.public import Source
-from ....schemas.settings.models import DAY_S, Webhook
+from ....schemas.settings.fields import DAY_S
+from ....schemas.settings.sources import Webhook
 from ....schemas.stored.results import Mark
 from ..flights.flight import Waiter
 from ..state.partition_state import PartitionState

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from carpool.gateway.dashboard.routes import route_rows
-from carpool.schemas.settings.models import Route
+from carpool.schemas.settings.routes import Route
 from tests.dispatch.limiters import played_by
 from tests.dispatch.rig import NOON, Provider, Reply, Rig, codes, most_within, now, simulated
 from tests.rigs.zoo import Bucket, Slots, TokensUpFront

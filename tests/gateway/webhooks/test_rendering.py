@@ -13,7 +13,7 @@ from carpool.gateway.webhooks.payloads import number_of, parse
 from carpool.schemas.errors import Refusal
 from carpool.schemas.events.public import Options
 from carpool.schemas.settings.environment import SetupError
-from carpool.schemas.settings.models import Webhook
+from carpool.schemas.settings.sources import Webhook
 from tests.rigs.cluster import chat
 from tests.rigs.webhooks import SCHEMES, SECRET, hook
 

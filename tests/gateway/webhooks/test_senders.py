@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from carpool.gateway.webhooks.senders import sender_for
 from carpool.schemas.errors import Refusal
-from carpool.schemas.settings.models import Webhook
+from carpool.schemas.settings.sources import Webhook
 from tests.rigs.webhooks import SCHEMES, SECRET, hook, signed
 
 NOW = 1_800_000_000

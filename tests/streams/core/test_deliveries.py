@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from carpool.schemas.settings.models import DAY_S
+from carpool.schemas.settings.fields import DAY_S
 from tests.rigs.cluster import chat
 from tests.rigs.webhooks import hook
 from tests.simulation.driver import Driver

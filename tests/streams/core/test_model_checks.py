@@ -3,7 +3,7 @@
 import pytest
 
 from carpool.schemas.dialects.embedding import pack, unpack
-from carpool.schemas.settings.models import DAY_S
+from carpool.schemas.settings.fields import DAY_S
 from carpool.schemas.stored.results import read_result
 from carpool.workflows.simulator import vector_for
 from tests.simulation.calls import DIMENSIONS

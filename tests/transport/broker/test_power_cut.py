@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from carpool.schemas.settings.models import DAY_S, Kafka
+from carpool.schemas.settings.fields import DAY_S
+from carpool.schemas.settings.kafka import Kafka
 from carpool.transport import durable
 from carpool.transport.broker import Broker
 from carpool.transport.connection import Connection, admin_api

@@ -10,7 +10,7 @@ from aiokafka.errors import KafkaError
 from confluent_kafka.admin import AdminClient
 
 from carpool.client import AsyncClient, CarpoolError
-from carpool.schemas.settings.models import Kafka
+from carpool.schemas.settings.kafka import Kafka
 from carpool.transport.broker import running_address
 from carpool.transport.connection import Connection, Unreachable, close
 from carpool.workflows.simulator import answer_for

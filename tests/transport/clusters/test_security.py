@@ -8,7 +8,8 @@ import pytest
 from carpool.client.caller import Caller
 from carpool.schemas.events import wire
 from carpool.schemas.settings.environment import SetupError
-from carpool.schemas.settings.models import Kafka, Settings
+from carpool.schemas.settings.kafka import Kafka
+from carpool.schemas.settings.models import Settings
 from carpool.transport.connection import Connection, Unreachable
 from carpool.transport.reader import Reader
 from carpool.workflows.simulator import answer_for

@@ -6,7 +6,7 @@ import socket
 import pytest
 import uvloop
 
-from carpool.schemas.settings.models import Kafka
+from carpool.schemas.settings.kafka import Kafka
 from carpool.transport.connection import Connection, close
 from carpool.transport.patches.clients import network_client
 
