@@ -15,6 +15,11 @@ class Formats(StrEnum):
     lines = "lines"
 
 
+class Tiers(StrEnum):
+    standard = "standard"
+    economy = "economy"
+
+
 FILES = "Files or folders, compressed or not, or - for stdin."
 FILE_PRIORITY = 4
 
@@ -25,6 +30,7 @@ InFlight = Annotated[
     int | None, Option(ge=1, help="The most inputs that wait for an answer at once.")
 ]
 Priority = Annotated[int, Option(ge=0, le=9, help="Other requests have 5, and go first.")]
+Tier = Annotated[Tiers | None, Option(help="economy waits for half price, up to the deadline.")]
 MaxErrors = Annotated[int, Option(ge=0, help="Succeed even if this many rows fail.")]
 DryRun = Annotated[
     bool, Option("--dry-run", help="Count rows and estimate the cost, with no paid call.")

@@ -17,7 +17,7 @@ from ..schemas.dialects.embedding import unpack
 from ..schemas.dialects.values import error_in, obj
 from ..schemas.errors import Fault, Refusal, fault
 from ..schemas.events import wire
-from ..schemas.events.public import Method, Reply, Share
+from ..schemas.events.public import Method, Reply, Share, Tier
 from ..schemas.events.wire import WireReply
 from ..schemas.planning import embeddings, passing
 from ..schemas.planning.plan import Plan
@@ -41,6 +41,7 @@ class RequestOptions(TypedDict, total=False):
     deadline: datetime
     priority: int
     share: Share
+    tier: Tier
     cache_ttl_s: float
     refresh: bool
     workload: str

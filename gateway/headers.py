@@ -48,6 +48,7 @@ class OptionHeader(NamedTuple):
 # By what follows `x-carpool-` in the header's name.
 OPTION_HEADERS = {
     "share": OptionHeader(field="share", parse=str.lower),
+    "tier": OptionHeader(field="tier", parse=str.lower),
     "timeout-s": OptionHeader(field="timeout_s", parse=float),
     "deadline": OptionHeader(field="timeout_s", parse=_seconds_until),
     "priority": OptionHeader(field="priority", parse=int),

@@ -16,6 +16,7 @@ Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 HeaderText = Annotated[str, Field(max_length=1024, pattern=r"^[ -~]*$")]
 Share = Literal["auto", "always", "never"]
+Tier = Literal["standard", "economy"]
 Method = Literal["POST", "GET", "PATCH", "DELETE"]
 
 
@@ -95,6 +96,10 @@ class Options(BaseModel):
     )
     share: Share = Field(
         default="auto", description="Whether equivalent requests may share a call."
+    )
+    tier: Tier | None = Field(
+        default=None,
+        description="`economy` may wait for half price. Absent: the workload's, or the tenant's.",
     )
     cache_ttl_s: Seconds | None = Field(
         default=None, description="The oldest answer to accept. Capped by `max_cache_ttl_s`."

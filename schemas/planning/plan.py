@@ -66,6 +66,7 @@ class ResolvedOptions:
     priority: int
     timeout_s: float
     ticket: str  # The key of the ticket that owns such requests, if one does.
+    economy: bool = False  # It would rather wait than pay the ordinary price.
 
 
 @dataclass(slots=True)

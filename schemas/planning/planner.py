@@ -124,6 +124,7 @@ class Planner:
             priority=priority,
             timeout_s=timeout_s,
             ticket=ticket,
+            economy=(options.tier or workload.tier or tenant.tier) == "economy",
         )
 
     def check_timeout(self, timeout_s: float) -> None:

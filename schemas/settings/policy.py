@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ..dialects.table import DEFAULT_DIALECT, DIALECTS, dialect_of_kind, route_kinds
-from ..events.public import Seconds, Share
+from ..events.public import Seconds, Share, Tier
 
 DEFAULT_EMBEDDING_TTL_S = 30 * 86_400
 
@@ -43,7 +43,7 @@ class Sharing(Section):
 
 
 class Overrides(Section):
-    """Any of `[sharing]`, for one tenant or workload."""
+    """Any of `[sharing]`, and the tier, for one tenant or workload."""
 
     window_ms: int | None = Field(default=None, ge=0)
     cache_ttl_s: Seconds | None = None
@@ -51,6 +51,12 @@ class Overrides(Section):
     max_waiters: int | None = Field(default=None, ge=1)
     whitespace: Literal["edges", "exact"] | None = None
     read_only_tools: list[str] | None = None
+    # Published only when set, because earlier releases refuse a field that they do not know.
+    tier: Tier | None = Field(
+        default=None,
+        description="For requests that do not say. `economy` may wait for half price.",
+        exclude_if=lambda tier: tier is None,
+    )
 
     def over(self, sharing: Sharing) -> Sharing:
         """The given rules, with those that are set here in their place."""

@@ -29,12 +29,19 @@ def read_input(job: Job, blocks: Shelf[Block], summary: Summary, stopped: thread
 
 
 def request_options(
-    planner: Planner, *, tenant: str, workload: str | None, priority: int, fresh: bool
+    planner: Planner,
+    *,
+    tenant: str,
+    workload: str | None,
+    priority: int,
+    fresh: bool,
+    tier: str | None = None,
 ) -> dict[str, Any]:
     """Those of every row's requests."""
     options = {
         "priority": priority,
         **({} if workload is None else {"workload": workload}),
+        **({} if tier is None else {"tier": tier}),
         **({"refresh": True} if fresh else {}),
         "tenant": tenant,
         # A file can wait its turn under a quota, but should say so if its provider is down.

@@ -43,6 +43,7 @@ class RunOptions(TypedDict, total=False):
     tenant: str
     workload: str
     priority: int
+    tier: str
     in_flight: int
     max_errors: int
     fresh: bool
@@ -220,6 +221,7 @@ def _run(job: Job, options: RunOptions) -> None:
             tenant=options.get("tenant"),
             workload=options.get("workload"),
             priority=options.get("priority", 4),
+            tier=options.get("tier"),
             in_flight=options.get("in_flight"),
             max_errors=options.get("max_errors", 0),
             fresh=options.get("fresh", False),

@@ -36,6 +36,7 @@ async def run_job(
     tenant: str | None = None,
     workload: str | None = None,
     priority: int = 4,
+    tier: str | None = None,
     in_flight: int | None = None,
     max_errors: int = 0,
     fresh: bool = False,
@@ -71,7 +72,12 @@ async def run_job(
             if same_route:
                 check_routes(settings, caller.planner.policy)
             options = request_options(
-                caller.planner, tenant=tenant, workload=workload, priority=priority, fresh=fresh
+                caller.planner,
+                tenant=tenant,
+                workload=workload,
+                priority=priority,
+                tier=tier,
+                fresh=fresh,
             )
             await asyncio.shield(reading)
             await forget_replaced_vectors(job, blocks, caller=caller, options=options, work=work)
