@@ -22,8 +22,9 @@ _AT_ONCE = 64
 
 class Receiver:
     def __init__(self, name: str, url: str, hook: Webhook, http: Http) -> None:
-        setting = f"webhooks.{name}.callback_secret_env"
-        self._signer = Signer(standard_key(hook.callback_secret_env or "", setting))
+        secret = hook.callback_secret(name)
+        assert secret is not None
+        self._signer = Signer(standard_key(secret))
         self._url, self._http = url, http
         self._turns = asyncio.Semaphore(_AT_ONCE)
 

@@ -48,7 +48,7 @@ class Owners:
         self._identities = {name: route.identity for name, route in policy.routes.items()}
         # Routes with one address and one key hold the same things.
         self._stores = {
-            name: (self._identities[name], account_of(route.base_url, route.api_key_env))
+            name: (self._identities[name], account_of(name, route))
             for name, route in settings.routes.items()
         }
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hmac
-import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,7 +17,7 @@ from aiohttp.web import BaseRequest
 
 from ..schemas.dialects import DIALECTS
 from ..schemas.errors import Refusal
-from ..schemas.settings.environment import SetupError, secret
+from ..schemas.settings.environment import Secret, SetupError
 from ..schemas.settings.models import Settings
 
 # What proxies, tunnels and CDNs add. `Via` is judged by its value.
@@ -87,13 +86,13 @@ class Access:
         self._keys_of, self.key_parameters = reader.keys_of, reader.parameters
         self._keys: dict[bytes, Identity] = {}
         for tenant, rules in settings.tenants.items():
-            for name, variable in rules.key_variables.items():
-                hashed = _hashed(secret(variable, f"tenants.{tenant}"))
+            for name, source in rules.key_sources.items():
+                hashed = _hashed(Secret(source, f"tenants.{tenant}").read())
                 if hashed in self._keys:
-                    raise SetupError(f"tenants.{tenant}: {variable} holds a key that is used twice")
+                    raise SetupError(f"tenants.{tenant}: {source} holds a key that is used twice")
                 self._keys[hashed] = Identity(tenant=tenant, key_name=name)
-        admin = settings.gateway.admin_key_env
-        self._admin = _hashed(secret(admin, "gateway.admin_key_env")) if admin else b""
+        admin = settings.gateway.admin_key
+        self._admin = _hashed(admin.read()) if admin else b""
         self._has_tenants = bool(settings.tenants)
         tenants = settings.all_tenants
         only = next(iter(tenants)) if len(tenants) == 1 else "default"
@@ -151,11 +150,12 @@ class MetricsAccess:
     def __init__(self, settings: Settings, *, gateway: bool) -> None:
         self._gateway = gateway
         self._keys_of = _KeyReader().keys_of
-        self._keyed = any(tenant.key_variables for tenant in settings.tenants.values())
+        self._keyed = any(tenant.key_sources for tenant in settings.tenants.values())
         # A worker needs the key for nothing else, so it starts without.
-        variable = settings.gateway.admin_key_env
-        admin = variable and os.environ.get(variable, "").strip()
-        self._admin = _hashed(admin) if admin else b""
+        self._admin = b""
+        with suppress(SetupError):
+            if admin := settings.gateway.admin_key:
+                self._admin = _hashed(admin.read())
 
     def check(self, request: BaseRequest) -> None:
         if self._admin and self._admin in self._keys_of(request):

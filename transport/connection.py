@@ -5,20 +5,21 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import aiokafka
 import structlog
 from aiokafka import admin as aiokafka_admin
-from aiokafka import helpers
 from aiokafka.errors import KafkaError, TopicAuthorizationFailedError
 
 from ..schemas.events.records import PIECE_BYTES
 from ..schemas.events.topics import Topics
-from ..schemas.settings.environment import SetupError, secret
+from ..schemas.settings.environment import SetupError
 from ..schemas.settings.kafka import Kafka
 from . import local_broker
+from .logins import for_connecting, security_options
 from .patches import clients, lenient, local_login, producing, resets
 
 log = structlog.get_logger()
@@ -26,7 +27,6 @@ log = structlog.get_logger()
 T = TypeVar("T")
 DEFAULT_ADDRESS = "127.0.0.1:9092"
 _aiokafka: Any = aiokafka
-_helpers: Any = helpers
 admin_api: Any = aiokafka_admin
 topic_partition: Any = _aiokafka.TopicPartition
 _closing: set[asyncio.Task[None]] = set()
@@ -58,7 +58,7 @@ class Connection:
             "client_id": "carpool",
             # A frozen broker holds up its partitions for this long.
             "request_timeout_ms": 15_000,
-            **_security(settings),
+            **security_options(settings),
         }
 
     @property
@@ -73,7 +73,7 @@ class Connection:
             "security_protocol": "SASL_PLAINTEXT",
             "sasl_mechanism": "PLAIN",
             "sasl_plain_username": local_broker.USER,
-            "sasl_plain_password": "",  # See `_with_local_login`.
+            "sasl_plain_password": "",  # See `_with_latest_password`.
         }
 
     def _local_password(self) -> str | None:
@@ -81,10 +81,12 @@ class Connection:
             return self._given_password
         return local_broker.password_at(self._local_port, self._broker_folder)
 
-    def _with_local_login(self, client: Any) -> Any:
+    def _with_latest_password(self, client: Any) -> Any:
         """aiokafka reconnects by itself, so the password is looked up for each connection."""
         if self._logs_in_locally:
             local_login.look_up_password(client, self._local_password)
+        elif self.settings.sasl_password_file and (password := self.settings.sasl_password):
+            local_login.look_up_password(client, partial(for_connecting, password.read))
         return client
 
     def new_consumer(self, **options: Any) -> Any:
@@ -96,7 +98,7 @@ class Connection:
             "isolation_level": "read_committed",
         }
         consumer = _aiokafka.AIOKafkaConsumer(**self._options | usual | options)
-        return self._with_local_login(consumer)
+        return self._with_latest_password(consumer)
 
     async def consumer(self, **options: Any) -> Any:
         return await self.start(self.new_consumer(**options))
@@ -105,12 +107,12 @@ class Connection:
         # Idempotence keeps a retried batch from overtaking the one after it.
         options = {"enable_idempotence": True, "max_batch_size": PIECE_BYTES}
         producer = _aiokafka.AIOKafkaProducer(**self._options | options)
-        return await self.start(self._with_local_login(producer))
+        return await self.start(self._with_latest_password(producer))
 
     @asynccontextmanager
     async def admin(self) -> AsyncGenerator[Any]:
         admin = admin_api.AIOKafkaAdminClient(**self._options)
-        await self.start(self._with_local_login(admin))
+        await self.start(self._with_latest_password(admin))
         try:
             yield admin
         finally:
@@ -166,25 +168,3 @@ async def close(client: Any) -> None:
     _closing.add(task)
     task.add_done_callback(_closing.discard)
     await asyncio.shield(task)
-
-
-def _security(settings: Kafka) -> dict[str, Any]:
-    options: dict[str, Any] = {"security_protocol": settings.security_protocol}
-    if settings.security_protocol.endswith("SSL"):
-        try:
-            options["ssl_context"] = _helpers.create_ssl_context(
-                cafile=settings.ssl_ca_file,
-                certfile=settings.ssl_cert_file,
-                keyfile=settings.ssl_key_file,
-            )
-        except OSError as error:
-            raise SetupError(f"kafka.ssl_*_file cannot be read: {error}") from error
-    if settings.security_protocol.startswith("SASL"):
-        if not settings.sasl_username or not settings.sasl_password_env:
-            raise SetupError("SASL needs kafka.sasl_username and kafka.sasl_password_env")
-        options["sasl_mechanism"] = settings.sasl_mechanism
-        options["sasl_plain_username"] = settings.sasl_username
-        options["sasl_plain_password"] = secret(
-            settings.sasl_password_env, "kafka.sasl_password_env"
-        )
-    return options

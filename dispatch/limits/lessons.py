@@ -80,4 +80,5 @@ class LessonBook:
 def _account(route: Route) -> str:
     """What was learnt does not hold for a route that now leads elsewhere, or has other limits."""
     named = {"base_url", "api_key_env", "rpm", "tpm", "max_concurrency", "limits", "read_timeout_s"}
+    named |= {"api_key_file"} if route.api_key_file else set()
     return sha256(route.model_dump_json(include=named).encode()).hexdigest()[:16]

@@ -15,7 +15,6 @@ from ...schemas.dialects.values import obj
 from ...schemas.events.public import MAX_BODY_BYTES
 from ...schemas.planning import passing
 from ...schemas.planning.plan import Plan
-from ...schemas.settings.environment import secret
 from ...schemas.settings.routes import Route
 from ..batching import batches
 from ..call import Result
@@ -46,7 +45,7 @@ class Provider:
         self.dialect = DIALECTS[route.dialect]
         self._http, self._owners = http, owners
         self._forwarded = route.passed_headers
-        self._key = route.api_key_env and secret(route.api_key_env, f"routes.{name}.api_key_env")
+        self._key = (secret := route.api_key(name)) and secret.read()
         self._headers = {"content-type": "application/json", "user-agent": "carpool", "via": via}
         if self._key:
             self._headers |= self.dialect.credentials(route, self._key)
@@ -55,6 +54,10 @@ class Provider:
         self._generated = GeneratedAnswers(self._failures)
         self._embedded = EmbeddedAnswers(self._failures)
         self._encodings = Encodings()
+
+    def succeed(self, former: Provider) -> None:
+        """Keep what was learnt of the same address under earlier settings."""
+        self._encodings = former._encodings
 
     async def get(self, url: str) -> Json:
         """Raises OSError unless the provider answers with JSON."""

@@ -69,7 +69,7 @@ class Hook:
             raise SetupError(f"{self._setting}.url: {refusal}") from None
         if not target.model and not isinstance(hook.body.get("model"), str):
             raise SetupError(f"{self._setting}.body needs a model")
-        if not hook.secret_env:
+        if not (hook.secret_env or hook.secret_file):
             raise SetupError(f"{self._setting}.secret_env must name a variable")
         if hook.version and not hook.entity:
             raise SetupError(f"{self._setting}.version needs entity, whose events it orders")

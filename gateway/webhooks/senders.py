@@ -11,7 +11,7 @@ from typing import NamedTuple
 from standardwebhooks import Webhook as Signer
 
 from ...schemas.errors import Refusal
-from ...schemas.settings.environment import secret
+from ...schemas.settings.environment import Secret
 from ...schemas.settings.signing import standard_key
 from ...schemas.settings.sources import Webhook
 from .payloads import number_of
@@ -39,10 +39,10 @@ class Sender:
     signs_id = False  # Its id cannot be changed by whoever replays a delivery.
     vouches_for_headers = False  # Nor can any header at all.
 
-    def __init__(self, hook: Webhook, setting: str) -> None:
+    def __init__(self, hook: Webhook, secrets: list[Secret]) -> None:
         self._hook = hook
         self.header = hook.header or ""
-        self._keys = [self._key(variable, setting) for variable in hook.secret_env]
+        self._keys = [self._key(secret) for secret in secrets]
 
     def verify(self, headers: Headers, body: bytes, now: float) -> None:
         """Raises Refusal unless a holder of one of the secrets sent this body lately."""
@@ -70,8 +70,8 @@ class Sender:
                 return found
         return ""
 
-    def _key(self, variable: str, setting: str) -> bytes:
-        return _raw(secret(variable, setting))
+    def _key(self, secret: Secret) -> bytes:
+        return _raw(secret.read())
 
     def _claim(self, headers: Headers) -> Claim:
         proof = _required(headers, self.header).removeprefix(self._hook.prefix)
@@ -124,8 +124,8 @@ class Standard(Sender):
         response = Signer(self._keys[0]).endpoint_verification_response(challenge)
         return {"webhook-challenge-response": response}
 
-    def _key(self, variable: str, setting: str) -> bytes:
-        return standard_key(variable, setting)
+    def _key(self, secret: Secret) -> bytes:
+        return standard_key(secret)
 
     def _claim(self, headers: Headers) -> Claim:
         family = "svix" if "svix-id" in headers and "webhook-id" not in headers else "webhook"
@@ -171,7 +171,7 @@ SCHEMES: dict[str, tuple[type[Sender], dict[str, str]]] = {
 def sender_for(name: str, hook: Webhook) -> Sender:
     """Raises SetupError if a secret is missing or unusable."""
     kind, fixed = SCHEMES[hook.scheme]
-    return kind(hook.model_copy(update=fixed), f"webhooks.{name}.secret_env")
+    return kind(hook.model_copy(update=fixed), hook.secrets(name))
 
 
 def _required(headers: Headers, name: str) -> str:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 from ipaddress import ip_address
 from typing import NamedTuple
 from urllib.parse import urlsplit
+
+from .environment import SetupError
+from .routes import Route
 
 
 class Account(NamedTuple):
@@ -24,10 +26,12 @@ class Account(NamedTuple):
         return (self.host, self.port) == (other.host, other.port)
 
 
-def account_of(base_url: str, key_variable: str | None) -> Account:
-    parts = urlsplit(base_url)
+def account_of(name: str, route: Route) -> Account:
+    parts, secret = urlsplit(route.base_url), route.api_key(name)
     # A command may run without the workers' keys, and then knows only their names.
-    key = key_variable and (os.environ.get(key_variable, "").strip() or f"${key_variable}")
+    key = secret and f"${secret.source}"
+    with suppress(SetupError):
+        key = secret and secret.read()
     usual_port = parts.port in (None, 80, 443)
     return Account(
         host=_one_spelling(parts.hostname or ""), port=0 if usual_port else parts.port or 0, key=key

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from .environment import Secret, secret_of
 from .fields import Count, Label, Positive, Variable
 from .policy import (
     Section,
@@ -23,6 +24,7 @@ def _brokers(addresses: str) -> str:
 
 
 Brokers = Annotated[str, AfterValidator(_brokers)]
+Mechanism = Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER", "AWS_MSK_IAM"]
 
 
 class Kafka(Section):
@@ -48,11 +50,22 @@ class Kafka(Section):
     security_protocol: Literal["PLAINTEXT", "SSL", "SASL_PLAINTEXT", "SASL_SSL"] = Field(
         default="PLAINTEXT", description="How to connect to the brokers."
     )
-    sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = Field(
-        default="PLAIN", description="For the two SASL protocols."
-    )
+    sasl_mechanism: Mechanism = Field(default="PLAIN", description="For the two SASL protocols.")
     sasl_username: str | None = Field(default=None, description="For SASL.")
     sasl_password_env: Variable | None = Field(default=None, description="Holds the SASL password.")
+    sasl_password_file: Path | None = Field(default=None, description="Or this does.")
+    sasl_token_env: Variable | None = Field(default=None, description="For `OAUTHBEARER`.")
+    sasl_token_file: Path | None = Field(default=None, description="Or this, for one that expires.")
+    sasl_extensions: dict[str, str] = Field(default={}, description="Sent with that token.")
+    aws_region: Label | None = Field(default=None, description="For `AWS_MSK_IAM`.")
     ssl_ca_file: Path | None = Field(default=None, description="Absent: the system's authorities.")
     ssl_cert_file: Path | None = Field(default=None, description="For mutual TLS.")
     ssl_key_file: Path | None = Field(default=None, description="That certificate's key.")
+
+    @property
+    def sasl_password(self) -> Secret | None:
+        return secret_of("kafka.sasl_password", self.sasl_password_env, self.sasl_password_file)
+
+    @property
+    def sasl_token(self) -> Secret | None:
+        return secret_of("kafka.sasl_token", self.sasl_token_env, self.sasl_token_file)

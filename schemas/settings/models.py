@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 from .accounts import account_of
+from .environment import Secret, secret_of
 from .fields import DAY_S, Count, Label, Positive, Variable
 from .kafka import Kafka
 from .policy import (
@@ -35,6 +36,7 @@ class Worker(Section):
 
 class Gateway(Section):
     admin_key_env: Variable | None = Field(default=None, description="Opens the dashboard.")
+    admin_key_file: Path | None = Field(default=None, description="Or this holds that key.")
     tls_cert_file: Path | None = Field(default=None, description="Serve HTTPS with this.")
     tls_key_file: Path | None = Field(default=None, description="That certificate's key.")
     memory_mb: Count = Field(
@@ -46,6 +48,10 @@ class Gateway(Section):
     body_timeout_s: Positive = Field(
         default=60, description="For a body to arrive, and for a caller to go on reading."
     )
+
+    @property
+    def admin_key(self) -> Secret | None:
+        return secret_of("gateway.admin_key", self.admin_key_env, self.admin_key_file)
 
 
 class Settings(BaseSettings):
@@ -152,31 +158,36 @@ class Settings(BaseSettings):
             *(hook.remember_days * DAY_S for hook in self.webhooks.values()),
         )
 
-    def _shares_account(self, name: str) -> bool:
-        """Whether a route looks like one tenant's own, but another tenant reaches its account.
+    def _sharing_accounts(self) -> set[str]:
+        """The routes that look like one tenant's own, though another tenant reaches their account.
 
         Fallbacks need no thought: a tenant falls back only to routes that it may use.
         """
-        route, tenants = self.routes[name], self.all_tenants.values()
-        if route.allow_state or sum(tenant.may_use(name) for tenant in tenants) != 1:
-            return False
-        account = account_of(route.base_url, route.api_key_env)
-        twins = [
-            other_name
-            for other_name, other in self.routes.items()
-            if account.may_be(account_of(other.base_url, other.api_key_env))
-        ]
-        return sum(any(map(tenant.may_use, twins)) for tenant in tenants) > 1
+        users: dict[str, set[str]] = {name: set() for name in self.routes}
+        for tenant, rules in self.all_tenants.items():
+            for name in self.routes if rules.routes is None else rules.routes:
+                users[name].add(tenant)
+        accounts = {name: account_of(name, route) for name, route in self.routes.items()}
+        return {
+            name
+            for name, route in self.routes.items()
+            if not route.allow_state
+            and len(own := users[name]) == 1
+            and any(
+                accounts[name].may_be(accounts[other]) and users[other] - own for other in users
+            )
+        }
 
     def policy(self) -> Policy:
         """The part of the settings that workers publish, so that callers plan as they do."""
+        sharing_accounts = self._sharing_accounts()
         return Policy(
             partitions=self.kafka.partitions,
             sharing=self.sharing,
             workloads=self.all_workloads,
             aliases=self.aliases,
             routes={
-                name: route.policy(shares_account=self._shares_account(name))
+                name: route.policy(shares_account=name in sharing_accounts)
                 for name, route in self.routes.items()
             },
             tenants={

@@ -5,9 +5,16 @@ Workers publish these on `control`, so they hold no address and no secret.
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_serializer,
+    model_validator,
+)
 
 from ..dialects.table import DEFAULT_DIALECT, DIALECTS, dialect_of_kind, route_kinds
 from ..events.public import Seconds, Share, Tier
@@ -24,6 +31,15 @@ def _known_kind(name: object) -> object:
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="after")
+    def _check_each_secret_has_one_source(self) -> Self:
+        for name in self.model_fields_set:
+            twin = name.removesuffix("_file") + "_env"
+            # Several may be listed while a secret is rotated.
+            if isinstance(getattr(self, twin, None), str) and getattr(self, name):
+                raise ValueError(f"set {twin} or {name}, not both")
+        return self
 
 
 class Sharing(Section):
@@ -161,3 +177,8 @@ class Policy(Section):
     timeout_s: float
     job_timeout_s: float
     retention_s: float
+
+    @field_serializer("tenants")
+    def _only_what_is_set(self, tenants: dict[str, TenantRules]) -> dict[str, Any]:
+        """So that thousands of tenants fit in one record."""
+        return {name: each.model_dump(exclude_defaults=True) for name, each in tenants.items()}

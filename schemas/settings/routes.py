@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from ..dialects.table import DIALECTS
 from ..dialects.values import obj
+from .environment import Secret, secret_of
 from .fields import Address, Count, Label, Positive, Variable
 from .policy import (
     RoutePolicy,
@@ -48,6 +50,7 @@ class Balance(Section):
 class Route(RouteRules, Limits):
     base_url: Address = Field(description="Only `openai` has a version segment in it.")
     api_key_env: Variable | None = Field(default=None, description="Holds the provider's key.")
+    api_key_file: Path | None = Field(default=None, description="Or this does.")
     api_version: str | None = Field(default=None, description="Azure's `api-version`.")
     limits: dict[str, Limits] = Field(default={}, description="Other limits for named models.")
     day_timezone: str = Field(
@@ -107,6 +110,16 @@ class Route(RouteRules, Limits):
             raise ValueError("day_timezone is not a known time zone") from None
         return self
 
+    def api_key(self, name: str) -> Secret | None:
+        """`name` is the route's."""
+        return secret_of(f"routes.{name}.api_key", self.api_key_env, self.api_key_file)
+
+    @property
+    def identity(self) -> str:
+        """A digest of its address."""
+        address = f"{self.kind} {self.base_url.rstrip('/')} {self.api_version}"
+        return hashlib.sha256(address.encode()).hexdigest()[:16]
+
     def limits_for(self, model: str) -> Limits:
         """The route's limits, with those that it sets for this model in their place."""
         own = self.limits.get(model, Limits()).model_dump(exclude_none=True)
@@ -114,9 +127,8 @@ class Route(RouteRules, Limits):
 
     def policy(self, *, shares_account: bool = False) -> RoutePolicy:
         """The part of the route that is published: its rules, and a digest of its address."""
-        address = f"{self.kind} {self.base_url.rstrip('/')} {self.api_version}"
         return RoutePolicy(
-            identity=hashlib.sha256(address.encode()).hexdigest()[:16],
+            identity=self.identity,
             shares_account=shares_account,
             **self.model_dump(include=set(RouteRules.model_fields)),
         )

@@ -5,13 +5,15 @@ from __future__ import annotations
 from base64 import b64decode
 from contextlib import suppress
 
-from .environment import SetupError, secret
+from .environment import Secret, SetupError
 
 
-def standard_key(variable: str, setting: str) -> bytes:
+def standard_key(secret: Secret) -> bytes:
     with suppress(ValueError):
         # Secrets are often handed out without their padding.
-        text = "".join(secret(variable, setting).removeprefix("whsec_").split()).rstrip("=")
+        text = "".join(secret.read().removeprefix("whsec_").split()).rstrip("=")
         if key := b64decode(text + "=" * (-len(text) % 4), validate=True):
             return key
-    raise SetupError(f"{setting}: {variable} must hold base64, with or without whsec_ before it")
+    raise SetupError(
+        f"{secret.setting}: {secret.source} must hold base64, with or without whsec_ before it"
+    )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from .fields import DAY_S, Address, Positive, Variable, Variables
+from .environment import Secret, secret_at, secret_of
+from .fields import DAY_S, Address, Files, Positive, Variable, Variables
 from .policy import (
     Section,
 )
@@ -16,7 +18,10 @@ class Webhook(Section):
     scheme: Literal["standard", "github", "gitlab", "stripe", "shopify", "hmac", "token"] = Field(
         description="How the sender proves itself."
     )
-    secret_env: Variables = Field(description="One variable, or several while rotating.")
+    secret_env: Variables = Field(
+        default=[], description="One variable, or several while rotating."
+    )
+    secret_file: Files = Field(default=[], description="Or one file, or several.")
     tenant: str = Field(default="default", description="Whose requests these are.")
     url: str = Field(default="/v1/chat/completions", description="The API path for `body`.")
     body: dict[str, Any] = Field(description="The model request. Each string is a template.")
@@ -49,12 +54,24 @@ class Webhook(Section):
     callback_secret_env: Variable | None = Field(
         default=None, description="Holds the base64 secret that signs callbacks."
     )
+    callback_secret_file: Path | None = Field(default=None, description="Or this does.")
     callback_retry_s: Positive = Field(default=DAY_S, description="Then it is dead-lettered.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.scheme in ("hmac", "token") and not self.header:
             raise ValueError(f"the {self.scheme} scheme needs header")
-        if self.callback_url and not self.callback_secret_env:
-            raise ValueError("callback_url needs callback_secret_env, to sign callbacks")
+        if self.callback_url and not (self.callback_secret_env or self.callback_secret_file):
+            raise ValueError("callback_url needs callback_secret_env or _file, to sign callbacks")
+        if not (self.secret_file or "secret_env" in self.model_fields_set):
+            raise ValueError("it needs secret_env or secret_file")
         return self
+
+    def secrets(self, name: str) -> list[Secret]:
+        """`name` is the webhook's."""
+        sources = *self.secret_env, *self.secret_file
+        return [secret_at(f"webhooks.{name}.secret", source) for source in sources]
+
+    def callback_secret(self, name: str) -> Secret | None:
+        setting = f"webhooks.{name}.callback_secret"
+        return secret_of(setting, self.callback_secret_env, self.callback_secret_file)

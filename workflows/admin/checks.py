@@ -21,7 +21,7 @@ from ...gateway.webhooks import Webhooks
 from ...schemas.dialects import DIALECTS
 from ...schemas.dialects.values import obj
 from ...schemas.events.public import MAX_BODY_BYTES
-from ...schemas.settings.environment import SetupError, secret
+from ...schemas.settings.environment import SetupError
 from ...schemas.settings.kafka import Kafka
 from ...schemas.settings.models import Settings
 from ...schemas.settings.routes import Route
@@ -144,8 +144,8 @@ async def _webhook(settings: Settings, name: str, http: Http) -> str:
 
 
 async def _route(name: str, route: Route, http: Http) -> str:
-    dialect, variable = DIALECTS[route.dialect], route.api_key_env
-    key = variable and secret(variable, f"routes.{name}.api_key_env")
+    dialect, secret = DIALECTS[route.dialect], route.api_key(name)
+    key = secret and secret.read()
     headers = dict(dialect.default_headers) | (dialect.credentials(route, key) if key else {})
     url = dialect.catalogue_address(route, "")
     try:
@@ -157,7 +157,9 @@ async def _route(name: str, route: Route, http: Http) -> str:
     # The body is never shown: providers quote the key in it.
     if status in dialect.bad_key_statuses(route):
         fix = (
-            f"Check {variable}." if key else f"Set api_key_env, or with --upstream {UPSTREAM_KEY}."
+            f"Check {secret.source}."
+            if secret
+            else f"Set api_key_env, or with --upstream {UPSTREAM_KEY}."
         )
         raise SetupError(f"{route.base_url} wants a valid key (HTTP {status}). {fix}")
     if status == 403:

@@ -13,7 +13,7 @@ import aiohttp
 from aiohttp import web
 
 from ...schemas.errors import Refusal
-from ...schemas.settings.environment import SetupError, secret
+from ...schemas.settings.environment import Secret, SetupError
 from ...schemas.settings.routes import Route
 from ..running.config import upstream_route, validated
 from ..running.parts import serving
@@ -77,7 +77,7 @@ async def comparing(
             )
         on_progress(f"Callers retry up to {RETRIES} times on 429, as SDKs do.")
         on_progress("\nCalling the provider directly...")
-        key = secret(route.api_key_env, "--upstream") if route.api_key_env else ""
+        key = Secret(route.api_key_env, "--upstream").read() if route.api_key_env else ""
         direct = [await _measure(each, Callers(http, route, key), provider) for each in bursts]
 
         on_progress("Starting Apache Kafka and Carpool in a temporary folder...")

@@ -18,7 +18,7 @@ from ...schemas.dialects.base import Dialect, Service
 from ...schemas.dialects.table import DEFAULT_DIALECT, DIALECTS
 from ...schemas.dialects.values import obj
 from ...schemas.errors import describe
-from ...schemas.settings.environment import SetupError, secret
+from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
 
 
@@ -80,10 +80,11 @@ def _adjusted(made: dict[str, Any], written: dict[str, Any]) -> dict[str, Any]:
             return {key: value for key, value in own.items() if key != "fallback"}
         return {key: value for key, value in own.items() if key == "embedding_ttl_s"}
 
-    return {
-        name: settings_for(name) | {key: value for key, value in route.items() if value}
-        for name, route in made.items()
-    }
+    def adjusted(name: str) -> dict[str, Any]:
+        own, given = settings_for(name), {key: value for key, value in made[name].items() if value}
+        return own | given | ({"api_key_env": None} if "api_key_file" in own else {})
+
+    return {name: adjusted(name) for name in made}
 
 
 def validated(values: dict[str, Any]) -> Settings:
@@ -225,8 +226,8 @@ def need_routes(settings: Settings) -> None:
     if not settings.routes:
         raise SetupError(NO_PROVIDER)
     for name, route in settings.routes.items():
-        if route.api_key_env:
-            secret(route.api_key_env, f"routes.{name}.api_key_env")
+        if secret := route.api_key(name):
+            secret.read()
 
 
 def check_not_itself(settings: Settings, host: str, port: int) -> None:
