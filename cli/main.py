@@ -10,6 +10,7 @@ from .commands import (
     ask,
     audit,
     batch,
+    cancel,
     demo,
     dlq,
     doctor,
@@ -33,7 +34,8 @@ app = typer.Typer(
 
 # In the order of `--help`.
 _STARTING = demo, init, doctor, serve
-for module in (*_STARTING, ask, embed, prompting, batch, explain, audit, replay, dlq, purge):
+_OPERATING = explain, audit, replay, dlq, cancel, purge
+for module in (*_STARTING, ask, embed, prompting, batch, *_OPERATING):
     app.add_typer(module.commands)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Self
@@ -16,7 +16,7 @@ from typing import Self
 from ..schemas.errors import Refusal, fault
 from ..schemas.events import wire
 from ..schemas.events.columns import ColumnReply
-from ..schemas.events.records import COLUMN, FORWARDED, TRANSIENT, Headers
+from ..schemas.events.records import COLUMN, FORWARDED, TRANSIENT, Headers, Record
 from ..schemas.events.topics import partition_of
 from ..schemas.events.wire import WireReply
 from ..schemas.planning import embeddings
@@ -30,20 +30,13 @@ from ..transport.connection import Connection
 from ..transport.control import Control
 from ..transport.durable import DurableWrites
 from ..transport.outbox import Outbox
-from ..transport.reader import Reader
 from ..transport.session import Session
 from ..transport.tasks import end, start_essential
 from .columns import OutgoingColumn, columns_of
 from .exchange import NO_ROOM, Arrival, Exchange, PendingRequest
+from .listening import Listener
 from .repeats import Repeats
-from .replies import (
-    BROKEN,
-    UNREADABLE,
-    column_reply_in,
-    next_reply_position,
-    reply_in,
-    transient_position,
-)
+from .replies import BROKEN, UNREADABLE, column_reply_in, reply_in
 from .spool import Spool, SpooledReply, Spools, in_memory, spooled
 
 # The worker's own `expired` should come first, since that is the one in the audit.
@@ -86,9 +79,9 @@ class Caller:
         self.spools = Spools()
         self.outbox, self.control = Outbox(connection), Control(connection)
         self.durable = DurableWrites(connection, self.outbox)
-        self._reader = Reader(connection, following=True)
+        self._listener = Listener(connection, self.name, self._take)
         self._pending: dict[str, PendingRequest] = {}
-        self._with_transient: set[str] = set()  # The tenants whose transient topic it reads.
+        self._with_transient = self._listener.with_transient
         self._closing = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -96,35 +89,32 @@ class Caller:
         async with Session() as session:
             await session.open(self.outbox)
             await session.open(self.control)
-            await session.open(self._reader)
+            if why := self.control.cluster.why_closed:
+                raise SetupError(why)
             if not self.control.cluster.policy:
                 raise SetupError("No worker has run on these topics yet. Start one first.")
-            if unknown := set(self._tenants) - set(self.planner.policy.tenants):
-                raise SetupError(f"The workers have no tenant {min(unknown)!r}")
             await self.durable.start()
-            starts: dict[tuple[str, int], int] = {}
-            topics = self.connection.topics
-            for tenant in self._tenants:
-                topic, transient = topics.replies(tenant), topics.transient(tenant)
-                partition, offset = await next_reply_position(self._reader, topic, self.name)
-                starts[topic, partition] = offset
-                if start := await transient_position(self._reader, transient, self.name):
-                    starts |= start
-                    self._with_transient.add(tenant)
+            session.push_async_callback(self._listener.close)
+            await self.listen_for(self._tenants)
             if self.repeats:
                 self.control.listeners.append(self.repeats.hear)
-            tasks = [start_essential(work) for work in (self._read(starts), self._watch())]
-            session.push_async_callback(self._wind_up, tasks)
+            session.push_async_callback(self._wind_up, start_essential(self._watch()))
             self._closing = session.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._closing.aclose()
 
-    async def _wind_up(self, tasks: list[asyncio.Task[None]]) -> None:
+    async def listen_for(self, tenants: Collection[str]) -> None:
+        """Hear these tenants' replies too. Raises SetupError unless the workers have them all."""
+        if unknown := set(tenants) - set(self.planner.policy.tenants):
+            raise SetupError(f"The workers have no tenant {min(unknown)!r}")
+        await self._listener.add(tenants)
+
+    async def _wind_up(self, watching: asyncio.Task[None]) -> None:
         for pending in list(self._pending.values()):
             pending.exchange.fail(_CLOSED)
-        await end(*tasks)
+        await end(watching)
         self.flush_audit()
 
     @property
@@ -273,7 +263,7 @@ class Caller:
 
         A webhook's request is sent as its own caller, so that consumers can tell its replies.
         """
-        if not self.kafka_is_down:
+        if not self.kafka_is_down and not self.control.cluster.why_closed:
             for plan, request_id in requests:
                 source = plan.resolved.options.source
                 caller = f"webhook:{source.webhook}" if source else self.name
@@ -372,17 +362,16 @@ class Caller:
                 options = {"kind": "cancel", "tenant": pending.plan.resolved.tenant}
                 self._command(pending.partition, wire.write_options(options), request_id)
 
-    async def _read(self, starts: dict[tuple[str, int], int]) -> None:
+    def _take(self, run: list[Record]) -> None:
         own = self.name.encode()
-        async for _, run in self._reader.follow(starts):
-            for record in run:
-                with suppress(*UNREADABLE):  # Its content is not what it claims to be.
-                    if record.key != own:
-                        continue
-                    if column := column_reply_in(record):
-                        self._deliver_column(column)
-                    elif reply := reply_in(record):
-                        self._deliver(reply)
+        for record in run:
+            with suppress(*UNREADABLE):  # Its content is not what it claims to be.
+                if record.key != own:
+                    continue
+                if column := column_reply_in(record):
+                    self._deliver_column(column)
+                elif reply := reply_in(record):
+                    self._deliver(reply)
 
     def _deliver_column(self, reply: ColumnReply) -> None:
         pending = self._pending.get(reply.id)

@@ -33,7 +33,7 @@ from .provider.client import Provider
 from .provider.http import Http
 from .provider.memory import POLL_S, AnswerMemory
 from .provider.owners import IdOwners
-from .provider.watch import Watch
+from .providers import Providers, with_retired
 from .retries import Retries
 from .selection import Selection
 from .verdicts import Probe, Verdicts
@@ -76,13 +76,9 @@ class Dispatcher(Generic[C]):
         self._loop = asyncio.get_running_loop()
         self._memory = memory or AnswerMemory((settings.worker.memory_mb << 20) // 4)
         self._checkers = Checkers()
-        # So that a gateway can tell when its own worker is calling it.
-        via = f"1.1 carpool-{worker}"
-        self._providers = {
-            name: Provider(name=name, route=route, http=self.http, via=via, owners=id_owners)
-            for name, route in settings.routes.items()
-        }
-        self._watches = {name: Watch(each, publish) for name, each in self._providers.items()}
+        self.providers = Providers(http=self.http, worker=worker, publish=publish)
+        self.providers.use(self.providers.make(settings, id_owners))
+        self._providers, self._watches = self.providers.by_route, self.providers.watches
         self._placement = Placement(
             settings=settings,
             owner=owner,
@@ -106,7 +102,7 @@ class Dispatcher(Generic[C]):
 
     async def start(self) -> None:
         """Give the providers a moment to list their models and state their balances."""
-        first_looks = [task for watch in self._watches.values() for task in watch.start()]
+        first_looks = self.providers.watch()
         if first_looks:
             await asyncio.wait(first_looks, timeout=2)
 
@@ -126,6 +122,26 @@ class Dispatcher(Generic[C]):
         """While held, no attempt starts."""
         self._held = held
         self._wake_all()
+
+    def reconfigure(self, settings: Settings, providers: dict[str, Provider]) -> None:
+        """Use these from the next attempt on. `providers` come from `Providers.make`.
+
+        The owner must first withdraw the calls whose plans do not hold under these settings.
+        """
+        former = self._settings
+        self._settings = settings = with_retired(settings, former)
+        self.providers.use(providers)
+        self._placement.settings = self._retries.settings = settings
+        self._selection = Selection(settings=settings, quotas=self.quotas)
+        queues = list(self.quotas)
+        self.quotas.reconfigure(settings, self.clock())
+        if (settings.routes, settings.tenants) != (former.routes, former.all_tenants):
+            # A call may be waiting for a fallback that it no longer has.
+            for call in [call for each in queues for call in each.queue]:
+                if call.scheduling.place:
+                    self._placement.enqueue(call)
+        self._wake_all()
+        self._on_news()
 
     def describe(self, report: Report) -> None:
         """Add our use of quotas and money to a report, which must then be published."""

@@ -48,7 +48,7 @@ class Placement(Generic[C]):
         clock: Callable[[], float],
         on_queued: Callable[[QuotaQueue[C]], None],
     ) -> None:
-        self._settings = settings
+        self.settings = settings
         self._owner = owner
         self._quotas = quotas
         self._watches = watches
@@ -81,7 +81,7 @@ class Placement(Generic[C]):
 
     def _is_movable(self, call: C, queue: QuotaQueue[C]) -> bool:
         """Whether it should go to whichever member of the pool first has room."""
-        routes, lane = self._settings.routes, call.plan.lane
+        routes, lane = self.settings.routes, call.plan.lane
         step = queue.quota.step
         if step.model != lane.model or routes[step.route].pool != routes[lane.route].pool:
             return False
@@ -89,7 +89,7 @@ class Placement(Generic[C]):
         is_fresh = not call.scheduling.half and all(
             each.result in ("throttled", *routing.SEARCHING) for each in call.attempts
         )
-        return is_fresh and routing.may_use_pool(self._settings, call.plan)
+        return is_fresh and routing.may_use_pool(self.settings, call.plan)
 
     def best_queue(self, call: C, now: float) -> QuotaQueue[C] | None:
         """The first that is worth waiting for, or else the one that opens soonest."""
@@ -137,7 +137,7 @@ class Placement(Generic[C]):
 
     def reconsider(self, quota_queue: QuotaQueue[C], now: float) -> None:
         """The quota has closed for a while: move, fail or warn the calls that wait for it."""
-        routes, quota = self._settings.routes, quota_queue.quota
+        routes, quota = self.settings.routes, quota_queue.quota
         spent = self.is_spent(quota_queue, now)
         closed = not quota.usable(math.inf, now) or now < quota_queue.shunned_until
         until = quota.blocked_until(now)
@@ -166,7 +166,7 @@ class Placement(Generic[C]):
 
     def _open_queues(self, call: C, now: float) -> list[QuotaQueue[C]]:
         choices: list[QuotaQueue[C]] = []
-        for step in routing.open_steps(self._settings, call):
+        for step in routing.open_steps(self.settings, call):
             choice = self._quotas.queue_for(step, now)
             if not self.is_spent(choice, now):
                 choices.append(choice)

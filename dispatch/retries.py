@@ -30,7 +30,7 @@ class _Backoff(NamedTuple):
 
 class Retries(Generic[C]):
     def __init__(self, *, settings: Settings, owner: Owner[C], placement: Placement[C]) -> None:
-        self._settings = settings
+        self.settings = settings
         self._owner = owner
         self._placement = placement
         self._loop = asyncio.get_running_loop()
@@ -44,7 +44,7 @@ class Retries(Generic[C]):
         if result.checked:
             call.validation = "failed" if result.kind == "violated" else "passed"
         answer.reusable &= step.model == call.plan.lane.model
-        if not routing.may_try_again(self._settings, call, step, result):
+        if not routing.may_try_again(self.settings, call, step, result):
             finish(self._owner, call, answer)
             return
         best = self._placement.best_queue(call, now)

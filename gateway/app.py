@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Self
 
 import structlog
@@ -14,6 +15,7 @@ from ..client.repeats import Repeats
 from ..schemas.dialects.endpoint import SharedAs
 from ..schemas.errors import Fault, Refusal, fault
 from ..schemas.events import wire
+from ..schemas.settings.environment import SetupError
 from ..schemas.settings.models import Settings
 from ..schemas.stored.audit import AuditRecord, Outcome
 from ..transport.connection import Connection
@@ -30,6 +32,8 @@ log = structlog.get_logger()
 
 # Python and its libraries, Kafka's buffers, and the one body that is being parsed.
 _PROGRAM_MB = 160
+# How long a reload waits for the workers to have a new tenant.
+_NEW_TENANT_S = 20
 # These have their own ways of knowing who is calling.
 _SELF_IDENTIFYING = (Resource.WEBHOOK, Resource.DASHBOARD)
 _INTERNAL = fault("internal", "The gateway failed. Its log has the reason.")
@@ -67,6 +71,32 @@ class Gateway:
     async def __aexit__(self, *_: object) -> None:
         await self._dashboard.close()
         await self.caller.__aexit__()
+
+    def prepare_change(self, settings: Settings, access: Access) -> Callable[[], Awaitable[None]]:
+        """Check new settings, and return what takes them. Both raise SetupError before any change.
+
+        Requests in progress go on as they began.
+        """
+        webhooks = Webhooks(settings, self.caller)
+
+        async def change() -> None:
+            await self._listen_for(settings)
+            self._settings, self.access, self._webhooks = settings, access, webhooks
+            self._calls = Calls(settings, self.caller, access)
+            self._dashboard.reconfigure(settings, access)
+
+        return change
+
+    async def _listen_for(self, settings: Settings) -> None:
+        new = settings.all_tenants.keys() - self._settings.all_tenants.keys()
+        deadline = asyncio.get_running_loop().time() + _NEW_TENANT_S
+        while True:
+            try:
+                return await self.caller.listen_for(new)
+            except SetupError as error:
+                if asyncio.get_running_loop().time() > deadline:
+                    raise SetupError(f"{error}. Reload the workers before the gateways.") from None
+                await asyncio.sleep(0.05)
 
     def ready(self) -> bool:
         return self.caller.has_workers() and not self.caller.kafka_is_down

@@ -67,11 +67,25 @@ class Reader:
         """The numbers of a topic's partitions. Raises SetupError if it cannot be seen."""
         count = await consumers.partition_count(self._consumer, topic)
         if not count:
-            raise SetupError(
-                f"The topic {topic} is not on {self._connection.address}, or may not be read. "
-                "Start a worker first, and check the tenant and kafka.topic_prefix."
-            )
+            raise SetupError(self.why_unseen(topic))
         return range(count)
+
+    async def partition_counts(self) -> dict[str, int]:
+        """Of every topic that can be seen."""
+        return await consumers.partition_counts(self._consumer)
+
+    def why_unseen(self, topic: str) -> str:
+        return (
+            f"The topic {topic} is not on {self._connection.address}, or may not be read. "
+            "Start a worker first, and check the tenant and kafka.topic_prefix."
+        )
+
+    async def ends_of(self, places: Iterable[tuple[str, int]]) -> Positions:
+        """`ends`, for partitions of many topics at once."""
+        asked = [topic_partition(*place) for place in places]
+        await consumers.load_topics(self._consumer, [each.topic for each in asked])
+        found = await self._consumer.end_offsets(asked)
+        return {(place.topic, place.partition): offset for place, offset in found.items()}
 
     async def beginnings(self, topic: str, partitions: Iterable[int]) -> dict[int, int]:
         return await self._offsets(self._consumer.beginning_offsets, topic, partitions)

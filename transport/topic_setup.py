@@ -3,43 +3,32 @@
 from __future__ import annotations
 
 import asyncio
-import math
 from typing import Any, NamedTuple
 
 import structlog
-from aiokafka.errors import KafkaError, TopicAlreadyExistsError, for_code
+from aiokafka.errors import KafkaError
 
-from ..schemas.events.records import PIECE_BYTES
 from ..schemas.planning.references import SharedAccounts
 from ..schemas.settings.environment import SetupError
 from ..schemas.settings.fields import DAY_S
 from ..schemas.settings.models import Settings
 from ..schemas.settings.policy import DEFAULT_EMBEDDING_TTL_S
-from .connection import Connection, admin_api, is_embedded
+from .connection import Connection, is_embedded
+from .topic_configs import Wanted, check_configs, create
 
 log = structlog.get_logger()
 
-_RECORD_BYTES = PIECE_BYTES + 50_000
+# Each costs a broker files and time, so past this many, tenants' topics get fewer partitions each.
+_TENANTS_PARTITIONS = 256
 # Longer than a caller takes to read on after an outage.
 _TRANSIENT_S = 600
 # Kafka also syncs each segment that it closes.
 _NEVER_SYNCED = {"flush.ms": str(_TRANSIENT_S * 2000), "segment.bytes": str(2**30)}
-_SET_ON_TOPIC = 1  # Kafka's number for a setting's source, as against a broker's default.
 FIXED_COUNT = (
     "Keys and the table's rows are tied to their partitions, so the count cannot change. Set "
-    "kafka.partitions to the count that the topics were made with, or move to a new "
-    "kafka.topic_prefix."
+    "kafka.partitions to the count that the topics were made with. `carpool migrate` moves "
+    "everything to new topics with another."
 )
-
-
-class Wanted(NamedTuple):
-    """What one topic should be like."""
-
-    partitions: int
-    config: dict[str, str]
-    exact: bool = True  # Whether the number of partitions matters.
-    least_retention_s: float = math.inf  # If less than `config` asks for will do.
-    needed: bool = True  # Otherwise Carpool starts without it, and is slower or does less.
 
 
 class Layout(NamedTuple):
@@ -51,6 +40,8 @@ class Layout(NamedTuple):
 
 def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wanted]:
     topics, count = connection.topics, settings.kafka.partitions
+
+    each_tenants = max(1, min(count, _TENANTS_PARTITIONS // len(settings.all_tenants)))
 
     def kept_for(seconds: float) -> dict[str, str]:
         # Kafka deletes only closed segments, so a long one would keep a prompt past its time.
@@ -69,8 +60,9 @@ def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wante
     # Compaction never reaches an idle partition's last segment, whose rows may quote prompts.
     journal = content | compacted | {"cleanup.policy": "compact,delete"}
     transient = Wanted(
-        partitions=count,
+        partitions=each_tenants,
         config=kept_for(_TRANSIENT_S),
+        least_retention_s=0,
         exact=False,
         needed=False,
     )
@@ -89,12 +81,14 @@ def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wante
             least_retention_s=settings.kept_retention_s,
         ),
         topics.audit: Wanted(
-            partitions=count, config=kept_for(settings.kafka.audit_retention_days * DAY_S)
+            partitions=count,
+            config=kept_for(settings.kafka.audit_retention_days * DAY_S),
+            least_retention_s=0,
         ),
         topics.dead_letters: Wanted(partitions=1, config=content, exact=False),
         topics.control: Wanted(partitions=1, config=compacted),
         **{
-            topics.replies(tenant): Wanted(partitions=count, config=content, exact=False)
+            topics.replies(tenant): Wanted(partitions=each_tenants, config=content, exact=False)
             for tenant in settings.all_tenants
         },
         **{topics.transient(tenant): transient for tenant in settings.all_tenants},
@@ -123,16 +117,14 @@ async def prepare(settings: Settings, connection: Connection, change: bool = Tru
             missing = wanted.keys() - found.keys()
             if change and missing:
                 copies = settings.kafka.replication_factor or min(3, len(cluster["brokers"]))
-                for name in await _create(admin, {name: wanted[name] for name in missing}, copies):
+                for name in await create(
+                    admin, {name: wanted[name] for name in sorted(missing)}, copies
+                ):
                     del wanted[name]
-                for _ in range(100):
-                    found = await _partition_counts(admin, wanted)
-                    if len(found) == len(wanted):
-                        break
-                    await asyncio.sleep(0.1)
+                found = await _once_made(admin, wanted)
             wanted = {name: each for name, each in wanted.items() if each.needed or name in found}
             _check_partitions(wanted, found)
-            await _check_configs(admin, wanted, change)
+            await check_configs(admin, wanted, change=change)
     except KafkaError as error:
         raise SetupError(f"Kafka did not let Carpool check its topics: {error!r}") from error
     replies = {name: found[connection.topics.replies(name)] for name in settings.all_tenants}
@@ -147,6 +139,26 @@ async def prepare(settings: Settings, connection: Connection, change: bool = Tru
     )
 
 
+def needs_more(settings: Settings, *, than: Settings, connection: Connection) -> bool:
+    """Whether new settings call for another topic, or for another retention."""
+    known = wanted_topics(than, connection)
+    return any(
+        name not in known or known[name].config != each.config
+        for name, each in wanted_topics(settings, connection).items()
+    )
+
+
+async def _once_made(admin: Any, wanted: dict[str, Wanted]) -> dict[str, int]:
+    """Brokers hear of a new topic a while after the controller has made it."""
+    found: dict[str, int] = {}
+    for _ in range(100):
+        found = await _partition_counts(admin, wanted)
+        if len(found) == len(wanted):
+            break
+        await asyncio.sleep(max(0.1, len(wanted) / 2000))
+    return found
+
+
 async def _partition_counts(admin: Any, wanted: dict[str, Wanted]) -> dict[str, int]:
     # Asking for topics by name would make some brokers create them, with the wrong settings.
     return {
@@ -154,30 +166,6 @@ async def _partition_counts(admin: Any, wanted: dict[str, Wanted]) -> dict[str, 
         for topic in await admin.describe_topics()
         if topic["topic"] in wanted and topic["partitions"]
     }
-
-
-async def _create(admin: Any, topics: dict[str, Wanted], copies: int) -> list[str]:
-    """Returns those that were refused, and are not needed."""
-    in_sync = {"min.insync.replicas": str(min(2, max(1, copies - 1)))}
-    response = await admin.create_topics(
-        [
-            admin_api.NewTopic(
-                name,
-                num_partitions=topic.partitions,
-                replication_factor=copies,
-                topic_configs=topic.config | in_sync,
-            )
-            for name, topic in topics.items()
-        ]
-    )
-    refused: list[str] = []
-    for name, code, *detail in response.topic_errors:
-        if code in (0, TopicAlreadyExistsError.errno):
-            continue
-        if topics[name].needed:
-            raise SetupError(f"Cannot create the topic {name}: {for_code(code).__name__} {detail}")
-        refused.append(name)
-    return refused
 
 
 def _check_partitions(wanted: dict[str, Wanted], found: dict[str, int]) -> None:
@@ -189,32 +177,3 @@ def _check_partitions(wanted: dict[str, Wanted], found: dict[str, int]) -> None:
                 f"The topic {name} has {found[name]} partitions, but needs {topic.partitions}. "
                 + FIXED_COUNT
             )
-
-
-async def _check_configs(admin: Any, wanted: dict[str, Wanted], change: bool) -> None:
-    topic_type = admin_api.config_resource.ConfigResourceType.TOPIC
-    resource = admin_api.config_resource.ConfigResource
-    (response,) = await admin.describe_configs([resource(topic_type, name) for name in wanted])
-    for code, _, _, name, entries in response.resources:
-        if code:
-            log.warning("a topic's settings cannot be read, so they are not checked", topic=name)
-            continue
-        config: dict[str, str] = {entry[0]: entry[1] for entry in entries}
-        need = wanted[name].config
-        if sorted(config["cleanup.policy"].split(",")) != need["cleanup.policy"].split(","):
-            raise SetupError(f"The topic {name} needs cleanup.policy={need['cleanup.policy']}")
-        if int(config["max.message.bytes"]) < _RECORD_BYTES:
-            raise SetupError(f"The topic {name} needs max.message.bytes of {_RECORD_BYTES} or more")
-        if config["unclean.leader.election.enable"] == "true":
-            raise SetupError(f"The topic {name} needs unclean.leader.election.enable=false")
-        retention = need.get("retention.ms", config["retention.ms"])
-        synced = need.get("flush.messages") in (None, config.get("flush.messages"))
-        if (retention != config["retention.ms"] or not synced) and change:
-            # This call replaces all of a topic's own settings, so the others are sent again.
-            own = {entry[0]: entry[1] for entry in entries if entry[3] == _SET_ON_TOPIC}
-            (altered,) = await admin.alter_configs([resource(topic_type, name, own | need)])
-            if not altered.resources[0][0]:
-                continue
-        least_ms = int(min(int(retention), wanted[name].least_retention_s * 1000))
-        if 0 <= int(config["retention.ms"]) < least_ms:
-            raise SetupError(f"The topic {name} needs retention.ms of {least_ms} or more")

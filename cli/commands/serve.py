@@ -130,20 +130,31 @@ def _serve(
 ) -> None:
     import asyncio
     import gc
+    import signal
     from contextlib import suppress
 
+    from ...schemas.settings.models import Settings
+    from ...transport.tasks import end, start_essential
     from ...workflows.running.config import (
         UPSTREAM_KEY,
         check_not_itself,
         data_folder,
         load_settings,
+        text_of_file,
     )
     from ...workflows.running.parts import serving
+    from ...workflows.running.reloading import Reloader
     from .. import process
 
-    async def main() -> None:
-        settings, folder = load_settings(config, upstream, workload), data_folder(data_dir)
+    def load() -> Settings:
+        settings = load_settings(config, upstream, workload)
         check_not_itself(settings, host, port)
+        return settings
+
+    async def main() -> None:
+        reloader = Reloader(load=load, read_text=lambda: text_of_file(config))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.ask)
+        settings, folder = reloader.settings, data_folder(data_dir)
         # `--port 0` is for running beside others, so it leaves them Kafka's usual port too.
         kafka_port = KAFKA_PORT if port else 0
         with suppress(asyncio.CancelledError):
@@ -159,9 +170,14 @@ def _serve(
                     lines.append(_client_line(parts.embedded.broker.client_file))
                 no_key = f"no key; {UPSTREAM_KEY} would give it one" if upstream else "no key"
                 for name, route in settings.routes.items() if worker else ():
-                    key = f"key from {route.api_key_env}" if route.api_key_env else no_key
+                    secret = route.api_key(name)
+                    key = f"key from {secret.source}" if secret else no_key
                     lines.append(f"  Route      {name}: {route.base_url} ({key})")
                 typer.echo("\n".join(lines))
-                await parts.until(lambda: False, poll_s=0.5)
+                reloading = start_essential(reloader.run(parts.reconfigure))
+                try:
+                    await parts.until(lambda: False, poll_s=0.5)
+                finally:
+                    await end(reloading)
 
     process.run(main(), log_level="info")

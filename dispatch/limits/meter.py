@@ -102,6 +102,16 @@ class Meter:
             rate.resize(per_minute, burst, now)
         return rate
 
+    def set_rate(self, unit: str, per_minute: float | None, now: float) -> None:
+        """Follow a setting that has changed. What has been used still counts."""
+        if per_minute:
+            self.limit(unit, per_minute=per_minute, burst=per_minute / 60 * _BURST_S, now=now)
+        else:
+            self.rates.pop(unit, None)
+
+    def count_days(self, calls_left: Callable[[float], int] | None) -> None:
+        self._calls_left = calls_left
+
     def allow_at_once(self, calls: int) -> None:
         """0 for any number. A lower one is shared out again before any call starts."""
         if calls < self.at_once:

@@ -34,6 +34,11 @@ class FairQueue(Generic[C]):
         self._turns = count(1)
         self._left_since_sweep = 0
 
+    @property
+    def tenants(self) -> list[str]:
+        """Those that have calls waiting."""
+        return [tenant for tenant in self._lines if self.by_tenant[tenant]]
+
     def add(self, call: C, *, first: bool = False, movable: bool = False) -> None:
         """A call that is here already keeps its place, unless its priority has changed."""
         scheduling = call.scheduling

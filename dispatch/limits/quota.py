@@ -80,6 +80,18 @@ class Quota:
         self._crowd: set[str] = set()  # Our admitted calls that were open at the refusal.
         self._pauses_in_a_row = 0
 
+    def reconfigure(self, route: Route, now: float) -> None:
+        """Take new settings for the same address. Running calls count against the new limits."""
+        former, limits = self.limits, route.limits_for(self.step.model)
+        self.route, self.limits, self.batch_limits = route, limits, BatchLimits.of(route, limits)
+        if limits.rpm != former.rpm:
+            self.stated.set_rate("requests", limits.rpm, now)
+        if limits.tpm != former.tpm:
+            self.stated.set_rate("tokens", limits.tpm, now)
+        if limits.max_concurrency != former.max_concurrency:
+            self.meter.allow_at_once(limits.max_concurrency or 0)
+        self.meter.count_days(self._calls_left if limits.rpd else None)
+
     @property
     def running(self) -> int:
         return self.meter.running

@@ -54,17 +54,34 @@ class Quotas(Generic[C]):
     ) -> None:
         self.accounts = Accounts(settings, cluster, worker)
         self.tenants = TenantMeters(settings.tenants, worker)
-        self._book = LessonBook(settings.routes, cluster)
-        self._settings, self._routes = settings, settings.routes
-        self._max_priorities = {
-            name: tenant.max_priority
-            for name, tenant in settings.tenants.items()
-            if "max_priority" in tenant.model_fields_set
-        }
+        self._max_priorities: dict[str, int] = {}
         self._cluster, self._worker, self._on_unwanted = cluster, worker, on_unwanted
         self._queues: dict[Step, QuotaQueue[C]] = {}
         # By worker: the counts that have been charged to our copies of the quotas.
         self._charged: dict[str, dict[Step, QuotaReport]] = {}
+        self._take_settings(settings)
+
+    def _take_settings(self, settings: Settings) -> None:
+        self._book = LessonBook(settings.routes, self._cluster)
+        self._settings, self._routes = settings, settings.routes
+        self._max_priorities.clear()  # Every queue has this very dictionary.
+        for name, tenant in settings.tenants.items():
+            if "max_priority" in tenant.model_fields_set:
+                self._max_priorities[name] = tenant.max_priority
+
+    def reconfigure(self, settings: Settings, now: float) -> None:
+        """A route that leads elsewhere gets new quotas, so its calls must be queued again."""
+        self._take_settings(settings)
+        self.accounts.reconfigure(settings)
+        self.tenants.reconfigure(settings.tenants, now)
+        for step, each in list(self._queues.items()):
+            route = settings.routes[step.route]
+            if route.identity == each.quota.route.identity:
+                each.quota.reconfigure(route, now)
+                each.mates = pool_mates(settings, step)
+            else:
+                each.mates = []
+                del self._queues[step]
 
     def __iter__(self) -> Iterator[QuotaQueue[C]]:
         return iter(list(self._queues.values()))
@@ -99,29 +116,27 @@ class Quotas(Generic[C]):
         waiting = queue.size + quota_queue.probe_is_due
         if quota_queue.mates:
             waiting += sum(mate.queue.movable for mate in self.mates(quota_queue))
-        for tenant, meter in self.tenants.meters.items():
-            if queue.by_tenant[tenant] and meter.ready_at(now) > now:
+        for tenant in queue.tenants if self.tenants.meters else ():
+            if self.tenants.ready_at(tenant, now) > now:
                 waiting -= queue.by_tenant[tenant]
         return waiting
 
     def next_tenant_ready_at(self, quota_queue: QuotaQueue[C], now: float) -> float:
         """When a tenant that waits for its own rate, here or elsewhere in the pool, may go."""
-        times = (
-            meter.ready_at(now)
-            for tenant, meter in self.tenants.meters.items()
-            if any(each.queue.by_tenant[tenant] for each in (quota_queue, *self.mates(quota_queue)))
-        )
+        queues = (quota_queue, *self.mates(quota_queue)) if self.tenants.meters else ()
+        times = (self.tenants.ready_at(name, now) for each in queues for name in each.queue.tenants)
         return min((at for at in times if at > now), default=math.inf)
 
     def has_news(self, quota_queue: QuotaQueue[C], now: float) -> bool:
         """Whether the cluster should hear from us before the next heartbeat."""
         if quota_queue.quota.has_news(self.waiting(quota_queue, now), now):
             return True
-        meters, queued = self.tenants.meters, quota_queue.queue.by_tenant
-        if meters.keys().isdisjoint(queued):
+        meters = self.tenants.meters
+        # Only those that have had a call here, so that idle tenants cost nothing.
+        if not meters or not (limited := meters.keys() & quota_queue.queue.by_tenant.keys()):
             return False
         waiting = self._waiting_by_tenant()
-        return any(meter.has_news(waiting[name], now) for name, meter in meters.items())
+        return any(meters[name].has_news(waiting[name], now) for name in limited)
 
     def _waiting_by_tenant(self) -> Counter[str]:
         waiting = Counter[str]()

@@ -133,6 +133,16 @@ class StatedLimits:
         taken = self.scale.of(tokens) if unit == "tokens" else calls
         rate.at_most(max(0, left + rate.per_s * (now - sent.at) - max(0, taken)), now)
 
+    def set_rate(self, unit: str, per_minute: float | None, now: float) -> None:
+        """Follow a setting that has changed. With none, what the provider states holds again."""
+        self._meter.set_rate(unit, per_minute, now)
+        if per_minute:
+            self._configured.add(unit)
+        else:
+            self._configured.discard(unit)
+        if stated := self.limits.get(unit):
+            self.follow(unit, stated, now)
+
     def follow(self, unit: str, stated: StatedLimit, now: float) -> None:
         self.limits[unit] = stated
         if unit not in self._configured:

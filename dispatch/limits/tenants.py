@@ -13,14 +13,25 @@ class TenantMeters:
     """A meter for each tenant that has a limit. In reports, its name stands as the model."""
 
     def __init__(self, tenants: Mapping[str, Tenant], worker: str) -> None:
-        self.meters = {
-            name: Meter(
-                worker=worker, rpm=each.rpm, tpm=each.tpm, at_once=each.max_concurrency, now=0
-            )
-            for name, each in tenants.items()
-            if each.rpm or each.tpm or each.max_concurrency
-        }
+        self._worker = worker
+        self.meters: dict[str, Meter] = {}
         self._charged: dict[str, dict[str, QuotaReport]] = {}  # By worker, then tenant.
+        self.reconfigure(tenants, now=0)
+
+    def reconfigure(self, tenants: Mapping[str, Tenant], now: float) -> None:
+        for name, each in tenants.items():
+            if meter := self.meters.get(name):
+                meter.set_rate("requests", each.rpm, now)
+                meter.set_rate("tokens", each.tpm, now)
+                meter.allow_at_once(each.max_concurrency or 0)
+            elif each.rpm or each.tpm or each.max_concurrency:
+                self.meters[name] = Meter(
+                    worker=self._worker,
+                    rpm=each.rpm,
+                    tpm=each.tpm,
+                    at_once=each.max_concurrency,
+                    now=now,
+                )
 
     def ready_at(self, tenant: str, now: float) -> float:
         meter = self.meters.get(tenant)

@@ -36,6 +36,10 @@ class Accounts:
         self.urgent = False  # An account is so near its cap that others should hear from us now.
         self.price = lru_cache(maxsize=1024)(self._price)
 
+    def reconfigure(self, settings: Settings) -> None:
+        self._prices = settings.prices
+        self.price.cache_clear()
+
     def _price(self, model: str) -> Price | None:
         if not model:  # The call runs none, as when a file is read.
             return Price()

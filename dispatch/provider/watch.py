@@ -33,7 +33,7 @@ class Watch:
     """Polls one route's catalogue and balance, and publishes the catalogue when it changes."""
 
     def __init__(self, provider: Provider, publish: Callable[[Catalogue], None]) -> None:
-        self._provider, self._publish = provider, publish
+        self.provider, self._publish = provider, publish
         self._route = provider.route
         self._models: dict[str, Json] = {}
         self._names: set[str] = set()
@@ -57,6 +57,11 @@ class Watch:
             firsts.append(asyncio.create_task(self._read_balance(balance)))
             self._polling += firsts[-1], asyncio.create_task(self._keep_balance(balance))
         return firsts
+
+    def stop(self) -> None:
+        for task in self.tasks:
+            task.cancel()
+        self._polling, self._listing = [], None
 
     def lacks(self, plan: Plan) -> bool:
         """Whether the provider does not list the model, and has just refused a call for it."""
@@ -97,9 +102,9 @@ class Watch:
             await self.refresh()
 
     async def _list(self) -> None:
-        if not self._provider.dialect.kind(self._route.kind).lists_models:
+        if not self.provider.dialect.kind(self._route.kind).lists_models:
             return
-        provider, page = self._provider, ""
+        provider, page = self.provider, ""
         models: dict[str, Json] = {}
         try:
             for _ in range(_MAX_PAGES):
@@ -128,11 +133,11 @@ class Watch:
 
     async def _read_balance(self, balance: Balance) -> None:
         try:
-            amount = amount_in(await self._provider.get(balance.url), balance.field)
+            amount = amount_in(await self.provider.get(balance.url), balance.field)
         except OSError:
             amount = None
         if amount is None:
-            log.warning("the provider's balance is unknown", route=self._provider.name)
+            log.warning("the provider's balance is unknown", route=self.provider.name)
         self.spent = amount is not None and amount <= 0
 
 

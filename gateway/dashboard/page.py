@@ -56,6 +56,9 @@ class Dashboard:
         self._resting = asyncio.Lock()
         self._searches = asyncio.Semaphore(_MAX_SEARCHES)
 
+    def reconfigure(self, settings: Settings, access: Access) -> None:
+        self._settings, self._access = settings, access
+
     async def close(self) -> None:
         await end(*(watch.task for watch in self._watches.values()))
 

@@ -107,7 +107,44 @@ class Redriven(_Message):
     letters: list[int]
 
 
-Message = Report | Ledger | Published | Catalogue | Lessons | Purge | Replaced | Redriven
+class Cancel(_Message):
+    """Work that was sent up to this time, and matches all that is named, must not start."""
+
+    at: float
+    tenant: str | None = None
+    key: str | None = None
+    caller: str | None = None
+
+    @property
+    def whose(self) -> tuple[str | None, ...]:
+        return self.tenant, self.key, self.caller
+
+
+class KeyNames(_Message):
+    """The name of every key that a tenant has had, by which a worker knows one that is removed."""
+
+    tenant: str
+    names: set[str]
+
+
+class Departure(_Message):
+    """`carpool migrate` has closed these topics, so that no work is done in two places."""
+
+    move: str  # Its id. Empty once it is abandoned.
+    to: str
+    read_to: list[int] = []  # Once it is done: how far it read each partition of `requests`.
+
+
+class Arrival(_Message):
+    """`carpool migrate` is filling these topics, or has filled them."""
+
+    move: str
+    done: bool
+
+
+Message = (Report | Ledger | Published | Catalogue | Lessons | Purge | Replaced | Redriven) | (
+    Cancel | KeyNames | Departure | Arrival
+)
 read_message = msgspec.json.Decoder(Message).decode
 
 
@@ -122,7 +159,11 @@ def key_of(message: Message) -> bytes:
             name = [message.tenant, message.model]
         case Redriven():
             name = [message.at, message.letters[0]]
-        case Published() | Replaced():
+        case Cancel():
+            name = [*message.whose]
+        case KeyNames():
+            name = [message.tenant]
+        case Published() | Replaced() | Departure() | Arrival():
             name = []
     return msgspec.json.encode([type(message).__name__, *name])
 
@@ -160,6 +201,10 @@ class Cluster:
         self.lessons: dict[str, Lessons] = {}  # By route.
         self.purges: dict[bytes, Purge] = {}
         self.redrives: list[Redriven] = []
+        self.cancels: dict[tuple[str | None, ...], Cancel] = {}
+        self.key_names: dict[str, set[str]] = {}  # By tenant.
+        self.departure: Departure | None = None
+        self.arrival: Arrival | None = None
         self.heard_at = 0.0  # From any worker.
         self._heard: dict[str, float] = {}
 
@@ -186,8 +231,27 @@ class Cluster:
                 self.purges[key_of(message)] = message
             case Redriven():
                 self.redrives.append(message)
+            case Cancel():
+                self.cancels[message.whose] = message
+            case KeyNames():
+                self.key_names.setdefault(message.tenant, set()).update(message.names)
+            case Departure():
+                self.departure = message if message.move else None
+            case Arrival():
+                self.arrival = message
             case Replaced():
                 pass
+
+    @property
+    def why_closed(self) -> str:
+        """Empty unless a move forbids any work on these topics."""
+        if self.departure:
+            return (
+                f"`carpool migrate` is moving, or has moved, these topics to {self.departure.to}."
+            )
+        if self.arrival and not self.arrival.done:
+            return "`carpool migrate` has not finished filling these topics. Run it again."
+        return ""
 
     def workers(self, now: float) -> list[Report]:
         """The latest report of each worker that is still alive."""
@@ -210,6 +274,12 @@ class Cluster:
         for key, purge in self.purges.items():
             if key not in stored.purges or stored.purges[key].at < purge.at:
                 yield purge
+        for whose, cancel in self.cancels.items():
+            if whose not in stored.cancels or stored.cancels[whose].at < cancel.at:
+                yield cancel
+        for tenant, names in self.key_names.items():
+            if names - stored.key_names.get(tenant, set()):
+                yield KeyNames(tenant=tenant, names=names)
         for worker, totals in self.ledgers.items():
             left = stored.ledgers.get(worker, {})
             if lost := {

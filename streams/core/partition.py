@@ -17,6 +17,7 @@ from ...schemas.events.topics import partition_of
 from ...schemas.stored.answer import Answer
 from ...schemas.stored.audit import DeadLetter
 from ...schemas.stored.results import Release
+from .changes import Changes
 from .flights.leases import Leases
 from .router import PlanningFailed, Router, child_reply_in
 from .state.context import WorkerContext
@@ -39,6 +40,7 @@ class Partition(PartitionState):
         self._router = router = Router(self)
         self.flights, self.jobs, self.deliveries = router.flights, router.jobs, router.deliveries
         self.leases = Leases(self, self.flights)
+        self.changes = Changes(self, self.flights, self.deliveries)
         self.disturbed = False  # `after_disturbance` is due once Kafka answers again.
         self._when_warm: deque[tuple[int, Work]] = deque()
 
@@ -115,6 +117,12 @@ class Partition(PartitionState):
     def start_flights(self, now: float) -> None:
         for flight in list(self.flights.by_key.values()):
             self.attempt(flight.offset, partial(self.flights.start, flight), now)
+        self.apply_stops(now)
+
+    def apply_stops(self, now: float) -> None:
+        """End the work that the context's `stops` forbid, unless its call is running."""
+        for offset, stop in self.changes.stops():
+            self.attempt(offset, stop, now)
 
     # Moves between workers
 

@@ -37,8 +37,8 @@ class Router:
     """`came_from` is the lane that a record was parked in. `held`: it comes from the journal."""
 
     def __init__(self, state: PartitionState) -> None:
-        self._state, self._planner = state, state.context.planner
-        self._partitions = self._planner.policy.partitions
+        self._state, self._context = state, state.context
+        self._partitions = state.context.planner.policy.partitions
         self._responder = Responder(state)
         self.flights = Flights(state, self._responder)
         self.jobs = Jobs(state, self.flights, self._responder)
@@ -82,21 +82,22 @@ class Router:
         self, record: Record, forwarded: bool, now: float
     ) -> tuple[Waiter, Plan | None]:
         """A cancel or a poll has no plan. Raises Refusal or PlanningFailed."""
+        planner = self._context.planner
         try:
             request_id, caller, options, body, deadline, trace = wire.read_event(
                 record.value or b""
             )
             if caller.startswith(TICKET) and not (forwarded and self._is_ticket(caller)):
                 raise Refusal("invalid_request", f"caller: may not begin with {TICKET}")
-            resolved, sent_at = self._planner.resolve_options(options), record.timestamp / 1000
+            resolved, sent_at = planner.resolve_options(options), record.timestamp / 1000
             if deadline is None:
                 # A producer's clock that runs ahead must not stretch the deadline.
                 deadline = (sent_at if 0 < sent_at < now else now) + resolved.timeout_s
             else:
-                self._planner.check_timeout(deadline - now)
+                planner.check_timeout(deadline - now)
                 if resolved.options.timeout_s is not None:
                     deadline = min(deadline, sent_at + resolved.timeout_s)
-            plan = self._planner.plan(options, body) if resolved.options.kind == "request" else None
+            plan = planner.plan(options, body) if resolved.options.kind == "request" else None
         except Refusal:
             raise
         except Exception as error:
@@ -129,7 +130,7 @@ class Router:
         now: float,
         came_from: ParkingLane | None,
     ) -> None:
-        responder, cancels = self._responder, self._early_cancels
+        responder, cancels, stops = self._responder, self._early_cancels, self._context.stops
         if waiter.deadline <= now:
             if plan.resolved.options.job:
                 self.jobs.fail_unless_known(key, plan.resolved.tenant, EXPIRED, now)
@@ -138,6 +139,12 @@ class Router:
             responder.refuse(plan, waiter, CANCELLED, now)
         elif responder.answer_from_store(key, plan, waiter, now):
             return
+        elif stops.any and (
+            why := stops.reason(plan.resolved, caller=waiter.caller, sent_at=waiter.sent_at)
+        ):
+            if plan.resolved.options.job:
+                self.jobs.fail_unless_known(key, plan.resolved.tenant, why, now)
+            responder.refuse(plan, waiter, why, now)
         elif record.headers and _is_probe(record) and key not in self.flights.by_key:
             self._look_for_original(plan, waiter, came_from)
         elif self._state.admit(lane_of(plan), record.offset, came_from):

@@ -10,7 +10,8 @@ from collections.abc import Callable
 import msgspec
 
 from ...schemas.settings.environment import SetupError
-from ...schemas.stored.control import Cluster, Message, Published, Report, policy_digest
+from ...schemas.settings.models import Settings
+from ...schemas.stored.control import Cluster, KeyNames, Message, Published, Report, policy_digest
 from ...transport.connection import Connection, despite_outages
 from ...transport.control import publish
 from ...transport.outbox import Outbox
@@ -30,7 +31,7 @@ class Announcer:
         policy: bytes,
     ) -> None:
         self._connection, self._outbox = connection, outbox
-        self._cluster, self._holdings, self._policy = cluster, holdings, policy
+        self._cluster, self._holdings, self.policy = cluster, holdings, policy
         self.stopping = False
         self.disturbed = asyncio.Event()  # Set it when Kafka may have lost records.
 
@@ -38,7 +39,13 @@ class Announcer:
         publish(self._outbox, self._connection, message)
 
     def publish_policy(self) -> None:
-        self.publish(Published(policy=msgspec.Raw(self._policy)))
+        self.publish(Published(policy=msgspec.Raw(self.policy)))
+
+    def publish_key_names(self, settings: Settings) -> None:
+        for name, tenant in settings.tenants.items():
+            known = self._cluster.key_names.get(name, set())
+            if tenant.key_sources.keys() - known:
+                self.publish(KeyNames(tenant=name, names=known | tenant.key_sources.keys()))
 
     def replace_a_dead_policy(self) -> None:
         """Gateways must not go on with the settings of a worker that has stopped or died."""
@@ -46,7 +53,7 @@ class Announcer:
             self.publish_policy()
 
     def describe(self, report: Report) -> None:
-        report.policy = "" if self.stopping else policy_digest(self._policy)
+        report.policy = "" if self.stopping else policy_digest(self.policy)
         backlog = Counter[str]()
         for partition in self._holdings.held.values():
             report.flights += len(partition.flights.by_key)

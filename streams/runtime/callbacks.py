@@ -27,14 +27,20 @@ class Callbacks:
         """Raises SetupError if a secret is missing."""
         self._outbox, self._supervisor, self._is_owner = outbox, supervisor, is_owner
         self._tries: set[asyncio.Task[None]] = set()
-        self.receivers = {
-            name: Receiver(name, hook.callback_url, hook, http)
+        self._http = http
+        self.receivers = self.receivers_for(settings)
+
+    def receivers_for(self, settings: Settings) -> dict[str, Receiver]:
+        """Reads their secrets, and changes nothing. Raises SetupError."""
+        return {
+            name: Receiver(name, hook.callback_url, hook, self._http)
             for name, hook in settings.webhooks.items()
             if hook.callback_url
         }
 
     def post(self, callback: Callback) -> None:
-        self._tries.add(task := self._supervisor.spawn(self._try(callback)))
+        receiver = self.receivers[callback.webhook]
+        self._tries.add(task := self._supervisor.spawn(self._try(callback, receiver)))
         task.add_done_callback(self._tries.discard)
 
     async def wait(self, timeout_s: float) -> None:
@@ -42,13 +48,12 @@ class Callbacks:
         if self._tries:
             await asyncio.wait(self._tries, timeout=timeout_s)
 
-    async def _try(self, callback: Callback) -> None:
+    async def _try(self, callback: Callback, receiver: Receiver) -> None:
         def is_wanted() -> bool:
             # In a rebalance or after a freeze, another worker may have a newer result to deliver.
             return self._is_owner() and callback.is_wanted()
 
         await self._outbox.flush()
-        receiver = self.receivers[callback.webhook]
         failure = await receiver.post(callback.id, callback.payload, is_wanted)
         if failure == PUT_OFF:
             callback.on_put_off(time.time())

@@ -28,7 +28,7 @@ class CheckedCalls:
         supervisor: Supervisor,
     ) -> None:
         self._dispatcher, self._relay = dispatcher, relay
-        self._owners, self._supervisor = owners, supervisor
+        self.owners, self._supervisor = owners, supervisor
         self._checking: set[FlightCall] = set()
 
     def submit(self, call: FlightCall, first: bool = False) -> None:
@@ -47,9 +47,11 @@ class CheckedCalls:
             self._dispatcher.abort(call)
 
     async def _check(self, call: FlightCall, first: bool) -> None:
+        if call not in self._checking:
+            return  # It was aborted, perhaps because its tenant or route is gone.
         refused = None
         try:
-            call.plan = await self._owners.placed(call.plan)
+            call.plan = await self.owners.placed(call.plan)
         except Refusal as refusal:
             refused = failed(refusal.fault)
         if call not in self._checking:

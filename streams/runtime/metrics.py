@@ -63,6 +63,10 @@ class Metrics(Collector):
         self._requests, self._duplicates = Requests(), Duplicates()
         self._routes = {name: _Route() for name in worker.settings.routes}
 
+    def add_routes(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._routes.setdefault(name, _Route())
+
     def observe(self, record: AuditRecord) -> None:
         for failed in record.column.failed if record.column else ():
             self.observe(failed)

@@ -18,6 +18,7 @@ from ...transport.outbox import Outbox
 from ...transport.reader import Reader
 from ...transport.tasks import end
 from ..core.flights.call import FlightCall
+from ..core.partition import Partition
 from ..core.recovery.holdings import Holdings
 from ..core.recovery.takeover import Takeover
 from ..core.state.context import WorkerContext
@@ -34,6 +35,15 @@ log = structlog.get_logger()
 _WARM_UP_S = 2
 # With Kafka down, a last checkpoint cannot succeed, and must not hold up a rebalance or an exit.
 _LAST_CHECKPOINT_S = 5
+
+
+@dataclass(eq=False, kw_only=True)
+class Change:
+    """New settings, on their way in."""
+
+    is_outdated: Callable[[Partition], bool]  # Its work must be planned again.
+    apply: Callable[[], None]
+    applied: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -59,6 +69,7 @@ class Rebalancer:
     intake: Intake | None = None
     _assigned: set[int] = field(default_factory=set[int])
     _lease_until: float = 0
+    _change: Change | None = None
     _serving: asyncio.Task[None] | None = None
     _stopping: asyncio.Task[None] | None = None
 
@@ -109,14 +120,43 @@ class Rebalancer:
             async with asyncio.timeout(_LAST_CHECKPOINT_S):
                 await self.checkpoints.take(exact=True)
 
+    # Changing the settings
+
+    async def change(self, change: Change) -> None:
+        """One at a time. Partitions with outdated work are handed over, and taken back."""
+        if self.intake and not any(map(change.is_outdated, self.holdings.held.values())):
+            return change.apply()
+        self._change = change
+        if self.intake:
+            self.intake.stop()
+        await change.applied.wait()
+
+    async def _apply(self, change: Change) -> None:
+        await self.callbacks.wait(timeout_s=2)
+        # This worker is staying, so its running calls may take as long as their callers wait.
+        settings = self.context.settings
+        until = time.time() + max(settings.grace_s, settings.timeout_s)
+        if outdated := [each for each in self.holdings.owned if change.is_outdated(each)]:
+            for partition in outdated:
+                partition.leases.grant(until)
+            await self.checkpoints.take(exact=True)
+        kept = [each.number for each in self.holdings.owned if each not in outdated]
+        self.holdings.keep_only(kept, lease_until=until, now=time.time())
+        self._change = None
+        change.apply()
+        change.applied.set()
+
     # Taking over
 
     async def _serve(self) -> None:
         await asyncio.shield(self.providers_listed)
-        while True:  # Intake returns when a partition has failed.
+        while True:  # Intake returns when a partition has failed, or the settings change.
             self.dispatcher.hold(True)
             self.intake = None
             await self._take_over()
+            while self._change:
+                await self._apply(self._change)
+                await self._take_over()
             log.info("serving", worker=self.worker, partitions=sorted(self.holdings.held))
             self.intake = self.new_intake()
             self.on_serving()

@@ -15,9 +15,10 @@ from ...dispatch.dispatcher import Dispatcher
 from ...dispatch.ownership import Owners
 from ...dispatch.provider.memory import AnswerMemory
 from ...schemas.planning.planner import planner_for
+from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
 from ...schemas.stored.cache import Cache
-from ...schemas.stored.control import Message, Purge, Report
+from ...schemas.stored.control import Cancel, Message, Purge, Report
 from ...transport import topic_setup
 from ...transport.connection import Connection
 from ...transport.control import Control
@@ -43,7 +44,7 @@ from .intake import Intake
 from .memory import MemoryShares
 from .metrics import Metrics
 from .owner_log import OwnerLog
-from .rebalance import Rebalancer
+from .rebalance import Change, Rebalancer
 from .relay import Relay
 from .supervisor import Supervisor, run_steps
 
@@ -111,26 +112,76 @@ class Worker:
     async def start(self) -> None:
         """Raises SetupError. Then watch `ready` and `failure`, and call `stop` in any case."""
         connection, session = self._connection, self._session
-        layout = await topic_setup.prepare(self.settings, connection)
+        layout = self._layout = await topic_setup.prepare(self.settings, connection)
         await session.open(self._outbox)
         # The broker may sync each write of rows to disk, and replies must not wait behind that.
         row_outbox = await session.open(Outbox(connection))
         await session.open(self._control)
+        if why := self._control.cluster.why_closed:
+            raise SetupError(why)
         await (durable := DurableWrites(connection, self._outbox)).start()
-        if layout.has_owners:
-            self._owners.records = await session.open(self._owner_log)
-            session.push_async_callback(end, self._supervisor.spawn(self._owner_log.keep_up()))
+        self._owner_session = await session.enter_async_context(Session())
+        await self._open_owners(self._owners, layout)
         index = self._open_index(source=f"{layout.cluster_id} {connection.topics.kept}")
         self.context = self._new_context(index, durable, layout)
 
         self._control.listeners.append(self._hear)
         self._heartbeat.beat(self.dispatcher)  # First, or another worker would restore its own.
         self._announcer.publish_policy()
+        self._announcer.publish_key_names(self.settings)
+        self._apply_stops()
         self._join_group(Group(connection, row_outbox, self._data_dir / "faust"), index)
 
     async def stop(self) -> None:
         self._announcer.stopping = True
         await self._session.aclose()
+
+    async def reconfigure(self, settings: Settings) -> None:
+        """Take new settings, and read every secret again. Raises SetupError before any change."""
+        owners = Owners(settings, records=self._owners.records, clock=time.time)
+        providers = self.dispatcher.providers.make(settings, owners)
+        receivers = self._callbacks.receivers_for(settings)
+        policy = settings.policy().model_dump_json().encode()
+        planner, context, layout = planner_for(policy), self.context, self._layout
+        if topic_setup.needs_more(settings, than=self.settings, connection=self._connection):
+            layout = await topic_setup.prepare(settings, self._connection)
+        await self._open_owners(owners, layout)
+
+        def apply() -> None:
+            self.settings, self._layout = settings, layout
+            context.settings, context.planner = settings, planner
+            # A tenant that is removed must still be told how its requests ended.
+            context.reply_partitions |= layout.reply_partitions
+            context.transient_partitions |= layout.transient_partitions
+            self._owners = self._checked_calls.owners = owners
+            self._callbacks.receivers = receivers
+            self.metrics.add_routes(settings.routes)
+            self.dispatcher.reconfigure(settings, providers)
+            self._announcer.publish_key_names(settings)
+            self._apply_stops()
+            if policy != self._announcer.policy:
+                self._announcer.policy = policy
+                self._heartbeat.beat(self.dispatcher)
+                self._announcer.publish_policy()
+
+        assert self._rebalancer is not None
+        await self._rebalancer.change(
+            Change(
+                is_outdated=lambda each: each.changes.must_plan_again(settings, planner),
+                apply=apply,
+            )
+        )
+
+    async def _open_owners(self, owners: Owners, layout: topic_setup.Layout) -> None:
+        if layout.has_owners and owners.records is None:
+            owners.records = await self._owner_session.open(self._owner_log)
+            keeping_up = self._supervisor.spawn(self._owner_log.keep_up())
+            self._owner_session.push_async_callback(end, keeping_up)
+
+    def _apply_stops(self) -> None:
+        self.context.stops.update(self._control.cluster, self.settings)
+        for partition in self.holdings.owned:
+            partition.apply_stops(time.time())
 
     def _open_index(self, source: str) -> SqliteIndex:
         max_bytes = self.settings.worker.store_mb << 20
@@ -241,6 +292,10 @@ class Worker:
             self._announcer.replace_a_dead_policy()
         elif isinstance(message, Purge):
             self.context.store.purge(message)
+        elif isinstance(message, Cancel):
+            self._apply_stops()
+        elif (why := self._control.cluster.why_closed) and not self.failure.done():
+            self.failure.set_exception(SetupError(why))
 
     def _on_partition_failed(self) -> None:
         if self.intake:

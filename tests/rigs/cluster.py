@@ -110,6 +110,18 @@ class Process:
         with suppress(ProcessLookupError):
             self.process.send_signal(number)
 
+    async def reload(self):
+        """Send SIGHUP, and return what it logs up to its verdict."""
+        before = len(self.log.read_text())
+        self.signal(signal.SIGHUP)
+
+        def verdict():
+            assert self.process.returncode is None, self.log.read_text()
+            logged = self.log.read_text()[before:]
+            return re.search("settings are (reloaded|refused)", logged) and logged
+
+        return await eventually(verdict)
+
     async def stop(self):
         self.signal(signal.SIGTERM)
         return await self.process.wait()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..tasks import end
@@ -10,8 +10,18 @@ from ..tasks import end
 
 async def partition_count(consumer: Any, topic: str) -> int:
     """Zero if the topic is not to be seen. Asking for it by name could create it."""
+    return (await partition_counts(consumer)).get(topic, 0)
+
+
+async def partition_counts(consumer: Any) -> dict[str, int]:
+    """Of every topic that is to be seen."""
     cluster = await consumer._client.fetch_all_metadata()
-    return len(cluster.partitions_for_topic(topic) or ())
+    return {topic: len(cluster.partitions_for_topic(topic)) for topic in cluster.topics()}
+
+
+async def load_topics(consumer: Any, topics: Iterable[str]) -> None:
+    """As `load_topic`, in one request."""
+    await consumer._client.set_topics(set(topics))
 
 
 async def load_topic(consumer: Any, topic: str) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 import time
 from collections.abc import Iterator
@@ -10,22 +9,16 @@ from pathlib import Path
 
 import msgspec
 
-from ...schemas.planning.planner import planner_for
 from ...schemas.planning.references import SharedAccounts
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.fields import DAY_S
 from ...schemas.settings.models import Settings
 from ...schemas.stored.control import Purge
-from ...transport.control import Control, publish
-from ...transport.outbox import Outbox
-from ...transport.session import Session
 from ..disk.erasing import erase_history
 from ..disk.finished import Finished
 from ..disk.usage import Held, measure
-from ..running.parts import kafka
 from ..text import counted, utc_time
-
-_PATIENCE_S = 30
+from .announcing import announcing
 
 
 class Purged(msgspec.Struct, kw_only=True):
@@ -54,25 +47,16 @@ async def purge(
     if history and (tenant or model):
         raise SetupError("Tenants and models share their topics, so --history is for all of them.")
     before, finished = measure(settings, data_dir), None
-    async with kafka(settings, data_dir) as parts, Session() as session:
-        control = await session.open(Control(parts.connection))
-        outbox = await session.open(Outbox(parts.connection))
-        if not control.cluster.policy:
-            raise SetupError("No worker has run on these topics, so nothing is stored.")
-        policy = planner_for(control.cluster.policy).policy
-        if tenant and tenant not in policy.tenants:
-            raise SetupError(f"Unknown tenant {tenant!r}. There are: {', '.join(policy.tenants)}")
+    async with announcing(settings, data_dir) as control:
+        control.check_tenant(tenant)
+        policy = control.policy
         pinned = model and policy.aliases.get(model, model)
         message = Purge(at=time.time(), tenant=tenant, model=pinned)
-        publish(outbox, parts.connection, message)
-        try:
-            await asyncio.wait_for(outbox.flush(), _PATIENCE_S)
-        except TimeoutError:
-            raise SetupError("Kafka did not take the purge. Try again.") from None
+        await control.announce(message)
         if history:
             any_tenant = next(iter(policy.tenants))
             finished = await erase_history(
-                parts.connection, outbox, tenant=any_tenant, data_dir=data_dir
+                control.connection, control.outbox, tenant=any_tenant, data_dir=data_dir
             )
     held = measure(settings, data_dir)
     remains = list(_what_remains(settings, finished, held, everything=not (tenant or model)))

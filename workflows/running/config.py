@@ -141,6 +141,14 @@ def _is_at(table: str, path: list[str]) -> bool:
     )
 
 
+def text_of_file(config: Path | None) -> str:
+    """The settings file as it is written. Empty if it cannot be read."""
+    try:
+        return (config or DEFAULT_FILE).read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
 def _read(config: Path | None) -> dict[str, Any]:
     if config is None and not DEFAULT_FILE.exists():
         return {}

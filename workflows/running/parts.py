@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ssl
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -46,7 +47,28 @@ class Parts:
     connection: Connection
     embedded: Embedded | None = None  # If this process started it.
     worker: Worker | None = None
+    gateway: Gateway | None = None
+    server: Server | None = None
+    tls: ssl.SSLContext | None = None
+    host: str = LOOPBACK
     url: str = ""
+
+    async def reconfigure(self, settings: Settings) -> None:
+        """Take new settings, and read every secret again. Raises SetupError if one is unusable."""
+        change_gateway = None
+        if self.gateway:
+            (access := Access(settings)).check_host(self.host)
+            change_gateway = self.gateway.prepare_change(settings, access)
+            tls_context(settings.gateway)
+        if self.worker:
+            need_routes(settings)
+            await self.worker.reconfigure(settings)
+        if change_gateway:
+            await change_gateway()
+        if self.tls and (certificate := settings.gateway.tls_cert_file):
+            self.tls.load_cert_chain(certificate, settings.gateway.tls_key_file)
+        if self.server:
+            self.server.check_metrics = MetricsAccess(settings, gateway=bool(self.gateway)).check
 
     def check(self) -> None:
         """Raise the error of a part that has failed."""
@@ -127,7 +149,7 @@ async def serving(
             tls = tls_context(settings.gateway)
         await stack.enter_async_context(server.listening(host, port, tls, settings.grace_s))
         parts = await stack.enter_async_context(kafka(settings, data_dir, kafka_port, brief=False))
-        parts.url = server.url
+        parts.server, parts.url, parts.host, parts.tls = server, server.url, host, tls
         if worker:
             own = await _start_worker(stack, parts, settings, data_dir)
             return_large_blocks()
@@ -137,7 +159,7 @@ async def serving(
             metrics = Metrics()
             server.registry.register(metrics)
             front = Gateway(settings, parts.connection, metrics.observe)
-            metrics.gateway = front
+            metrics.gateway = parts.gateway = front
             await _start_gateway(stack, front)
             server.handler = front.handle
             server.checks.append(front.ready)

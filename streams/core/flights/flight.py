@@ -54,8 +54,8 @@ class Waiter(Member, kw_only=True):
     resolved: ResolvedOptions
     shape: str = ""  # How it wants its vectors.
     trace: str = ""
-    sent_at: float = 0  # Its record's timestamp. Not known after a crash, nor needed.
-    transient: bool = False  # Its caller also reads that topic. Not known after a crash either.
+    sent_at: float = 0  # Its record's timestamp.
+    transient: bool = False  # Its caller also reads that topic. Not known after a crash.
     flight: Flight | None = None
 
     @property
@@ -90,6 +90,7 @@ class Waiter(Member, kw_only=True):
             options=0,
             shape=self.shape,
             trace=self.trace,
+            sent_at=self.sent_at,
         )
         return self.flight.write_waiter(data, entry, self.resolved.raw)
 

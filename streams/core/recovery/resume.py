@@ -138,6 +138,7 @@ class _StoredFlight:
             resolved=self._planner.resolve_options(self._row.options[entry.options]),
             shape=entry.shape,
             trace=entry.trace,
+            sent_at=entry.sent_at,
         )
 
     def _create(self, plan: Plan) -> Flight:

@@ -13,6 +13,7 @@ from ....schemas.settings.models import Settings
 from ....schemas.stored.audit import AuditRecord
 from .lanes import Memory
 from .model_checks import ModelChecks
+from .stops import Stops
 from .store import Store
 
 
@@ -87,6 +88,7 @@ class WorkerContext:
     # Likewise, for the tenants that have that topic.
     transient_partitions: dict[str, int] = field(default_factory=dict[str, int])
     checks: ModelChecks = field(default_factory=ModelChecks)
+    stops: Stops = field(default_factory=Stops)
     send: Send
     send_durably: Send  # For what must outlast a power cut, even on one node.
     send_shared: SendShared | None = None  # Without it, each reply is a copy for `send`.

@@ -40,7 +40,6 @@ class Publisher:
     def __init__(self, context: WorkerContext, partition: int) -> None:
         self._context, self._partition = context, partition
         self._send, self._topics = context.send, context.topics
-        self._reply_topics = {name: self._topics.replies(name) for name in context.reply_partitions}
 
     def reply(
         self,
@@ -60,7 +59,7 @@ class Publisher:
         if caller.startswith(wire.TICKET):  # A child's reply goes to its ticket's partition.
             topic, partition = self._topics.requests, int(caller.split(":")[1])
             headers = ((CHILD_REPLY, tenant.encode()),)
-        elif tenant in self._reply_topics:
+        elif tenant in context.reply_partitions:
             (topic, partition), headers = self._place_of(tenant, caller, transient), ()
         else:
             return
@@ -80,7 +79,7 @@ class Publisher:
         if transient and (count := self._context.transient_partitions.get(tenant)):
             return self._topics.transient(tenant), partition_of(caller, count)
         count = self._context.reply_partitions[tenant]
-        return self._reply_topics[tenant], partition_of(caller, count)
+        return self._topics.replies(tenant), partition_of(caller, count)
 
     def reply_all(
         self, waiters: Iterable[Addressee], encoded: list[bytes], *, stream: str = ""

@@ -22,6 +22,7 @@ class WaiterEntry(msgspec.Struct, array_like=True, gc=False):
     options: int  # Index into the row's `options`.
     shape: str
     trace: str
+    sent_at: float = 0  # Its record's timestamp. Earlier releases left it out.
 
 
 class FlightEntry(msgspec.Struct, omit_defaults=True, kw_only=True):

@@ -151,6 +151,17 @@ class Deliveries:
             if entity.asking and entity.asking.child:
                 entity.asking.child.probe_later(now)
 
+    def stop(self, entity: Entity, now: float) -> None:
+        """End what is being asked for, if an operator has cancelled it."""
+        delivery = entity.asking
+        if delivery and delivery.child and (why := self._reason_to_stop(delivery)):
+            delivery.child.cancel(now)
+            self.on_child_result(entity.key, wire.failure(why), at=now, now=now)
+
+    def _reason_to_stop(self, delivery: Delivery) -> Fault | None:
+        request, stops = delivery.request, self._context.stops
+        return stops.reason(request.resolved, caller=request.caller, sent_at=request.sent_at)
+
     # As the parent of children
 
     def retry_after_s(self, ticket: str, code: str) -> float | None:
@@ -158,9 +169,10 @@ class Deliveries:
         return _ASK_AGAIN_S if code in ("shed", "lost") else None
 
     def deadline_of(self, ticket: str, now: float) -> float | None:
-        if (deadline := self._asking(ticket).request.deadline) > now:
-            return deadline
-        self.on_child_result(ticket, wire.failure(EXPIRED), at=now, now=now)
+        why = self._reason_to_stop(delivery := self._asking(ticket))
+        if not why and delivery.request.deadline > now:
+            return delivery.request.deadline
+        self.on_child_result(ticket, wire.failure(why or EXPIRED), at=now, now=now)
         return None
 
     def charge_ticket(self, ticket: str, size: int) -> None:
