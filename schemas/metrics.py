@@ -36,7 +36,7 @@ _ROUTE = ("route",)
 METRICS = {
     "carpool_requests_total": Definition("counter", ("route", "result"), "both",
         "Requests, by how they ended: called, joined, cached, error, expired, shed or cancelled; "
-        "for a webhook also duplicate or superseded; for a job's poll, pending or polled."),
+        "for an event also duplicate or superseded; for a job's poll, pending or polled."),
     "carpool_request_errors_total": Definition("counter", ("route", "code"), "both",
         "Requests that ended with the result error, by the error's code."),
     "carpool_joined_callers_total": Definition("counter", _ROUTE, "worker",
@@ -86,6 +86,11 @@ METRICS = {
         "1 while the route's calls keep failing and it is only probed."),
     "carpool_consumer_lag": Definition("gauge", (), "worker",
         "Records on the worker's partitions that it has not read, and so have no route yet."),
+    "carpool_pipeline_lag": Definition("gauge", ("pipeline", "stage"), "worker",
+        "The worker's part of what a pipeline has yet to write: records that are unread in the "
+        "source topic, and events that are unfinished in Carpool."),
+    "carpool_pipeline_blocked": Definition("gauge", ("pipeline",), "worker",
+        "1 while the pipeline cannot read its source or write its output. `doctor` says why."),
     "carpool_partitions": Definition("gauge", (), "worker",
         "Partitions that the worker holds."),
     "carpool_unserved_partitions": Definition("gauge", (), "gateway",

@@ -9,6 +9,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
+import msgspec
 from aiohttp import web
 from aiokafka.errors import KafkaError
 
@@ -96,6 +97,10 @@ class Dashboard:
             "routes": route_rows(
                 names, self._settings, cluster, watch.window.last_minute(now), now
             ),
+            "pipelines": [
+                {"name": name} | msgspec.structs.asdict(report)
+                for name, report in sorted(cluster.pipelines(now).items())
+            ],
             "cluster": {
                 "workers": sum(bool(each.partitions) for each in workers),
                 "flights": sum(each.flights for each in workers),

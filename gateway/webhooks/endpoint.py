@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from aiohttp import web
 
 from ...client.caller import Caller
 from ...schemas.errors import Fault, Refusal
 from ...schemas.events import wire
-from ...schemas.events.public import MAX_BODY_BYTES
 from ...schemas.planning.plan import Plan
 from ...schemas.settings.models import Settings
+from ...schemas.sources.rendering import MAX_EVENTS, MAX_RENDERED_BYTES
+from ...schemas.sources.templates import as_json
 from ...schemas.stored.audit import DeadLetter, Outcome
 from ..calls import Incoming
 from ..responses import json_response
-from .hook import MAX_EVENTS, Event, Hook
-from .templates import as_json
+from .hook import Event, Hook, Request
 
-# A template may repeat a large part of a delivery in the request for each of its events.
-_MAX_RENDERED_BYTES = 2 * MAX_BODY_BYTES
 # Other senders wait this long while an array's events are rendered.
 _TURN_S = 0.005
 _MAX_RENDERING_S = 20
@@ -51,11 +49,18 @@ class Webhooks:
         if answer := hook.sender.answer_challenge(headers):
             return web.Response(status=204, headers=answer)
         body = await incoming.hold.read(incoming.request)
-        hook.sender.verify(headers, body, time.time())
+        hook.sender.verify(
+            headers,
+            body,
+            time.time(),
+            url=str(incoming.request.url) if hook.sender.signs_url else "",
+        )
 
         delivery = _Delivery()
         if body:  # An empty one is a ping.
             whole = hook.read(headers, body, reserve=incoming.hold.take)
+            if answer := hook.sender.answer_challenge_in(whole.variables["payload"]):
+                return json_response(answer)
             try:
                 events = hook.split(whole)
             except Refusal as refusal:
@@ -78,7 +83,7 @@ class Webhooks:
         """Sort the events into `delivery`. Raises Refusal if they take too much time or room."""
         if len(events) > MAX_EVENTS:
             raise Refusal("too_large", f"A delivery may hold {MAX_EVENTS:,} events")
-        planner, size = self._caller.planner, 0
+        size = 0
         spent_s, turn_began = 0.0, time.thread_time()
         for event in events:
             try:
@@ -86,17 +91,16 @@ class Webhooks:
                 if request is None:
                     delivery.ignored += 1
                 else:
-                    delivery.requests.append(
-                        (planner.plan(request.options, request.body), request.id)
-                    )
+                    delivery.requests.append((self._plan(request), request.id))
             except Refusal as refusal:
                 delivery.malformed.append((event, refusal.fault))
                 request = None
             if request:
-                incoming.hold.take(2 * len(request.body))
-                size += len(request.body)
-                if size > _MAX_RENDERED_BYTES:
-                    why = f"The delivery's requests come to over {_MAX_RENDERED_BYTES >> 20} MiB"
+                sent = len(delivery.requests[-1][0].body)
+                incoming.hold.take(2 * sent)
+                size += sent
+                if size > MAX_RENDERED_BYTES:
+                    why = f"The delivery's requests come to over {MAX_RENDERED_BYTES >> 20} MiB"
                     raise Refusal("too_large", why)
             turn_s = time.thread_time() - turn_began
             if turn_s > _TURN_S:
@@ -106,6 +110,15 @@ class Webhooks:
                     raise Refusal("too_large", why)
                 await asyncio.sleep(0)
                 turn_began = time.thread_time()
+
+    def _plan(self, request: Request) -> Plan:
+        """An event that waits for its burst is still planned alone, to find any fault in it."""
+        planner = self._caller.planner
+        plan = planner.plan(request.options, request.body)
+        if not request.unrendered:
+            return plan
+        options, carried = request.unrendered
+        return replace(plan, resolved=planner.resolve_options(options), body=carried)
 
     async def _keep(self, hook: Hook, delivery: _Delivery, incoming: Incoming) -> None:
         """Raises Refusal unless Kafka has it all. A sender that tries again is a redelivery."""

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, model_validator
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_NAME_CHARS = 256
 MAX_INPUTS = 20_000
 MAX_COLUMN_INPUTS = 128
 DEFAULT_PRIORITY = 5
+MAX_CONTEXT_CHARS = 4096
+PIPELINE = "pipeline:"  # And then its name: the caller of a pipeline's events.
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS)]
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -21,11 +23,12 @@ Method = Literal["POST", "GET", "PATCH", "DELETE"]
 
 
 class Source(BaseModel):
-    """The webhook delivery that a request was rendered from."""
+    """The webhook delivery, or the pipeline's record, that a request is for."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    webhook: Name
+    webhook: Name | None = None
+    pipeline: Name | None = Field(default=None, description="In place of `webhook`.")
     delivery: Name = Field(description="The sender's delivery id; the same on a redelivery.")
     digest: Name | None = Field(
         default=None, description="If the id is not signed, the hash that stands in for it."
@@ -33,6 +36,14 @@ class Source(BaseModel):
     event: Name | None = None
     entity: Name | None = None
     version: int | float | None = Field(default=None, description="A time is in Unix seconds.")
+    part: int | None = Field(default=None, description="Among the events of a pipeline's record.")
+    context: dict[Name, Annotated[str, Field(max_length=MAX_CONTEXT_CHARS)]] | None = Field(
+        default=None, description="What the `context` templates gave."
+    )
+    burst: list[Name] | None = Field(
+        default=None,
+        description='On a result, with `burst = "all"`: each `delivery` that it is for.',
+    )
     sequence: int | None = Field(
         default=None, description="On a result: orders an entity's events if `version` does not."
     )
@@ -42,6 +53,17 @@ class Source(BaseModel):
         lt=2**63,
         description="On a redriven delivery, the offset that it first had.",
     )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.webhook) == bool(self.pipeline):
+            raise ValueError("it needs either webhook or pipeline")
+        return self
+
+    @property
+    def name(self) -> str:
+        """No webhook has the name of a pipeline."""
+        return self.webhook or f"{PIPELINE}{self.pipeline}"
 
     @property
     def identity(self) -> str:
@@ -67,10 +89,11 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
     v: Literal[1] = Field(default=1, description="The event format's version.")
-    kind: Literal["request", "cancel", "poll"] = Field(
+    kind: Literal["request", "cancel", "poll", "event"] = Field(
         default="request",
         description="`cancel` withdraws this caller's request with the same `id`, or a `job`. "
-        "`poll` asks for the outcome of a `job`.",
+        "`poll` asks for the outcome of a `job`. `event` is set by Carpool on an event of a "
+        "`source` that a worker is to render.",
     )
     tenant: Name | None = Field(
         default=None, description="May be left out when only `default` exists."

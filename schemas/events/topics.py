@@ -26,6 +26,15 @@ class Topics:
     def replies(self, tenant: str) -> str:
         return f"{self.prefix}.replies.{tenant}"
 
+    def is_own(self, topic: str) -> bool:
+        return topic in vars(self).values() or topic.startswith(
+            (self.replies(""), self.transient(""))
+        )
+
+    def pipeline_group(self, name: str) -> str:
+        """Holds the pipeline's offsets in its source topic."""
+        return f"{self.prefix}.pipelines.{name}"
+
     def transient(self, tenant: str) -> str:
         """Vectors on their way to Carpool's own callers. They are soon deleted."""
         return f"{self.prefix}{TRANSIENT_INFIX}{tenant}"

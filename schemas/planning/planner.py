@@ -360,7 +360,7 @@ def _ticket(tenant: str, options: Options) -> str:
     """The key of the ticket that owns requests with these options, or nothing."""
     if source := options.source:
         owner = ("entity", source.entity) if source.entity else ("delivery", source.identity)
-        return digest("webhook", tenant, source.webhook, *owner)
+        return digest("webhook", tenant, source.name, *owner)
     name = options.job or options.idempotency_key
     return digest("once", tenant, name) if name else ""
 

@@ -8,6 +8,8 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
+from ..events.public import Source
+from ..events.topics import Topics
 from .accounts import account_of
 from .environment import Secret, secret_of
 from .fields import DAY_S, Count, Label, Positive, Variable
@@ -22,7 +24,7 @@ from .policy import (
 )
 from .prices import Price
 from .routes import Route
-from .sources import Webhook
+from .sources import EventSource, Pipeline, Webhook
 from .tenants import Tenant
 
 
@@ -61,7 +63,7 @@ class Settings(BaseSettings):
 
     workload: str | None = Field(default=None, description="For tenants that name none.")
     timeout_s: Positive = Field(default=600, description="The default deadline.")
-    job_timeout_s: Positive = Field(default=DAY_S, description="The same, for jobs and webhooks.")
+    job_timeout_s: Positive = Field(default=DAY_S, description="The same, for jobs and events.")
     grace_s: Positive = Field(
         default=30, description="How long running calls may go on after SIGTERM or a move."
     )
@@ -82,6 +84,9 @@ class Settings(BaseSettings):
     )
     webhooks: dict[Label, Webhook] = Field(
         default={}, description="Each is served at `POST /webhooks/<name>`."
+    )
+    pipelines: dict[Label, Pipeline] = Field(
+        default={}, description="Each enriches the records of one topic into another."
     )
     worker: Worker = Field(default=Worker(), description="Limits for each worker process.")
     gateway: Gateway = Field(default=Gateway(), description="For each gateway process.")
@@ -122,10 +127,28 @@ class Settings(BaseSettings):
                 known(f"tenants.{name}.routes", route_name, self.routes)
             if tenant.budget_usd is not None and not self.prices:
                 raise ValueError(f"tenants.{name}.budget_usd needs [prices]")
-        for name, webhook in self.webhooks.items():
-            known(f"webhooks.{name}.tenant", webhook.tenant, self.all_tenants)
-            known(f"webhooks.{name}.workload", webhook.workload, workloads)
+        for setting, source in self._sources.items():
+            known(f"{setting}.tenant", source.tenant, self.all_tenants)
+            known(f"{setting}.workload", source.workload, workloads)
+        for name, pipeline in self.pipelines.items():
+            if Topics(self.kafka.topic_prefix).is_own(pipeline.to_topic):
+                raise ValueError(f"pipelines.{name}.to_topic is one of Carpool's own topics")
         return self
+
+    def settings_of(self, source: Source) -> EventSource | None:
+        return (
+            self.pipelines.get(source.pipeline)
+            if source.pipeline
+            else self.webhooks.get(source.name)
+        )
+
+    @property
+    def _sources(self) -> dict[str, EventSource]:
+        """By their setting."""
+        sections = {"webhooks": self.webhooks, "pipelines": self.pipelines}
+        return {
+            f"{kind}.{name}": each for kind, own in sections.items() for name, each in own.items()
+        }
 
     @property
     def all_tenants(self) -> dict[str, Tenant]:
@@ -155,7 +178,7 @@ class Settings(BaseSettings):
             DAY_S,
             *(max(rule.cache_ttl_s or 0, rule.max_cache_ttl_s or 0) for rule in rules),
             *(route.embedding_ttl_s or 0 for route in self.routes.values()),
-            *(hook.remember_days * DAY_S for hook in self.webhooks.values()),
+            *(source.remember_days * DAY_S for source in self._sources.values()),
         )
 
     def _sharing_accounts(self) -> set[str]:

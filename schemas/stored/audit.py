@@ -183,7 +183,7 @@ class Trail:
         return records
 
 
-LetterKind = Literal["malformed", "failed", "webhook", "callback"]
+LetterKind = Literal["malformed", "failed", "webhook", "callback", "pipeline"]
 
 
 class DeadLetter(msgspec.Struct, omit_defaults=True):

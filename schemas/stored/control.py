@@ -46,6 +46,14 @@ class QuotaReport(msgspec.Struct, omit_defaults=True):
     learnt: dict[str, float] = {}  # The limits in force that were not set, by setting.
 
 
+class PipelineReport(msgspec.Struct):
+    """One worker's part of a pipeline's lag."""
+
+    unread: int = 0  # Records of the source topic.
+    unfinished: int = 0  # Events that Carpool has taken in.
+    problem: str = ""  # Why it cannot go on, if it cannot.
+
+
 class Report(_Message):
     """A worker's heartbeat."""
 
@@ -57,6 +65,7 @@ class Report(_Message):
     tenants: list[QuotaReport] = []  # For those with limits of their own.
     held: dict[str, float] = {}  # By account: what its running calls may cost.
     backlog: dict[str, int] = {}  # By lane: requests that wait in Kafka for memory.
+    pipelines: dict[str, PipelineReport] = {}
     flights: int = 0
     waiters: int = 0
     policy: str = ""  # The digest of its settings. Empty once it is stopping.
@@ -258,6 +267,17 @@ class Cluster:
         for worker in [name for name, at in self._heard.items() if now - at > ALIVE_S]:
             del self.reports[worker], self._heard[worker]
         return list(self.reports.values())
+
+    def pipelines(self, now: float) -> dict[str, PipelineReport]:
+        """Each one's reports, added up."""
+        totals: dict[str, PipelineReport] = {}
+        for report in self.workers(now):
+            for name, own in report.pipelines.items():
+                total = totals.setdefault(name, PipelineReport())
+                total.unread += own.unread
+                total.unfinished += own.unfinished
+                total.problem = total.problem or own.problem
+        return totals
 
     def policy_is_live(self, now: float) -> bool:
         """Whether any worker still runs with the published settings."""

@@ -10,8 +10,8 @@ from ...schemas.planning.planner import Planner
 from ...schemas.settings.models import Settings
 from .flights.flight import Flight
 from .flights.table import Flights
+from .sources.deliveries import Deliveries
 from .state.partition_state import PartitionState
-from .webhooks.deliveries import Deliveries
 
 
 class Changes:
@@ -21,13 +21,13 @@ class Changes:
     def must_plan_again(self, settings: Settings, planner: Planner) -> bool:
         """Whether any of its work would be another request, or be refused, under these settings."""
         entities = self._deliveries.entities.values()
-        deliveries = [each for entity in entities for each in entity.deliveries]
-        if any(settings.webhooks.get(each.source.webhook) != each.hook for each in deliveries):
+        deliveries = [each for entity in entities for each in entity.deliveries.values()]
+        if any(settings.settings_of(each.source) != each.settings for each in deliveries):
             return True
         if planner is self._state.context.planner:
             return False
         work = *self._flights.by_key.values(), *deliveries
-        return any(_is_outdated(each.plan, planner) for each in work)
+        return any(_is_outdated(each.plan, planner) for each in work if each.plan)
 
     def stops(self) -> list[tuple[int, partial[None]]]:
         """The work of ending what must not start, each piece with the offset that it concerns."""

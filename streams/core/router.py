@@ -18,10 +18,10 @@ from .flights.flight import Waiter, lane_of
 from .flights.jobs import Jobs
 from .flights.responder import CANCELLED, EXPIRED, Responder
 from .flights.table import Flights
+from .sources.deliveries import Deliveries
 from .state.lanes import ParkingLane, Unready
 from .state.partition_state import PartitionState
 from .state.publisher import PROBE
-from .webhooks.deliveries import Deliveries
 
 LOST = fault("lost", "Kafka lost this request before it was answered. Send it again")
 _TICKET_CALLER = re.compile(rf"{TICKET}([0-9]{{1,6}}):([0-9a-f]{{64}})")
@@ -61,18 +61,23 @@ class Router:
                 return
             forwarded = header(record, FORWARDED) is not None
         try:
-            waiter, plan = self._understand(record, forwarded, now)
-            if plan is None:
+            waiter, plan, body = self._understand(record, forwarded, now)
+            if plan is None and waiter.resolved.options.kind != "event":
                 return self._on_command(waiter, record, forwarded, now)
-            state, key = self._state, plan.key(waiter.caller, waiter.id)
-            shared = plan.ownership is Ownership.SHARED or plan.column
-            home = plan.partition if shared else partition_of(key, self._partitions)
+            state = self._state
+            key = plan.key(waiter.caller, waiter.id) if plan else waiter.resolved.ticket
+            if plan and (plan.ownership is Ownership.SHARED or plan.column):
+                home = plan.partition
+            else:
+                home = partition_of(key, self._partitions)
             if home != state.number and not forwarded:
                 state.publisher.forward(home, key, record.value or b"", record.timestamp)
+            elif plan is None or plan.ownership is Ownership.SOURCE_EVENT:
+                self.deliveries.arrive(
+                    plan, waiter, body, record, now, came_from=came_from, held=held
+                )
             elif plan.kept and not state.warm:
                 state.backlog.park(Unready.COLD, record.offset)
-            elif plan.ownership is Ownership.SOURCE_EVENT:
-                self.deliveries.arrive(plan, waiter, record, now, came_from=came_from, held=held)
             else:
                 self._on_request(key, plan, waiter, record, now, came_from)
         except Refusal as refusal:
@@ -80,8 +85,8 @@ class Router:
 
     def _understand(
         self, record: Record, forwarded: bool, now: float
-    ) -> tuple[Waiter, Plan | None]:
-        """A cancel or a poll has no plan. Raises Refusal or PlanningFailed."""
+    ) -> tuple[Waiter, Plan | None, bytes]:
+        """Its waiter, its plan if it is a request, and its body. Raises Refusal or PlanningFailed."""
         planner = self._context.planner
         try:
             request_id, caller, options, body, deadline, trace = wire.read_event(
@@ -113,7 +118,7 @@ class Router:
             sent_at=sent_at,
             transient=bool(record.headers) and header(record, TRANSIENT) is not None,
         )
-        return waiter, plan
+        return waiter, plan, body
 
     def _is_ticket(self, caller: str) -> bool:
         found = _TICKET_CALLER.fullmatch(caller)

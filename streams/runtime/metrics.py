@@ -22,6 +22,7 @@ from ...schemas.stored.tally import Duplicates
 from ..core.recovery.holdings import Holdings
 from ..core.state.context import WorkerContext
 from .intake import Intake
+from .pipelines import Pipelines
 
 log = structlog.get_logger()
 
@@ -36,6 +37,7 @@ class Measured(Protocol):
     context: WorkerContext
     holdings: Holdings
     dispatcher: Dispatcher[Any]
+    pipelines: Pipelines
 
     @property
     def intake(self) -> Intake | None: ...
@@ -147,6 +149,10 @@ class Metrics(Collector):
     def _gauges(self) -> Iterator[Reading]:
         worker = self._worker
         yield "carpool_consumer_lag", (), worker.intake.lag() if worker.intake else 0
+        for name, report in worker.pipelines.reports().items():
+            yield "carpool_pipeline_lag", (name, "unread"), report.unread
+            yield "carpool_pipeline_lag", (name, "unfinished"), report.unfinished
+            yield "carpool_pipeline_blocked", (name,), bool(report.problem)
         yield "carpool_partitions", (), len(worker.holdings.held)
         yield "carpool_memory_pressure", ("worker",), worker.context.memory.pressure
         yield "carpool_ready", ("worker",), worker.ready

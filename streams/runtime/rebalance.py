@@ -27,6 +27,7 @@ from .checkpoints import Checkpoints
 from .faust_adapter import Group
 from .index_upkeep import IndexUpkeep
 from .intake import Intake
+from .pipelines import Pipelines
 from .supervisor import Supervisor
 
 log = structlog.get_logger()
@@ -60,6 +61,7 @@ class Rebalancer:
     dispatcher: Dispatcher[FlightCall]
     checkpoints: Checkpoints
     callbacks: Callbacks
+    pipelines: Pipelines
     index_upkeep: IndexUpkeep
     supervisor: Supervisor
     new_intake: Callable[[], Intake]
@@ -114,6 +116,7 @@ class Rebalancer:
         if self.supervisor.failure.done():
             return
         await self.callbacks.wait(timeout_s=2)  # A new owner would send them again.
+        await self.pipelines.hand_over()
         self._lease_until = time.time() + self.context.settings.grace_s
         self.holdings.lease(until=self._lease_until)
         with suppress(TimeoutError):
@@ -133,6 +136,7 @@ class Rebalancer:
 
     async def _apply(self, change: Change) -> None:
         await self.callbacks.wait(timeout_s=2)
+        await self.pipelines.hand_over()
         # This worker is staying, so its running calls may take as long as their callers wait.
         settings = self.context.settings
         until = time.time() + max(settings.grace_s, settings.timeout_s)

@@ -29,7 +29,7 @@ from ...transport.tasks import end
 from ..core.flights.call import FlightCall
 from ..core.recovery.holdings import Holdings
 from ..core.recovery.kept import IndexLoader
-from ..core.state.context import WorkerContext
+from ..core.state.context import Callback, WorkerContext
 from ..core.state.lanes import Memory
 from ..core.state.store import Store
 from .announcer import Announcer
@@ -44,6 +44,7 @@ from .intake import Intake
 from .memory import MemoryShares
 from .metrics import Metrics
 from .owner_log import OwnerLog
+from .pipelines import Pipelines
 from .rebalance import Change, Rebalancer
 from .relay import Relay
 from .supervisor import Supervisor, run_steps
@@ -72,7 +73,7 @@ class Worker:
             holdings=self.holdings,
             policy=self._policy,
         )
-        self._heartbeat = Heartbeat(self.name, self._announcer.publish, self._announcer.describe)
+        self._heartbeat = Heartbeat(self.name, self._announcer.publish, self._describe)
         self.metrics = Metrics(self)
         self._owner_log = OwnerLog(connection, self._outbox, folder=data_dir / "index")
         owners = self._owners = Owners(settings, records=None, clock=time.time)
@@ -95,7 +96,17 @@ class Worker:
             http=self.dispatcher.http,
             outbox=self._outbox,
             supervisor=self._supervisor,
-            is_owner=lambda: self._is_serving() and time.time() < self._checkpoints.owner_until,
+            is_owner=self._is_owner,
+        )
+        self.pipelines = Pipelines(
+            settings,
+            connection=connection,
+            outbox=self._outbox,
+            cluster=self._control.cluster,
+            holdings=self.holdings,
+            supervisor=self._supervisor,
+            is_serving=self._is_serving,
+            is_owner=self._is_owner,
         )
 
     @property
@@ -108,6 +119,16 @@ class Worker:
 
     def _is_serving(self) -> bool:
         return self.intake is not None
+
+    def _is_owner(self) -> bool:
+        return self._is_serving() and time.time() < self._checkpoints.owner_until
+
+    def _describe(self, report: Report) -> None:
+        self._announcer.describe(report)
+        report.pipelines = self.pipelines.reports()
+
+    def _call_back(self, callback: Callback) -> None:
+        (self.pipelines.write if callback.output else self._callbacks.post)(callback)
 
     async def start(self) -> None:
         """Raises SetupError. Then watch `ready` and `failure`, and call `stop` in any case."""
@@ -141,6 +162,7 @@ class Worker:
         owners = Owners(settings, records=self._owners.records, clock=time.time)
         providers = self.dispatcher.providers.make(settings, owners)
         receivers = self._callbacks.receivers_for(settings)
+        pipelines = self.pipelines.compile(settings)
         policy = settings.policy().model_dump_json().encode()
         planner, context, layout = planner_for(policy), self.context, self._layout
         if topic_setup.needs_more(settings, than=self.settings, connection=self._connection):
@@ -155,6 +177,7 @@ class Worker:
             context.transient_partitions |= layout.transient_partitions
             self._owners = self._checked_calls.owners = owners
             self._callbacks.receivers = receivers
+            self.pipelines.configure(pipelines)
             self.metrics.add_routes(settings.routes)
             self.dispatcher.reconfigure(settings, providers)
             self._announcer.publish_key_names(settings)
@@ -207,7 +230,7 @@ class Worker:
             send_durably=durable.send,
             send_shared=self._outbox.send_shared,
             dispatcher=self._checked_calls,
-            call_back=self._callbacks.post,
+            call_back=self._call_back,
             observe=self.metrics.observe,
             warn=log.warning,
             on_failure=self._on_partition_failed,
@@ -239,6 +262,7 @@ class Worker:
             dispatcher=self.dispatcher,
             checkpoints=self._checkpoints,
             callbacks=self._callbacks,
+            pipelines=self.pipelines,
             index_upkeep=self._index_upkeep,
             supervisor=self._supervisor,
             new_intake=self._new_intake,
@@ -253,6 +277,7 @@ class Worker:
         spawn(group.start(self._rebalancer))
         spawn(self._heartbeat.run(self.dispatcher))
         spawn(self._keep_checkpointing(group))
+        spawn(self.pipelines.run(self.context))
         spawn(self._index_upkeep.keep_writing())
         spawn(self._index_upkeep.keep_sweeping())
         spawn(self._index_upkeep.keep_expiring(self.context.store.cache, self._is_serving))
@@ -277,8 +302,8 @@ class Worker:
             self.holdings.end_leases(time.time())
             if self._is_serving() and any(each.needs_checkpoint for each in self.holdings.owned):
                 await self._checkpoints.take()
-            lapsing = self._callbacks.receivers and self._checkpoints.ownership_is_lapsing
-            if self._is_serving() and lapsing:
+            hands_over = self._callbacks.receivers or self.pipelines.is_used
+            if self._is_serving() and hands_over and self._checkpoints.ownership_is_lapsing:
                 await self._checkpoints.confirm_ownership()
 
     async def _say_last_words(self) -> None:

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -25,6 +26,7 @@ from ...schemas.settings.environment import SetupError
 from ...schemas.settings.kafka import Kafka
 from ...schemas.settings.models import Settings
 from ...schemas.settings.routes import Route
+from ...schemas.sources.topic import TopicRenderer
 from ...transport import topic_setup
 from ...transport.broker import jars, running_address
 from ...transport.connection import Connection
@@ -73,6 +75,7 @@ async def examine(
         "keys": _keys(settings, host),
         **{f"route {n}": _route(n, route, http) for n, route in settings.routes.items()},
         **{f"webhook {name}": _webhook(settings, name, http) for name in settings.webhooks},
+        **{f"pipeline {name}": _pipeline(settings, name) for name in settings.pipelines},
     }
     try:
         found = asyncio.gather(*(_finding(name, check) for name, check in checks.items()))
@@ -132,6 +135,11 @@ async def _keys(settings: Settings, host: str) -> str:
     if keyed := [name for name, tenant in settings.tenants.items() if tenant.key_variables]:
         return f"Set for {', '.join(keyed)}"
     return "None are set, so only programs on this machine may call"
+
+
+async def _pipeline(settings: Settings, name: str) -> str:
+    TopicRenderer(name, settings.pipelines[name])
+    return "Its templates are valid"
 
 
 async def _webhook(settings: Settings, name: str, http: Http) -> str:
@@ -201,7 +209,21 @@ async def _cluster(settings: Settings, data_dir: Path) -> list[Finding]:
         findings.append(await _finding(name, run(check)))
         if findings[-1].status != "ok":
             break
+    for name in settings.pipelines if findings[-1].check == "workers" else ():
+        findings.append(await _finding(f"lag of {name}", run(partial(_lag, name))))
     return findings
+
+
+async def _lag(name: str, settings: Settings, connection: Connection) -> str:
+    report = (await read_cluster(connection)).pipelines(time.time()).get(name)
+    if report is None:
+        raise Doubt("No worker runs this pipeline.")
+    if report.problem:
+        raise Doubt(f"It waits. {report.problem}.")
+    source = settings.pipelines[name].from_topic
+    return (
+        f"{report.unread:,} records are unread in {source}, and {report.unfinished:,} in progress"
+    )
 
 
 async def _kafka(_: Settings, connection: Connection) -> str:

@@ -198,8 +198,10 @@ class Letters:
         # A reply for many ids would be lost on a waiter that did not ask for one.
         fresh = {"timeout_s": timeout_s, "redrive": True, "wait_for_route": None, "grouped": None}
         options = wire.change_options(options, **fresh)
-        plan = planner.plan(options, body)
-        if source := plan.resolved.options.source:
+        given = planner.resolve_options(options).options
+        # A worker renders an event, under the settings that it has by then.
+        shape = "" if given.kind == "event" else planner.plan(options, body).shape
+        if source := given.source:
             # Or the worker would drop it as a redelivery.
             again = source.model_dump(exclude_none=True) | {"redrive_of": letter.offset}
             options = wire.change_options(options, source=again)
@@ -211,7 +213,7 @@ class Letters:
         )
         reshaped: list[Outcome] = []
         for each in letter.waiters:
-            if each.shape == plan.shape or source:
+            if each.shape == shape or source:
                 own = wire.change_options(options, key_name=each.key_name)
                 events.append(
                     _Event(

@@ -170,6 +170,8 @@ def _prompt(place: _Place, record: Record | None, policy: bytes) -> Prompt | Non
     with suppress(Refusal):
         _, _, options, body, _, _ = wire.read_event((record.value if record else None) or b"")
         assert record is not None
+        if msgspec.json.decode(options).get("kind") == "event":
+            return None  # Only a worker can render it.
         if "column" in msgspec.json.decode(options):
             return _prompt_in_column(place, options, body, policy)
         sent_before = record.timestamp / 1000 <= place.audited_at

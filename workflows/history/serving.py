@@ -144,7 +144,9 @@ async def serving_recording(
         for _ in record.requests:
             on_miss(record.error.message if record.error else "")
 
-    settings = settings.model_copy(update={"tenants": _tenants(settings, playback), "webhooks": {}})
+    settings = settings.model_copy(
+        update={"tenants": _tenants(settings, playback), "webhooks": {}, "pipelines": {}}
+    )
     gateway = Gateway(
         settings=settings,
         connection=Connection(settings.kafka),

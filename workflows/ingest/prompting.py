@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ...gateway.webhooks.templates import PROMPTS, Template
 from ...schemas.bodies.fingerprint import Json
 from ...schemas.bodies.lenient import well_formed
 from ...schemas.errors import Refusal
@@ -15,6 +14,7 @@ from ...schemas.planning.plan import Plan
 from ...schemas.planning.planner import Planner
 from ...schemas.planning.prompts import answer_text
 from ...schemas.settings.environment import SetupError
+from ...schemas.sources.templates import PROMPTS, Template
 from .answered import Answered
 from .formats.arrow import arrow
 from .formats.blocks import Block, Columns

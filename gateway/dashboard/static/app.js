@@ -50,9 +50,10 @@ function warning({ cluster, loading, behind_s }) {
 
 function render(state) {
   notify(warning(state));
-  for (const name of ["cluster", "totals", "chart", "routes", "hot", "unshared"]) {
+  for (const name of ["cluster", "totals", "chart", "routes", "pipelines", "hot", "unshared"]) {
     show(`#${name}`, views[name](state));
   }
+  $("#pipelines").parentElement.style.display = state.pipelines.length ? "" : "none";
   show("#dead-letters", views.deadLetters(state));
   show("#step", `Each bar is ${views.duration(state.step_s)}`);
   $("main").classList.remove("stale");

@@ -148,6 +148,20 @@ export function routes({ routes }) {
   return table("table.stacked", columns, rows);
 }
 
+export function pipelines({ pipelines }) {
+  if (!pipelines.length) return empty("None is running.");
+  const rows = pipelines.map(({ name, unread, unfinished, problem }) => [
+    el("b", name),
+    problem
+      ? el("span.bad", problem)
+      : el("span.state.good", unread + unfinished ? "Working" : "Up to date"),
+    count(unread),
+    count(unfinished),
+  ]);
+  const columns = { Pipeline: "", State: "long", "Unread in the source": "", "In progress": "" };
+  return table("table.stacked", columns, rows);
+}
+
 export function hot({ hot }) {
   if (!hot.length) return empty("Nothing has been shared in this time.");
   const rows = hot.map((key) => [

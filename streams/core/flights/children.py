@@ -19,7 +19,7 @@ from ....schemas.events.topics import partition_of
 from ....schemas.events.wire import Parts, WireReply
 from ....schemas.planning import embeddings
 from ....schemas.planning.blame import naming_input
-from ....schemas.planning.plan import Ownership, Plan, Work
+from ....schemas.planning.plan import Plan, Work
 from ..state.journal import Held
 from ..state.partition_state import PartitionState
 from ..state.rows import HeldEntry
@@ -68,8 +68,13 @@ class Children:
         id: str,
         offset: int,
         trace: str,
+        of_source_event: bool = False,
+        packed: bool = False,
     ) -> None:
-        """`id` is the same after a crash, so that a child sent twice is one request."""
+        """`id` is the same after a crash, so that a child sent twice is one request.
+
+        `packed`: the plan has one input, whose vector is wanted as bytes.
+        """
         self._state, self._parent = state, parent
         self._ticket, self._plan, self._trace = ticket, plan, trace
         self.id, self.offset = id, offset
@@ -78,7 +83,7 @@ class Children:
         self.done = False  # Once set, nothing more is sent.
         # The joined vectors. They are kept out of the result, whose body would have to be copied.
         self.gathered = b""
-        self._is_source_event = plan.ownership is Ownership.SOURCE_EVENT
+        self._is_source_event, self._packed = of_source_event, packed
         # A source event is asked for whole, since its child can be a ticket in turn.
         self._count = plan.inputs if plan.work is Work.SPLIT and not self._is_source_event else 1
         self._caller = f"{wire.TICKET}{state.number}:{ticket}"
@@ -162,7 +167,7 @@ class Children:
             source=None,
             grouped=None,
             timeout_s=min(max(1, math.ceil(timeout_s)), context.settings.retention_s),
-            **({"packed": plan.shape} if split else {}),
+            **({"packed": plan.shape} if split or self._packed else {}),
         )
         bodies = embeddings.split(plan) if split else [plan.body]
         return (context.planner.plan(options, body) for body in bodies)

@@ -62,10 +62,10 @@ class Waiter(Member, kw_only=True):
     def identity(self) -> tuple[str, str, str]:
         return self.resolved.tenant, self.caller, self.id
 
-    def event_name(self, plan: Plan) -> str:
+    def event_name(self, body: bytes) -> str:
         """The same whenever and wherever this request's event is read, and for no other."""
-        raw = plan.resolved.raw
-        return digest("event", self.sent_at, self.caller, self.id, raw, content=plan.body)[:24]
+        raw = self.resolved.raw
+        return digest("event", self.sent_at, self.caller, self.id, raw, content=body)[:24]
 
     def outcome(self, result: str) -> Outcome:
         options = self.resolved.options

@@ -66,7 +66,7 @@ class Flights:
             sent_at=waiter.sent_at,
             began=now,
             trace=waiter.trace,
-            child_id=waiter.event_name(plan) if plan.is_ticket else "",
+            child_id=waiter.event_name(plan.body) if plan.is_ticket else "",
         )
         if plan.batch_key and flight.call:
             flight.call.request_inputs = request_inputs(plan, waiter.id)

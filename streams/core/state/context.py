@@ -10,6 +10,8 @@ from ....schemas.events.records import Headers
 from ....schemas.events.topics import Topics
 from ....schemas.planning.planner import Planner
 from ....schemas.settings.models import Settings
+from ....schemas.sources.output import Output
+from ....schemas.sources.renderers import Renderers
 from ....schemas.stored.audit import AuditRecord
 from .lanes import Memory
 from .model_checks import ModelChecks
@@ -61,7 +63,7 @@ class Dispatcher(Protocol):
 
 
 class Callback(NamedTuple):
-    """One try at posting a webhook's result.
+    """One try at posting a webhook's result, or at writing a pipeline's.
 
     It must not start before Kafka has acknowledged all that was sent before it.
     """
@@ -72,6 +74,7 @@ class Callback(NamedTuple):
     is_wanted: Callable[[], bool]  # Asked just before the try.
     on_put_off: Callable[[float], None]  # It was not tried. Takes the time.
     on_tried: Callable[[str, float], None]  # Takes what went wrong, if anything, and the time.
+    output: Output | None = None  # A pipeline's, in place of an id and a payload.
 
 
 @dataclass(slots=True, kw_only=True)
@@ -88,6 +91,7 @@ class WorkerContext:
     # Likewise, for the tenants that have that topic.
     transient_partitions: dict[str, int] = field(default_factory=dict[str, int])
     checks: ModelChecks = field(default_factory=ModelChecks)
+    renderers: Renderers = field(default_factory=Renderers)
     stops: Stops = field(default_factory=Stops)
     send: Send
     send_durably: Send  # For what must outlast a power cut, even on one node.

@@ -160,7 +160,8 @@ class Publisher:
     def dead_letter(self, letter: DeadLetter) -> None:
         letter.partition = self._partition
         # A webhook's sender was told 202, and this may be all that is left of its delivery.
-        send = self._context.send_durably if letter.kind in ("webhook", "callback") else self._send
+        is_promised = letter.kind in ("webhook", "callback", "pipeline")
+        send = self._context.send_durably if is_promised else self._send
         send(self._topics.dead_letters, 0, letter.tenant.encode(), wire.encode(letter))
 
     def audit(self, record: AuditRecord) -> None:

@@ -2,8 +2,8 @@
 
 import pytest
 
-from carpool.gateway.webhooks.payloads import parse
 from carpool.schemas.errors import Refusal
+from carpool.schemas.sources.payloads import parse
 
 from .test_rendering import FORM, prompt
 

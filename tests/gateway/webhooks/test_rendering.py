@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from carpool.dispatch.callbacks import Receiver
 from carpool.gateway.webhooks.hook import Hook
-from carpool.gateway.webhooks.payloads import number_of, parse
 from carpool.schemas.errors import Refusal
 from carpool.schemas.events.public import Options
 from carpool.schemas.settings.environment import SetupError
 from carpool.schemas.settings.sources import Webhook
+from carpool.schemas.sources.payloads import number_of, parse
 from tests.rigs.cluster import chat
 from tests.rigs.webhooks import SCHEMES, SECRET, hook
 

@@ -11,9 +11,9 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import parse_qs
 
-from ...schemas.bodies.lenient import read_json
-from ...schemas.bodies.weighing import VALUE_BYTES, count_values
-from ...schemas.errors import Refusal
+from ..bodies.lenient import read_json
+from ..bodies.weighing import VALUE_BYTES, count_values
+from ..errors import Refusal
 
 Reserve = Callable[[int], None]
 

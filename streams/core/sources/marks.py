@@ -1,4 +1,4 @@
-"""What is remembered of webhook deliveries, and the place that it gives each among its entity's.
+"""What is remembered of deliveries, and the place that it gives each among its entity's.
 
 A delivery is given its order when it is first read, and keeps it however often it is read or sent
 again. That is its offset, unless Kafka has lost records and used their offsets again. An order is
@@ -14,13 +14,15 @@ import msgspec
 from ....schemas.bodies.fingerprint import digest
 from ....schemas.events.public import Source
 from ....schemas.settings.fields import DAY_S
-from ....schemas.settings.sources import Webhook
+from ....schemas.settings.sources import EventSource, Webhook
 from ....schemas.stored.results import Mark
 from ..flights.flight import Waiter
 from ..state.partition_state import PartitionState
 
 # Schemes whose senders may send identical bytes for two different events.
-_MAY_REPEAT_BYTES = ("hmac", "token")
+_MAY_REPEAT_BYTES = ("hmac", "token", "zendesk")
+# A pipeline repeats only the records that it was sending when it stopped.
+_PIPELINE_RECEIPT_DAYS = 4
 _MAX_SKEW_S = 5  # Between the clocks of two gateways.
 
 
@@ -74,6 +76,10 @@ class Asked(msgspec.Struct, array_like=True):
 
     place: Place
     finished_by: str = ""  # The record whose result has been delivered.
+    # The rest is for pipelines.
+    deleted: int = -1  # The order of its last tombstone.
+    fingerprint: str = ""  # Of its last request that was answered.
+    output: str = ""  # The JSON that the answer came to.
 
 
 _read_receipt = msgspec.json.Decoder(Receipt).decode
@@ -81,9 +87,10 @@ _read_latest = msgspec.json.Decoder(Latest).decode
 _read_asked = msgspec.json.Decoder(Asked | float | None).decode
 
 
-def repeats_bytes(hook: Webhook, source: Source) -> bool:
+def repeats_bytes(hook: EventSource, source: Source) -> bool:
     """Whether this delivery may be a new event, even if its bytes have been seen before."""
-    return hook.scheme in _MAY_REPEAT_BYTES and bool(source.digest and source.entity)
+    may_repeat = isinstance(hook, Webhook) and hook.scheme in _MAY_REPEAT_BYTES
+    return may_repeat and bool(source.digest and source.entity)
 
 
 class Marks:
@@ -94,7 +101,7 @@ class Marks:
 
     def receive(
         self,
-        hook: Webhook,
+        hook: EventSource,
         request: Waiter,
         *,
         record: str,
@@ -108,10 +115,10 @@ class Marks:
         """
         source = request.resolved.options.source
         assert source is not None
-        key = v1_key = digest("received", hook.tenant, source.webhook, source.identity)
+        key = v1_key = digest("received", hook.tenant, source.name, source.identity)
         if repeats := repeats_bytes(hook, source):
             name = record if request.id == source.digest else request.id  # If it has an id.
-            key = digest("received", hook.tenant, source.webhook, name, "again")
+            key = digest("received", hook.tenant, source.name, name, "again")
         latest_key = digest("latest", request.resolved.ticket)
         mark = self._find(key, now)
         latest_mark = self._find(latest_key, now) if source.entity else None
@@ -162,16 +169,26 @@ class Marks:
             return body
         return Asked(Place(version=body, order=mark.v1_order))
 
-    def note_asked(self, entity: str, asked: Asked, hook: Webhook, now: float) -> None:
+    def note_asked(self, entity: str, asked: Asked, hook: EventSource, now: float) -> None:
         self._write(entity, asked, hook, now)
+
+    def is_finished(self, entity: str, receipt: Receipt, now: float) -> bool:
+        """For an event that is kept, and so cannot be told from its entity's last one."""
+        return self._find(digest("finished", entity, receipt.record), now) is not None
+
+    def note_finished(self, entity: str, receipt: Receipt, hook: EventSource, now: float) -> None:
+        self._write(digest("finished", entity, receipt.record), receipt, hook, now)
 
     def _find(self, key: str, now: float) -> Mark | None:
         mark = self._store.find_mark(key)
         return mark if mark and now < mark.until else None
 
     def _write(
-        self, key: str, body: msgspec.Struct, hook: Webhook, now: float, rank: int = -1
+        self, key: str, body: msgspec.Struct, hook: EventSource, now: float, rank: int = -1
     ) -> None:
+        days = hook.remember_days
+        if not isinstance(hook, Webhook) and isinstance(body, Receipt):
+            days = min(days, _PIPELINE_RECEIPT_DAYS)
         mark = Mark(
             v=1,
             form="mark",
@@ -179,7 +196,7 @@ class Marks:
             key=key,
             tenant=hook.tenant,
             at=now,
-            until=now + hook.remember_days * DAY_S,
+            until=now + days * DAY_S,
             rank=rank,
             pinned=True,
         )

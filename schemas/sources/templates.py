@@ -15,9 +15,9 @@ from jinja2.environment import TemplateExpression
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from ...schemas.bodies.lenient import well_formed
-from ...schemas.errors import Refusal
-from ...schemas.settings.environment import SetupError
+from ..bodies.lenient import well_formed
+from ..errors import Refusal
+from ..settings.environment import SetupError
 from .meter import Meter, Overrun
 
 Variables = dict[str, Any]
@@ -153,7 +153,7 @@ class Template:
             tree = self._parse(source, sandbox)
             tree.set_environment(sandbox)
             self.reads = meta.find_undeclared_variables(tree)
-            _check(tree, self.reads - set(variables or self.reads), sandbox)
+            _check(tree, self.reads, variables or tuple(self.reads), sandbox)
             self._loops = tree.find(nodes.For) is not None
             tree = _Fields().visit(tree).set_lineno(1).set_environment(sandbox)
             self._template = sandbox.from_string(tree)
@@ -204,10 +204,12 @@ class Expression(Template):
         return list(cast(Any, value)) if lazy else cast(Any, value)
 
 
-def _check(tree: nodes.Template, unknown: set[str], sandbox: Sandbox) -> None:
+def _check(
+    tree: nodes.Template, reads: set[str], variables: tuple[str, ...], sandbox: Sandbox
+) -> None:
     """Refuse now what Jinja would find only when an event comes."""
-    if unknown:
-        why = f"{min(unknown)} is not a variable. There are {', '.join(VARIABLES)}"
+    if unknown := reads - set(variables):
+        why = f"{min(unknown)} is not a variable. There are {', '.join(variables)}"
         raise TemplateSyntaxError(why, 1)
     if list(meta.find_referenced_templates(tree)):
         raise TemplateSyntaxError("a template cannot load another", 1)
@@ -221,7 +223,8 @@ def _check(tree: nodes.Template, unknown: set[str], sandbox: Sandbox) -> None:
 class Body:
     """The model request. Only its strings vary, so no payload can change its structure."""
 
-    def __init__(self, setting: str, body: dict[str, Any]) -> None:
+    def __init__(self, setting: str, body: dict[str, Any], *, variables: tuple[str, ...]) -> None:
+        self._variables = variables
         self.reads: set[str] = set()
         self._shape = self._compile(setting, body)
 
@@ -234,7 +237,7 @@ class Body:
             return [self._compile(f"{setting}.{index}", value) for index, value in items]
         if not isinstance(node, str) or not is_template(node):
             return node
-        template = Template(setting, node, PROMPTS)
+        template = Template(setting, node, PROMPTS, variables=self._variables)
         self.reads |= template.reads
         return template
 

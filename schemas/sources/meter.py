@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Iterator
 
-from ...schemas.events.public import MAX_BODY_BYTES
+from ..events.public import MAX_BODY_BYTES
 
 # Of the processor's time, so that a busy machine does not fail an honest event.
 MAX_LOOPING_S = 0.5

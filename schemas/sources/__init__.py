@@ -1,0 +1,1 @@
+"""From the events of webhooks and pipelines to requests, and from answers to output records."""

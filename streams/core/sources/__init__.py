@@ -1,0 +1,1 @@
+"""The events of webhooks and pipelines: redeliveries, bursts, and handing over results."""

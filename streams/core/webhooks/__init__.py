@@ -1,1 +1,0 @@
-"""Webhook deliveries: redeliveries, bursts, results and callbacks."""

@@ -1,0 +1,79 @@
+"""When a feeder may send more. A backlog must stay in the source topic, and not in `requests`."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping
+
+from ....schemas.sources.topic import TopicRenderer
+from ....schemas.stored.control import Cluster
+from ....transport.outbox import Outbox
+from ...core.recovery.holdings import Holdings
+from ...core.sources.entity import lane_of_source
+from ...core.state.lanes import Unready, stored_form
+
+# The steps that other requests may find ahead of them. Another worker's progress shows only at
+# its checkpoints, so it is given more.
+_STEPS_HERE, _STEPS_ELSEWHERE = 1, 8
+_MAX_PARKED_ELSEWHERE = 1000
+_POLL_S, _COMMITS_POLL_S = 0.01, 0.05
+
+Offsets = Mapping[int, int]  # By partition of `requests`.
+
+
+class Pace:
+    def __init__(
+        self, renderer: TopicRenderer, *, holdings: Holdings, cluster: Cluster, outbox: Outbox
+    ) -> None:
+        self._holdings, self._cluster, self._outbox = holdings, cluster, outbox
+        self._lane = lane_of_source(renderer.caller, renderer.source.tenant)
+        self._steps: deque[Offsets] = deque(maxlen=_STEPS_ELSEWHERE + 1)
+        self._committed: Offsets = {}
+
+    def sent(self, ends: Offsets) -> None:
+        """Kafka has one more step's events, before these offsets."""
+        self._steps.append(ends)
+
+    def forget(self) -> None:
+        """Kafka may have lost records, and then nobody would ever read as far as those."""
+        self._steps.clear()
+
+    async def wait(self, commits: Callable[[], Awaitable[Offsets]]) -> None:
+        """`commits` gives the workers' committed offsets."""
+        while True:
+            if self._is_full() or self._is_behind_here():
+                await asyncio.sleep(_POLL_S)
+            elif not self._is_behind_elsewhere():
+                return
+            else:
+                self._committed = await commits()
+                if self._is_behind_elsewhere():
+                    await asyncio.sleep(_COMMITS_POLL_S)
+
+    def _is_full(self) -> bool:
+        if self._outbox.congested:
+            return True
+        for partition in self._holdings.held.values():
+            lanes = partition.backlog.lanes
+            if not partition.warm or self._lane in lanes or any(each in lanes for each in Unready):
+                return True
+        name, held = stored_form(self._lane).name, self._holdings.held
+        others = (
+            each
+            for each in self._cluster.workers(time.time())
+            if held.keys().isdisjoint(each.partitions)
+        )
+        return sum(each.backlog.get(name, 0) for each in others) > _MAX_PARKED_ELSEWHERE
+
+    def _due(self, allowed: int) -> Offsets:
+        return self._steps[-1 - allowed] if len(self._steps) > allowed else {}
+
+    def _is_behind_here(self) -> bool:
+        held, due = self._holdings.held, self._due(_STEPS_HERE)
+        return any(n in held and held[n].position.next_offset < end for n, end in due.items())
+
+    def _is_behind_elsewhere(self) -> bool:
+        held, due = self._holdings.held, self._due(_STEPS_ELSEWHERE)
+        return any(n not in held and self._committed.get(n, 0) < end for n, end in due.items())
