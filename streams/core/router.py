@@ -86,7 +86,7 @@ class Router:
     def _understand(
         self, record: Record, forwarded: bool, now: float
     ) -> tuple[Waiter, Plan | None, bytes]:
-        """Its waiter, its plan if it is a request, and its body. Raises Refusal or PlanningFailed."""
+        """Its waiter, plan (only for a request) and body. Raises Refusal or PlanningFailed."""
         planner = self._context.planner
         try:
             request_id, caller, options, body, deadline, trace = wire.read_event(

@@ -132,7 +132,7 @@ async def _port(settings: Settings, host: str, port: int, http: Http) -> str:
 
 async def _keys(settings: Settings, host: str) -> str:
     Access(settings).check_host(host)
-    if keyed := [name for name, tenant in settings.tenants.items() if tenant.key_variables]:
+    if keyed := [name for name, tenant in settings.tenants.items() if tenant.key_sources]:
         return f"Set for {', '.join(keyed)}"
     return "None are set, so only programs on this machine may call"
 

@@ -173,7 +173,7 @@ def _tenants(settings: Settings, playback: Playback) -> dict[str, Tenant]:
     """With no keys to tell tenants apart, only one tenant's answers may be served."""
     if not playback.size:
         raise SetupError("The recording has no answer to serve, or none that the filters allow")
-    if any(tenant.key_variables for tenant in settings.tenants.values()):
+    if any(tenant.key_sources for tenant in settings.tenants.values()):
         return settings.tenants
     if len(playback.tenants) > 1:
         names = ", ".join(sorted(playback.tenants))
