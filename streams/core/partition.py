@@ -20,8 +20,9 @@ from ...schemas.stored.results import Release
 from .changes import Changes
 from .flights.leases import Leases
 from .router import PlanningFailed, Router, child_reply_in
+from .sources.entity import SOURCE_LANE
 from .state.context import WorkerContext
-from .state.lanes import ParkingLane, Unready
+from .state.lanes import ParkingLane, TicketLane, Unready
 from .state.partition_state import PartitionState
 from .state.position import Commit
 from .state.store import IndexLost
@@ -60,6 +61,11 @@ class Partition(PartitionState):
             if record.offset >= position.next_offset:
                 position.next_offset = record.offset + 1
                 self.read(record, now)
+
+    def may_unpark(self, lane: ParkingLane) -> bool:
+        """Events that were read while it is cold would be parked again, behind later ones."""
+        has_events = isinstance(lane, TicketLane) and lane.model.startswith(SOURCE_LANE)
+        return self.warm or not (lane is Unready.COLD or has_events)
 
     def unpark(self, lane: ParkingLane, records: Mapping[int, Record | None], now: float) -> None:
         """Handle records that were parked in a lane. None stands for one that Kafka lacks."""

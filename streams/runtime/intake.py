@@ -175,9 +175,11 @@ class Intake:
         return progress
 
     def _is_worth_reading(self, partition: Partition, lane: ParkingLane) -> bool:
+        if not partition.may_unpark(lane):
+            return False
         if isinstance(lane, Unready):
             # A request in pieces may be a reply that frees memory, so those are always read.
-            return lane is Unready.IN_PIECES or partition.warm
+            return True
         # Waiting for a good deal of room makes each read worth its round trip.
         return self._context.memory.room(lane) >= self._context.memory.worth_reading(lane)
 

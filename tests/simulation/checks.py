@@ -93,7 +93,7 @@ def _check_draws(story, answered):
 
 
 def _results(story, webhook):
-    results = (json.loads(each.payload) for each in story.driver.called_back)
+    results = (json.loads(each.payload) for each in story.driver.called_back if each.payload)
     return [each for each in results if each["source"]["webhook"] == webhook]
 
 

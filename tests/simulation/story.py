@@ -7,6 +7,7 @@ from carpool.schemas.events import wire
 from carpool.schemas.events.topics import partition_of
 from tests.rigs.cluster import CHAT, chat
 
+from . import topic
 from .checks import check
 from .driver import Driver, Injected
 
@@ -35,8 +36,10 @@ class Story:
             sharing=sharing | {"max_waiters": MAX_WAITERS},
             tenants={"a": {}, "b": {}},
             webhooks={"hook": _HOOK, "home": _HOOK | {"scheme": "hmac", "header": "x-signature"}},
+            pipelines=topic.settings(tenant="b", burst=chance.choice(["latest", "each", "all"])),
             grace_s=chance.choice([1, 3600]),
         )
+        self.topic = topic.Topic(self.driver)
         self.driver.new_worker(self._skew())
         faults = [self.crash, self.freeze, self.move]
         self.faults = chance.sample(faults, chance.randint(0, len(faults)))
@@ -49,10 +52,13 @@ class Story:
         steps = {self.request: 12, self.repeat: 2, self.cancel: 0.5, self.wait: 8, self.work: 100}
         steps |= {self.thaw: 2} | dict.fromkeys(self.faults, 1)
         steps |= {self.change_state: 1, self.column: 3} | dict.fromkeys(self.rare_faults, 0.5)
+        steps |= {self.change_key: 4, self.feed: 3}
         for step in self.chance.choices(list(steps), list(steps.values()), k=_STEPS):
             step()
+        self.topic.feed()
         self._calm()
         check(self)
+        self.topic.check(self.happened)
 
     def _calm(self):
         driver = self.driver
@@ -127,6 +133,17 @@ class Story:
         ).ticket
         driver.now += 0.001
         self.sent.append(driver.write(event, partition_of(ticket, len(driver.numbers))))
+
+    def change_key(self):
+        chance = self.chance
+        text = chance.choice([None, "t0", f"t{chance.randrange(12)}", "t" + "x" * 5000])
+        self.topic.add(*self.topic.versions.next(f"k{chance.randrange(3)}", text))
+
+    def feed(self):
+        """Now and then as a feeder does that has crashed before its commit."""
+        if self.chance.random() < 0.2:
+            self.topic.position = max(0, self.topic.position - self.chance.randint(1, 8))
+        self.topic.feed(self.chance.randint(1, 6))
 
     def repeat(self):
         """As a producer does that has missed an acknowledgement."""
@@ -255,7 +272,7 @@ class Story:
 
         def strike(frame, event, _):
             nonlocal countdown
-            ours = frame.f_globals["__name__"].startswith("carpool.")
+            ours = frame.f_globals.get("__name__", "").startswith("carpool.")
             countdown -= event == "call" and ours and frame.f_code.co_name not in _NOT_INTAKE
             if countdown < 0:
                 raise Injected(frame.f_code.co_qualname)

@@ -14,7 +14,7 @@ from carpool.streams.core.recovery.kept import IndexLoader
 from carpool.streams.core.recovery.logs import survey_requests
 from carpool.streams.core.recovery.takeover import Takeover
 from carpool.streams.core.state.context import WorkerContext
-from carpool.streams.core.state.lanes import Memory, Unready
+from carpool.streams.core.state.lanes import Memory
 from carpool.streams.core.state.store import IndexLost, Store
 
 from .calls import Dispatcher
@@ -183,7 +183,7 @@ class Worker:
         memory = self.context.memory
         for number, partition in self.partitions.items():
             for lane in list(partition.backlog.lanes):
-                if memory.room(lane) > 0 and (lane is not Unready.COLD or partition.warm):
+                if memory.room(lane) > 0 and partition.may_unpark(lane):
                     offsets = sorted(partition.backlog.peek(lane))[:2]
                     records = at_once(self._reader.fetch(self._topics.requests, number, offsets))
                     partition.unpark(lane, records, self.now())
@@ -196,6 +196,9 @@ class Worker:
     def call_back(self, failure=""):
         self.outbox.deliver_all()
         callback = self.callbacks.pop(0)
+        if callback.output:  # Kafka takes it, but only a worker that is still the owner sends it.
+            is_owner = all(self._log.owners[number] is self for number in self.partitions)
+            failure = "" if is_owner else "put off"
         if failure == "put off" or not callback.is_wanted():
             return callback.on_put_off(self.now())
         if not failure:

@@ -128,7 +128,7 @@ class Deliveries:
         lanes = self._state.backlog.lanes
         if in_line and came_from is None and Unready.IN_PIECES in lanes:
             return Unready.IN_PIECES
-        is_behind = Unready.COLD in lanes and came_from is not Unready.COLD
+        is_behind = Unready.COLD in lanes and came_from in (None, Unready.IN_PIECES)
         return Unready.COLD if is_behind or not self._state.warm else None
 
     def _reason_to_pass_over(
