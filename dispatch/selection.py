@@ -8,7 +8,8 @@ from typing import Generic
 from ..schemas.settings.models import Settings
 from .batching.batches import BatchLimits
 from .batching.sizes import BULK_INPUTS, Room
-from .call import C
+from .call import C, Call
+from .limits.quota import Quota
 from .limits.quotas import QuotaQueue, Quotas
 from .money.spending import Bill
 
@@ -16,12 +17,13 @@ from .money.spending import Bill
 _MAX_PART_BATCHES = 8
 # However many small requests wait, one worker spreads them over no more calls than this.
 _MAX_SPREAD = 256
-# A request's inputs come by many partitions. For each input, the first wait this long for the rest,
-# or until there has been this much quiet.
-_ARRIVAL_S, _QUIET_S = 0.0005, 0.00005
-_LEAST_QUIET_S = 0.003
-# With several workers, they also wait for this part of a call's usual time, within these bounds.
-_GATHER_PART, _MIN_GATHER_S, _MAX_GATHER_S = 0.1, 0.01, 0.25
+# A request's inputs come by many partitions, so the first wait for a quiet moment. That is this
+# long for each input, or this part of a call's time, and they wait for so many of them at most.
+_QUIET_S, _QUIET_PART, _MAX_QUIETS = 0.00005, 0.05, 6
+# With several workers it is other requests' parts that make up a call, and they are further apart.
+_LEAST_QUIET_S, _LEAST_SHARED_QUIET_S = 0.003, 0.008
+_GUESSED_INPUT_S, _LONGEST_GUESS_S = 0.01, 4
+_LONGEST_SMALL_CALL_S = 0.5
 
 
 class Selection(Generic[C]):
@@ -72,7 +74,8 @@ class Selection(Generic[C]):
         is_part = not first.request_inputs and waiting < min(most.inputs, BULK_INPUTS)
         if is_part and taker.running_batches >= _MAX_PART_BATCHES and not first.attempts:
             return None
-        is_arriving = waiting < min(most.inputs, first.request_inputs)
+        in_parts = waiting < most.inputs and _waits_for_all_parts(first, quota)
+        is_arriving = in_parts or waiting < min(most.inputs, first.request_inputs)
         if is_arriving and (until := _gathered_at(first, taker)) > now:
             if not now < taker.gathers_until < until:  # Another tenant's may be due sooner.
                 taker.gathers_until = until
@@ -87,7 +90,7 @@ class Selection(Generic[C]):
         # The other calls' places are soon free again, so they are counted too, until all are taken.
         spread = 1 if taker.running_batches >= _MAX_SPREAD else _MAX_SPREAD
         room = Room(slots=min(slots, spread), burst=burst, calls_per_s=calls_per_s)
-        wanted = quota.spread.wanted(first.request_inputs, waiting)
+        wanted = quota.spread.wanted(first.request_inputs, waiting, in_parts=in_parts)
         needed = quota.spread.needed(waiting, room)
         # Half of a refused batch is sent whole, so that its answer says something.
         inputs = math.inf if first.scheduling.half else max(wanted, needed)
@@ -99,13 +102,30 @@ class Selection(Generic[C]):
         )
 
 
+def _call_s(first: Call, quota: Quota) -> float:
+    """About how long this request would take as one call."""
+    guess_s = first.request_inputs * _GUESSED_INPUT_S
+    if not quota.usual_s:
+        return min(guess_s, _LONGEST_GUESS_S)
+    # The usual call may be a far larger one.
+    return min(quota.usual_s, max(guess_s, _LONGEST_SMALL_CALL_S))
+
+
+def _waits_for_all_parts(first: Call, quota: Quota) -> bool:
+    """With several workers each has parts of requests, and no count shows that all are here.
+
+    So it waits for quiet however many it has, if that is short beside a call.
+    """
+    is_cheap = _QUIET_PART * _call_s(first, quota) >= _LEAST_SHARED_QUIET_S
+    return quota.meter.workers > 1 and first.request_inputs > 1 and is_cheap
+
+
 def _gathered_at(first: C, taker: QuotaQueue[C]) -> float:
     """When part of a request stops waiting for more. Sent at once, parts multiply the calls."""
-    since, inputs, quota = first.scheduling.ready_at, first.request_inputs, taker.quota
-    quiet_at = max(since, taker.queued_at) + max(_LEAST_QUIET_S, inputs * _QUIET_S)
-    arrived_at = min(since + _LEAST_QUIET_S + inputs * _ARRIVAL_S, quiet_at)
-    if quota.meter.workers == 1:
-        return arrived_at
-    # The rest is another worker's, so only other requests' parts can make up the call.
-    gather_s = min(_MAX_GATHER_S, max(_MIN_GATHER_S, _GATHER_PART * quota.usual_s))
-    return max(arrived_at, since + gather_s)
+    since, quota = first.scheduling.ready_at, taker.quota
+    quiet_s = max(
+        _LEAST_QUIET_S if quota.meter.workers == 1 else _LEAST_SHARED_QUIET_S,
+        _QUIET_S * first.request_inputs,
+        _QUIET_PART * _call_s(first, quota),
+    )
+    return min(max(since, taker.queued_at) + quiet_s, since + _MAX_QUIETS * quiet_s)

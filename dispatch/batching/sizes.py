@@ -14,7 +14,10 @@ BULK_INPUTS = 256
 # Small requests are merged this far once, to see whether that costs time.
 _TRIAL_INPUTS = 16
 # Merging that no limit calls for may make a call this much slower.
-_SLOWER = 0.1
+_SLOWER = 0.05
+# Where that saves a call for a few inputs that are left over, it may be this much slower, or this
+# much larger while the times are not known.
+_SLOWER_FOR_REST, _LARGER_FOR_REST = 0.1, 0.2
 _MAX_CEILINGS = 4
 _FIRST_LIFE_S, _LONGEST_LIFE_S = 60, 86_400
 _CLOSE_ENOUGH = 0.88  # Of a refused size. Going nearer is not worth another refusal.
@@ -189,22 +192,32 @@ class Spread:
         else:  # Or one lucky call would count for ever.
             self._quickest[inputs.bit_length()] = known[0], min(took_s, known[1] * 1.02)
 
-    def wanted(self, request_inputs: int, waiting: int) -> int:
-        """The inputs for a call when there is room for any number of calls."""
+    def wanted(self, request_inputs: int, waiting: int, *, in_parts: bool) -> int:
+        """The inputs for a call when there is room for any number of calls.
+
+        `in_parts`: other workers have the rest of these requests.
+        """
         asked = request_inputs or BULK_INPUTS
-        if times := self._times():
-            base_s, input_s = times
+        if merged := self._no_slower(asked, by=_SLOWER):
             largest = self._quickest[max(self._quickest)][0]
-            most = min(asked + _SLOWER * (base_s + asked * input_s) / input_s, 4 * largest)
-        elif any(inputs > asked for inputs, _ in self._quickest.values()):
-            most = asked
-        else:
-            most = max(asked * (1 + _SLOWER), _TRIAL_INPUTS)
-        most = max(asked, int(most))
-        if most >= 1.5 * asked:
-            return most
-        # Evenly, so that no few inputs are left over for a call of their own.
-        return min(most, math.ceil(waiting / max(1, round(waiting / asked))))
+            merged = min(merged, 4 * largest)
+        elif all(inputs <= asked for inputs, _ in self._quickest.values()):
+            merged = _TRIAL_INPUTS
+        if merged >= 1.5 * asked:
+            return merged
+        if request_inputs and not in_parts:
+            return asked
+        # Evenly, and in no more calls than there are requests: one more might wait a whole turn.
+        most = self._no_slower(asked, by=_SLOWER_FOR_REST) or asked * (1 + _LARGER_FOR_REST)
+        evenly = math.ceil(waiting / max(1, int(waiting / asked + 1 / 3)))
+        return evenly if evenly <= most else asked
+
+    def _no_slower(self, inputs: int, *, by: float) -> int:
+        """The most inputs in a call that is slower only by this part. 0 if that is not known."""
+        if not (times := self._times()):
+            return 0
+        base_s, input_s = times
+        return int(inputs + by * (base_s + inputs * input_s) / input_s)
 
     def needed(self, waiting: int, room: Room) -> int:
         """The inputs for a call, if so many are to get through the limits soonest."""
