@@ -196,7 +196,7 @@ async def run(kafka, folder, seed, scale=1):
         # The measurements of one stage run together. The later ones keep the processors busy.
         stages = [
             [*_limits(zoo, carpools, seed, spans), *_pools(carpools, seed, spans)],
-            *([*_embeddings(zoo, carpools, size, scale)] for size in _SIZES),
+            *([each] for size in _SIZES for each in _embeddings(zoo, carpools, size, scale)),
             *([_urgent(carpool, scale)] for carpool in carpools),
         ]
         await stack.enter_async_context(zoo.serving())

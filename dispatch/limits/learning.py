@@ -145,7 +145,9 @@ class LearntLimit:
             slack = max(1, slack)  # A call may have ended, or been refused, while it was counted.
         is_most = crowd and self._most_open <= crowd + slack
         if pace and pace.at_once:
-            if is_most and crowd + slack >= pace.at_once:
+            # Spread over workers, a rate can look like one call each. But the trial got too far.
+            is_rate = crowd == 1 and tried > 3
+            if is_most and crowd + slack >= pace.at_once and not is_rate:
                 found = max(pace.at_once, min(crowd, tried - 1))
                 hold_s = pace.hold_s * (3 if found <= pace.at_once + slack else 1)
                 return replace(pace, at_once=found, at=now, hold_s=min(_LONGEST_HOLD_S, hold_s))
@@ -200,7 +202,7 @@ class LearntLimit:
                 # That says only that the pace was too high, so the search widens downwards.
                 doubt = min(_MOST_DOUBT, 2 * math.log(before.high / before.low) + _LEAST_DOUBT)
                 low = max(low, high / math.exp(doubt))
-            elif spell.admitted >= _FEWEST and _is_repeated(before, low, calls=spell.admitted):
+            elif _is_repeated(spell, before, low):
                 low, high = low * 0.98, min(high, low * (1.02 + 1 / spell.admitted))
                 if not stated_per_s:  # Short runs may agree by chance, far below an unknown limit.
                     longest_s = min(longest_s, 6 * span_s)
@@ -211,7 +213,7 @@ class LearntLimit:
             return Pace(at=now, hold_s=_MINUTE_S, low=stated_per_s, high=stated_per_s)
         elif before and before.low:
             low = max(before.low, low if spell.admitted >= _FEWEST else 0)
-            is_sure = _is_narrow(before) or not before.at_once
+            is_sure = _is_narrow(before) or not before.at_once or spell.admitted < _FEWEST
             high = max(before.high, low * (1.1 if is_sure else 3))
         elif guess := self._first_guess(spell.began, pause_s=until - spell.began):
             low, high = guess / 2, guess * 2
@@ -246,10 +248,13 @@ def _is_narrow(pace: Pace) -> bool:
     return pace.high < 1.5 * pace.low
 
 
-def _is_repeated(before: Pace, per_s: float, *, calls: int) -> bool:
+def _is_repeated(spell: _Spell, before: Pace, per_s: float) -> bool:
     """Whether a much higher pace got no more through than the last, so that this is the limit."""
+    # A pace that another worker learnt in the meantime comes from these same calls.
+    if spell.admitted < _FEWEST or before.at > spell.last_resumed_at + 1:
+        return False
     change = abs(math.log(max(per_s, 1e-9) / before.low))
-    return change < min(0.03 + 1 / calls, math.log(before.high / before.low) / 4 - 0.01)
+    return change < min(0.03 + 1 / spell.admitted, math.log(before.high / before.low) / 4 - 0.01)
 
 
 def _growth(pace: Pace, now: float) -> float:

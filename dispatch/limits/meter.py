@@ -121,8 +121,11 @@ class Meter:
     def start(self, tokens: int, now: float) -> None:
         self.running += 1
         # Timers fire late, which must not add up. That matters more where calls are close.
-        late_s = min(0.02, max(0.002, 0.0005 / self.gap_s)) if self.gap_s else 0
-        self._started_at = min(now, max(self._turn_at(now), now - late_s))
+        late_s = min(0.02, max(0.002, 0.0001 / self.gap_s)) if self.gap_s else 0
+        turn_at = self._turn_at(now)
+        # After a pause no time is owed, and making it up would bring the next call too close.
+        is_on_time = now - turn_at < max(self.gap_s, late_s)
+        self._started_at = min(now, max(turn_at, now - late_s)) if is_on_time else now
         self._calls += 1
         self._tokens += tokens
         self._take(calls=1, tokens=tokens, now=now, own=True)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.dispatch.limiters import played_by, script
 from tests.dispatch.rig import Provider, Reply, Rig, codes, error, now, simulated
-from tests.rigs.zoo import Slots, Unlimited
+from tests.rigs.zoo import Bucket, Slots, Unlimited
 from tests.rigs.zoo_loads import keep_busy, scenarios, told_the_limit, work_in
 
 ZOOS = {
@@ -51,6 +51,22 @@ async def test_with_the_limit_set(name, workers, zoo, seed):
     scenario = ZOOS[zoo][name]
     figures = await figures_of(scenario, workers=workers, limits=scenario.limits, seed=seed)
     assert figures["used %"] >= 95 and figures["429s %"] <= 1 and not figures["failures"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@simulated
+async def test_two_workers_do_not_take_a_rate_for_one_call_at_once(seed):
+    scenario = scenarios(per_s=3, latency_s=0.8)["no burst"]
+    figures = await figures_of(scenario, workers=2, limits=scenario.limits, seed=seed)
+    assert figures["used %"] >= 95
+
+
+@simulated
+async def test_the_calls_after_a_pause_are_not_closer_than_the_rest():
+    provider = Bucket(per_s=15, burst=1)
+    async with Rig(Provider(played_by(provider))) as rig:
+        figures = await keep_busy(rig.ask, provider, callers=40, length_s=120)
+    assert figures["used %"] >= 90
 
 
 @NAMES
