@@ -17,6 +17,7 @@ from .commands import (
     embed,
     explain,
     init,
+    migrate,
     prompting,
     purge,
     replay,
@@ -34,7 +35,7 @@ app = typer.Typer(
 
 # In the order of `--help`.
 _STARTING = demo, init, doctor, serve
-_OPERATING = explain, audit, replay, dlq, cancel, purge
+_OPERATING = explain, audit, replay, dlq, cancel, purge, migrate
 for module in (*_STARTING, ask, embed, prompting, batch, *_OPERATING):
     app.add_typer(module.commands)
 

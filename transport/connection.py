@@ -20,7 +20,7 @@ from ..schemas.settings.environment import SetupError
 from ..schemas.settings.kafka import Kafka
 from . import local_broker
 from .logins import for_connecting, security_options
-from .patches import clients, lenient, local_login, producing, resets
+from .patches import clients, lenient, local_login, oauth, producing, resets
 
 log = structlog.get_logger()
 
@@ -120,6 +120,7 @@ class Connection:
 
     async def start(self, client: Any) -> Any:
         """Start a client and return it. If that fails, close it and raise `Unreachable`."""
+        oauth.install()
         resets.install()
         producing.install()
         try:

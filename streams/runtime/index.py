@@ -182,6 +182,11 @@ class SqliteIndex:
                 found[key.hex()] = result
         return found
 
+    def all_keys(self) -> Iterator[str]:
+        """Of what has been written, always in the same order."""
+        query = "SELECT key FROM answers UNION SELECT key FROM slots ORDER BY key"
+        return (key.hex() for (key,) in self._db.execute(query))
+
     def put(self, result: Answer | Mark, value: bytes) -> None:
         self._pending[result.key] = result, value
         self.changed = True

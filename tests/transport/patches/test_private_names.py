@@ -17,7 +17,7 @@ FOLDERS = ("transport/patches", "streams/runtime/faust_adapter")
 DRIVER = "faust.transport.drivers.aiokafka"
 NAMES = {
     "aiokafka:AIOKafkaClient": "_conns _get_conn _on_connection_closed _sasl_plain_password"
-    " add_topic bootstrap cluster fetch_all_metadata send",
+    " add_topic bootstrap cluster fetch_all_metadata send set_topics",
     "aiokafka:AIOKafkaConsumer": "_client _coordinator _fetcher _subscription",
     "aiokafka:AIOKafkaProducer": "_sender client",
     "aiokafka.admin:AIOKafkaAdminClient": "_client",
@@ -25,6 +25,7 @@ NAMES = {
     "aiokafka.conn": "collect_hosts create_conn",
     "aiokafka.conn:AIOKafkaConnection": "_writer close send",
     "aiokafka.conn:CloseReason": "CONNECTION_BROKEN IDLE_DROP SHUTDOWN",
+    "aiokafka.conn:OAuthAuthenticator": "step",
     "aiokafka.consumer.fetcher": "MemoryRecords",
     "aiokafka.consumer.fetcher:Fetcher": "_create_fetch_waiter _fetch_task _notify _pending_tasks"
     " fetched_records",

@@ -1,0 +1,1 @@
+"""`carpool migrate`: moving a deployment to other topics. Begin at move.py."""
