@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Generic
 
 import msgspec
@@ -10,20 +11,24 @@ import structlog
 
 from ..schemas.bodies import fingerprint
 from ..schemas.bodies.transcript import Transcript
-from ..schemas.dialects.generation import Generation, Reading
+from ..schemas.dialects.generation import Generation
 from ..schemas.errors import fault
+from ..schemas.settings.prices import Usage
+from ..schemas.settings.routes import Route
 from ..schemas.stored.answer import Answer, failed
 from ..schemas.stored.audit import Attempt
+from ..schemas.stored.tally import FULL_CALL
 from . import acting
 from .batching import batches
 from .batching.sizes import Size
-from .call import C, Call, Half, Halved, Owner, Result, Suspects, Usage
+from .call import C, Call, Half, Halved, Owner, Result, Suspects
 from .contracts.checkers import Checkers
 from .contracts.violations import violation
+from .discounts.terms import Terms
 from .limits.meter import Meter
 from .limits.quotas import QuotaQueue
 from .limits.stated import Used
-from .money.spending import ASSUMED_OUTPUT_TOKENS, Bill
+from .money.spending import ASSUMED_OUTPUT_TOKENS, Bill, itemise
 from .provider.client import Provider
 from .provider.memory import AnswerMemory
 from .provider.reception import Reception
@@ -78,6 +83,7 @@ class RunningAttempt(Generic[C]):
         self._reception: Reception | None = None
 
         quota = quota_queue.quota
+        self._terms = Terms.of(calls[0], quota)
         route, model = quota.step
         self._record = Attempt(
             id=id, route=route, model=model, at=now, waited_s=0, inputs=len(self._plans)
@@ -92,7 +98,7 @@ class RunningAttempt(Generic[C]):
         if bill:
             tokens_in = self._prompt_tokens()
             tokens_out = max(self._estimated_tokens - tokens_in, ASSUMED_OUTPUT_TOKENS)
-            bill.hold((tokens_in, 0 if self._is_batch else tokens_out))
+            bill.hold(Usage(tokens_in=tokens_in, tokens_out=0 if self._is_batch else tokens_out))
 
     async def make(
         self,
@@ -114,19 +120,21 @@ class RunningAttempt(Generic[C]):
             owner.on_part(call, attempt.id, data)
 
         reception = self._reception = Reception(memory, emit)
+        if deal := call.scheduling.deal:
+            reception.on_work, reception.may_be_declined = deal.on_work, self._terms.flex
         try:
             if call.plan.batch_key:
                 result = await provider.embed(self._plans, call.trace, reception)
             elif not call.plan.changes_state or await owner.before_acting(call):
-                result = await provider.generate(call.plan, attempt.model, call.trace, reception)
+                plan = self._terms.applied_to(call.plan)
+                result = await provider.generate(plan, attempt.model, call.trace, reception)
             else:
                 why = "The worker lost its partition before the call"
                 return Result(kind="unsent", answer=failed(fault("unavailable", why)))
+            if not (call.streamed or reception.tool_ran) and self._terms.are_declined(result):
+                result.kind, result.in_doubt = "declined", False
             on_received(self, result)
-            if reception.unchecked:
-                passes = provider.route.on_violation == "pass"
-                await self._check_contract(result, reception.unchecked, checkers, passes=passes)
-                reception.unchecked = None
+            await check_contract(call, result, reception, checkers, route=provider.route)
             await _make_ready(result, reception)
         except Exception:
             # One strange request must not hang its waiters, nor stop the worker over and over.
@@ -144,45 +152,34 @@ class RunningAttempt(Generic[C]):
             )
         return result
 
-    async def _check_contract(
-        self, result: Result, reading: Reading, checkers: Checkers, *, passes: bool
-    ) -> None:
-        """Make the result a violation if the answer breaks a promise, unless the route `passes`."""
-        plan, answer = self._plans[0], result.answer
-        assert isinstance(plan.target.endpoint, Generation)
-        try:
-            contract = plan.target.endpoint.contract(fingerprint.parse(plan.body))
-            problem = await violation(contract, reading, checkers, plan.lane.tenant)
-        except RecursionError:
-            problem = None
-        result.checked = problem is not None
-        if problem is None:  # It could not be checked, or breaks only what was never promised.
-            answer.reusable = False
-        elif problem and passes:
-            answer.reusable = result.checked = False
-            self.calls[0].validation = "failed"
-        elif problem:
-            result.kind, result.answer = "violated", failed(fault("contract_violation", problem))
-            result.answer.tokens_in, result.answer.tokens_out = answer.tokens_in, answer.tokens_out
-
     def settle(self, result: Result | None, now: float) -> None:
         """Give back its place in the quota, and pay. `result` is None if it was cancelled."""
         quota, attempt = self.quota_queue.quota, self._record
         self.settled = True
         self.quota_queue.running_batches -= self._is_batch
         usage = self._usage(result)
-        used = sum(usage) if usage else 0
+        used = usage.tokens_in + usage.tokens_out if usage else 0
         if self._tenant_meter:
             self._tenant_meter.end(used - self._charged_tokens, now)
         cap = self._estimated_tokens - self._prompt_tokens()
-        with_cap = max(used, usage[0] + cap) if usage else 0
+        with_cap = max(used, usage.tokens_in + cap) if usage else 0
         if result and self._is_batch:
             self._learn_size(result, now)
         if result and result.kind == "throttled":
             result.refused_alone = self._is_refused_alone()
-        quota.end(attempt, result, Used(as_written=used, with_cap=with_cap), now)
+        if result and result.kind == "answered" and self._terms.flex:
+            # Flex is slow by design, which says nothing of how ordinary calls are served.
+            quota_result = replace(result, kind="declined")
+        else:
+            quota_result = result
+        quota.end(attempt, quota_result, Used(as_written=used, with_cap=with_cap), now)
         if self._bill:
             self._usd = self._bill.settle(usage)
+        if self._is_batch and result and result.kind == "answered":
+            requests = sum([1 / (call.request_inputs or FULL_CALL) for call in self.calls])
+            attempt.merged_calls = max(0, round(requests - 1, 6))
+        if usage:
+            itemise(attempt, usage, self._bill)
         attempt.took_s = now - attempt.at
 
     def _learn_size(self, result: Result, now: float) -> None:
@@ -239,11 +236,17 @@ class RunningAttempt(Generic[C]):
 
     def _usage(self, result: Result | None) -> Usage | None:
         """What the provider will bill. A call that is cut short or reports no usage is not free."""
+        usage = (result and result.usage) or Usage()
+        if self._terms.flex and not usage.tier:
+            usage = usage._replace(tier="flex")
         if result and (result.answer.tokens_in or result.answer.tokens_out):
-            return result.answer.tokens_in, result.answer.tokens_out
+            answer = result.answer
+            return usage._replace(tokens_in=answer.tokens_in, tokens_out=answer.tokens_out)
         if result is None or self._stream_events or result.kind in ("answered", "violated"):
             written = result.written // _BYTES_PER_TOKEN if result else 0
-            return self._prompt_tokens(), written or self._stream_events
+            tokens_in, tokens_out = self._prompt_tokens(), written or self._stream_events
+            is_guess = self._plans[0].target.endpoint.uses_tokens and bool(tokens_in or tokens_out)
+            return usage._replace(tokens_in=tokens_in, tokens_out=tokens_out, estimated=is_guess)
         return None
 
     def _seek_bad_input(self, result: Result) -> str:
@@ -299,8 +302,33 @@ class RunningAttempt(Generic[C]):
                     own.tokens_in, own.tokens_out = answer.tokens_in, answer.tokens_out
             if answer:
                 answer.provider_request_id = own.provider_request_id
-            _add_to_history(call, own)
+            add_to_history(call, own)
             yield call, own, answer
+
+
+async def check_contract(
+    call: Call, result: Result, reception: Reception, checkers: Checkers, *, route: Route
+) -> None:
+    """Make the result a violation if the answer breaks a promise, unless the route lets it pass."""
+    plan, answer, reading = call.plan, result.answer, reception.unchecked
+    if reading is None:
+        return
+    reception.unchecked = None
+    assert isinstance(plan.target.endpoint, Generation)
+    try:
+        contract = plan.target.endpoint.contract(fingerprint.parse(plan.body))
+        problem = await violation(contract, reading, checkers, plan.lane.tenant)
+    except RecursionError:
+        problem = None
+    result.checked = problem is not None
+    if problem is None:  # It could not be checked, or breaks only what was never promised.
+        answer.reusable = False
+    elif problem and route.on_violation == "pass":
+        answer.reusable = result.checked = False
+        call.validation = "failed"
+    elif problem:
+        result.kind, result.answer = "violated", failed(fault("contract_violation", problem))
+        result.answer.tokens_in, result.answer.tokens_out = answer.tokens_in, answer.tokens_out
 
 
 async def _make_ready(result: Result, reception: Reception) -> None:
@@ -318,10 +346,10 @@ async def _make_ready(result: Result, reception: Reception) -> None:
         answer.body = transcript.read(reception.ending)
 
 
-def _add_to_history(call: Call, attempt: Attempt) -> None:
+def add_to_history(call: Call, attempt: Attempt) -> None:
     """Once a call has many attempts, each that cost nothing replaces the oldest like it."""
     attempts = call.attempts
-    if len(attempts) > _MAX_RECORDED and attempt.result in ("unsent", "throttled"):
+    if len(attempts) > _MAX_RECORDED and attempt.result in ("unsent", "throttled", "declined"):
         for earlier in attempts:
             if earlier.result == attempt.result and earlier.route == attempt.route:
                 attempts.remove(earlier)

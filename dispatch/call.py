@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from asyncio import Task
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
@@ -11,8 +11,10 @@ from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 from ..schemas.bodies.transcript import Transcript
 from ..schemas.errors import Fault
 from ..schemas.planning.plan import Plan
+from ..schemas.settings.prices import Usage
 from ..schemas.stored.answer import Answer
 from ..schemas.stored.audit import Attempt
+from ..schemas.stored.discounts import BatchEntry
 
 C = TypeVar("C", bound="Call")
 
@@ -24,8 +26,8 @@ Kind = Literal[
     "unsent",  # It never reached the provider, so sending it again is free.
     "failed",  # The provider is in trouble, and the call may have run.
     "violated",  # The answer breaks the contract that the request set.
+    "declined",  # It asked for a discount that is not to be had now. It may ask otherwise.
 ]
-Usage = tuple[int, int]  # Tokens in and out.
 
 
 class Step(NamedTuple):
@@ -50,6 +52,7 @@ class Result:
     too_large: bool = False  # It may have timed out or been throttled for its batch's size alone.
     refused_alone: bool = False  # It keeps getting 429 while other calls are answered.
     vectors: list[Answer] | None = None
+    usage: Usage | None = None  # As reported, if there is more to it than the answer's tokens.
     written: int = 0  # Characters of answer, to guess from if the provider reports no usage.
 
 
@@ -93,6 +96,39 @@ class Place(Generic[C]):
     call: C | None
 
 
+class BatchJournal(Protocol):
+    """Where the batches of some calls outlive this worker: their partition's journal."""
+
+    @property
+    def owned(self) -> bool:
+        """Once it is not, another worker goes on with its batches."""
+        ...
+
+    @property
+    def ready(self) -> bool:
+        """Every call that a former owner left unfinished has been submitted again."""
+        ...
+
+    def write(self, entry: BatchEntry, now: float) -> None:
+        """After the next checkpoint it is durable, as are the answers that were given before."""
+
+    def erase(self, entry: BatchEntry) -> None: ...
+
+    def audit_unclaimed(self, entry: BatchEntry, attempt: Attempt, now: float) -> None:
+        """A row was billed, but its call had left."""
+
+
+@dataclass(slots=True)
+class Deal:
+    """The discounts that a call's next attempt asks for, and who waits to hear how it goes."""
+
+    on_work: Callable[[], None]  # The provider has read the prompt.
+    on_end: Callable[[], None]  # The call goes back to its owner.
+    marks: tuple[int, ...] = ()  # The blocks of its prompt that get a cache marker.
+    flex: bool = False
+    fell_back: bool = False  # It has given up on flex, and must not get it by default.
+
+
 @dataclass(slots=True)
 class Scheduling:
     """The dispatcher's own notes on a call. The owner neither reads nor writes them."""
@@ -100,6 +136,7 @@ class Scheduling:
     place: Place[Any] | None = None  # Set while it is queued.
     ready_at: float = 0  # Since when it has waited for its next attempt.
     half: Half | None = None
+    deal: Deal | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -115,6 +152,9 @@ class Call:
     soonest: float = inf  # No waiter's deadline is earlier.
     # For an input to embed: how many its request had. 0 if it is one row of many, as of a file.
     request_inputs: int = 0
+    urgent: bool = False  # Someone waits who did not ask for economy. Then it is submitted again.
+    journal: BatchJournal | None = None  # Without one, it goes in no batch.
+    key: str = ""  # Names it after a crash, if its fingerprint does not.
 
     # Written by the dispatcher, for the owner to read.
     active: bool = False  # Queued, backing off or running.
@@ -130,6 +170,16 @@ class Call:
     streamed: bool = False
 
     scheduling: Scheduling = field(default_factory=Scheduling)
+
+    @property
+    def step(self) -> Step:
+        """The route and model that it asked for."""
+        return Step(route=self.plan.lane.route, model=self.plan.lane.model)
+
+    def deactivate(self) -> None:
+        self.active = False
+        if deal := self.scheduling.deal:
+            deal.on_end()
 
 
 C_contra = TypeVar("C_contra", bound=Call, contravariant=True)

@@ -1,8 +1,8 @@
 """Takes calls from their owner, and starts attempts as the quotas allow.
 
-`placement.py` chooses the queue that a call waits in, `selection.py` the calls that go next,
-`attempts.py` makes one attempt, and `retries.py` decides what follows it. `verdicts.py` tells one
-request's refusal from everyone's.
+`discounts/` may hold a call for a better price. `placement.py` chooses the queue that it waits in,
+`selection.py` the calls that go next, `attempts.py` makes one attempt, and `retries.py` decides
+what follows it. `verdicts.py` tells one request's refusal from everyone's.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from itertools import count, islice
 from typing import Any, Generic, cast
@@ -20,11 +20,13 @@ import msgspec
 from ..schemas.errors import fault
 from ..schemas.settings.models import Settings
 from ..schemas.stored.answer import Answer, failed
-from ..schemas.stored.control import Catalogue, Cluster, Lessons, Report
+from ..schemas.stored.control import Catalogue, Cluster, Lessons, Report, Tactic
 from . import routing
 from .attempts import CallOutcome, RunningAttempt
 from .call import C, Call, Owner, Result
 from .contracts.checkers import Checkers
+from .discounts.desk import Desk
+from .discounts.surroundings import Surroundings, never_durable
 from .limits.queue import withdraw
 from .limits.quotas import QuotaQueue, Quotas
 from .money.spending import Bill
@@ -55,12 +57,13 @@ class Dispatcher(Generic[C]):
         owner: Owner[C],
         cluster: Cluster,
         worker: str,
-        publish: Callable[[Catalogue | Lessons], None],
+        publish: Callable[[Catalogue | Lessons | Tactic], None],
         on_news: Callable[[], None],
         http: Http | None = None,
         clock: Callable[[], float] = time.time,
         memory: AnswerMemory | None = None,
         id_owners: IdOwners | None = None,
+        checkpoint: Callable[[], Awaitable[bool]] = never_durable,
     ) -> None:
         """`on_news` is called when other workers should hear from us before the next heartbeat."""
         self.http = http or Http()
@@ -88,6 +91,19 @@ class Dispatcher(Generic[C]):
             on_queued=self._wake,
         )
         self._retries = Retries(settings=settings, owner=owner, placement=self._placement)
+        around = Surroundings(
+            worker=worker,
+            cluster=cluster,
+            owner=owner,
+            quotas=self.quotas,
+            placement=self._placement,
+            providers=self._providers,
+            memory=self._memory,
+            checkers=self._checkers,
+            clock=clock,
+            checkpoint=checkpoint,
+        )
+        self.desk = Desk(around, publish=publish, on_news=on_news)
         self._verdicts = Verdicts[C](clock=clock, wake=self._wake)
         self._attempt_ids = (f"{worker}-a{number}" for number in count(1))
         self._attempts: dict[asyncio.Task[Result], RunningAttempt[C]] = {}
@@ -110,7 +126,7 @@ class Dispatcher(Generic[C]):
         """Cancel the running attempts. Calls that are queued stay unanswered."""
         self._held = True
         self._verdicts.close()
-        tasks: list[asyncio.Task[Any]] = list(self._attempts)
+        tasks: list[asyncio.Task[Any]] = [*self._attempts, *self.desk.close()]
         tasks += (task for watch in self._watches.values() for task in watch.tasks)
         for task in tasks:
             task.cancel()
@@ -148,12 +164,14 @@ class Dispatcher(Generic[C]):
         accounts = self.quotas.accounts
         for lessons in self.quotas.describe(report, starting=not self._held):
             self._publish(lessons)
+        self.desk.holding.describe(report)
         report.held = dict(accounts.held)
         accounts.urgent = False
 
     def hear(self, report: Report, *, echo: bool) -> None:
         """Take in a worker's report from `control`. `echo`: it is our own latest."""
         self.quotas.hear(report, echo=echo, now=self.clock())
+        self.desk.holding.hear(report)
         self._wake_all()
 
     # Taking calls
@@ -165,13 +183,16 @@ class Dispatcher(Generic[C]):
         """
         scheduling = call.scheduling
         if call.active and not scheduling.place:
-            return
+            return self.desk.look_again(call)
         call.active = True
         scheduling.ready_at = scheduling.ready_at or self.clock()
         lane = call.plan.lane
         watch = self._watches[lane.route]
-        if scheduling.place or not call.wanted or not watch.lacks(call.plan):
+        if scheduling.place:
             self._placement.enqueue(call, first=first)
+            self.desk.look_again(call)
+        elif not call.wanted or not watch.lacks(call.plan):
+            self.desk.enter(call, first=first)
         elif watch.stale:
             watch.refresh().add_done_callback(lambda _: self._resubmit(call))
         else:
@@ -184,8 +205,8 @@ class Dispatcher(Generic[C]):
     def abort(self, call: C) -> None:
         """Stop a call that is no longer wanted. Others in its batch go on."""
         call.wanted = False
-        if withdraw(call):
-            call.active = False
+        if withdraw(call) or self.desk.withdraw(call):
+            call.deactivate()
         elif call.running and not call.plan.batch_key:
             call.running.cancel()
 
@@ -375,6 +396,8 @@ class Dispatcher(Generic[C]):
         this_turn = _VECTORS_PER_TURN if result and result.vectors else left
         for call, record, answer in islice(outcomes, this_turn):
             self._owner.on_attempt(call, record)
+            if call.scheduling.deal and self.desk.takes_back(call, record, result):
+                continue
             if result is None or answer is None:
                 drop(self._owner, call)
             elif record.result in routing.SEARCHING:

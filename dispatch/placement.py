@@ -23,7 +23,7 @@ _WAIT_MARGIN = 1.25
 
 def finish(owner: Owner[C], call: C, answer: Answer) -> None:
     """Hand a call back to its owner with its final answer."""
-    call.active = False
+    call.deactivate()
     answer.usd = call.usd
     answer.model = answer.model or call.plan.lane.model
     owner.on_answer(call, answer)
@@ -31,7 +31,7 @@ def finish(owner: Owner[C], call: C, answer: Answer) -> None:
 
 def drop(owner: Owner[C], call: C) -> None:
     """Hand a call back to its owner with no answer, since it is no longer wanted."""
-    call.active = False
+    call.deactivate()
     owner.on_dropped(call)
 
 
@@ -87,7 +87,7 @@ class Placement(Generic[C]):
             return False
         # One that has failed somewhere is placed by its history.
         is_fresh = not call.scheduling.half and all(
-            each.result in ("throttled", *routing.SEARCHING) for each in call.attempts
+            each.result in ("throttled", "declined", *routing.SEARCHING) for each in call.attempts
         )
         return is_fresh and routing.may_use_pool(self.settings, call.plan)
 
@@ -105,10 +105,10 @@ class Placement(Generic[C]):
             return min(choices, key=lambda choice: max(now, choice.quota.blocked_until(now)))
         if len(usable) == 1 or call.soonest == math.inf:
             return usable[0]
-        in_time = (each for each in usable if now + self._wait_s(call, each) < call.soonest)
-        return next(in_time, None) or min(usable, key=lambda each: self._wait_s(call, each))
+        in_time = (each for each in usable if now + self.wait_s(call, each) < call.soonest)
+        return next(in_time, None) or min(usable, key=lambda each: self.wait_s(call, each))
 
-    def _wait_s(self, call: C, quota_queue: QuotaQueue[C]) -> float:
+    def wait_s(self, call: C, quota_queue: QuotaQueue[C]) -> float:
         """About how long until the call would be answered, with its pool's help."""
         batch = quota_queue.quota.batch_limits.inputs if call.plan.batch_key else 1
         per_s = sum(

@@ -85,9 +85,9 @@ def _has_attempts_left(route: Route, results: list[str]) -> bool:
 
 
 def results_on(call: Call, step: Step) -> list[str]:
-    """How each of the call's attempts on this step ended, apart from those of a search."""
+    """How each of the call's attempts on this step ended, but for searches and discounts."""
     made = (each for each in call.attempts if (each.route, each.model) == step)
-    return [each.result for each in made if each.result not in SEARCHING]
+    return [each.result for each in made if each.result not in (*SEARCHING, "declined")]
 
 
 def blames_account(settings: Settings, call: Call, step: Step, result: Result) -> bool:

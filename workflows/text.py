@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from datetime import UTC, datetime
+
+_FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.,]*\Z)")
 
 
 def printable(text: str) -> str:
@@ -23,3 +26,8 @@ def sized(size: float) -> str:
     if size >= 2**30:
         return f"{size / 2**30:,.1f} GB"
     return f"{size / 2**20:,.0f} MB" if size >= 2**20 else f"{size / 2**10:.0f} KB"
+
+
+def as_cell(text: str) -> str:
+    """For a CSV file. A spreadsheet would run text that looks like a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text

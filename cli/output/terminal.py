@@ -15,6 +15,8 @@ def clock(at: float) -> str:
 
 
 def dollars(usd: float) -> str:
+    if usd < 0:  # A saving can be a loss, as when a cache was written and never read.
+        return f"-{dollars(-usd)}"
     return f"${usd:,.2f}" if usd >= 1 else f"${usd:.4f}"
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from ...schemas.errors import Fault, fault
-from ...schemas.settings.prices import Price
+from ...schemas.settings.prices import Price, Usage
 from ...schemas.settings.tenants import Tenant
+from ...schemas.stored.audit import Attempt
 from ...schemas.stored.control import budget_account
-from ..call import Usage
 from ..limits.quota import Quota
 from .accounts import NEAR_CAP, Accounts
+from .list_prices import list_price
 
 # A request need not cap its answer, so some length must be assumed until the bill comes.
 ASSUMED_OUTPUT_TOKENS = 1000
@@ -27,20 +28,22 @@ class Bill:
         self._accounts = accounts
         self._tenant = tenant
         self._model = quota.step.model
-        self._price = accounts.price(self._model)
+        self.price = accounts.price(self._model) or list_price(
+            quota.route.base_url, self._model, now
+        )
         self._budget_account = budget_account(tenant, rules.budget_period, now)
         self._caps: dict[str, float] = {}  # In dollars, by account.
         if rules.budget_usd is not None:
             self._caps[self._budget_account] = rules.budget_usd
         if quota.limits.usd_per_day:
             self._caps[quota.account("usd", now)] = quota.limits.usd_per_day
-        if self._price and is_free(self._price):
+        if self.price and is_free(self.price):
             self._caps.clear()
         self._held_usd = 0.0
 
     def refusal(self) -> Fault | None:
         """Why the attempt may not be made, however long it waits."""
-        if self._caps and self._price is None:
+        if self._caps and self.price is None:
             why = f"{self._model!r} has no entry in [prices], so its spend cannot be limited"
             return fault("forbidden", why)
         budget = self._caps.get(self._budget_account)
@@ -53,19 +56,18 @@ class Bill:
         return self._share_used() >= 1 and not self.refusal()
 
     def _cost(self, usage: Usage) -> float:
-        tokens_in, tokens_out = usage
-        return self._price.of(tokens_in, tokens_out) if self._price else 0
+        return self.price.cost(usage) if self.price else 0
 
     def _share_used(self) -> float:
         shares = (self._accounts.share_used(account, cap) for account, cap in self._caps.items())
         return max(shares, default=0)
 
     def hold(self, most: Usage) -> None:
-        """Set aside what the attempt may cost, until `settle`."""
-        if self._price and self._caps:
-            self._held_usd = self._cost(most)
+        """Set aside what the attempt may cost, until `settle`. A batch does so for each row."""
+        if self.price and self._caps:
+            self._held_usd += (usd := self._cost(most))
             for account, cap in self._caps.items():
-                self._accounts.hold(account, self._held_usd, cap=cap)
+                self._accounts.hold(account, usd, cap=cap)
             self._accounts.urgent |= self._share_used() >= NEAR_CAP
 
     def settle(self, usage: Usage | None) -> float:
@@ -74,6 +76,22 @@ class Bill:
         self._accounts.urgent |= self._share_used() >= NEAR_CAP
         for account, cap in self._caps.items():
             self._accounts.hold(account, -self._held_usd, cap=cap)
+        self._held_usd = 0
         for account in {self._budget_account, *self._caps}:
             self._accounts.add(account, usd)
         return usd
+
+
+def itemise(record: Attempt, usage: Usage, bill: Bill | None) -> None:
+    """Write down how an attempt was billed, and what each discount saved."""
+    record.tokens_cached, record.tokens_written = usage.cached, usage.written
+    price = bill.price if bill else None
+    record.estimated, record.unpriced = usage.estimated, price is None
+    record.tier = usage.tier if usage.tier in ("flex", "batch", "priority") else ""
+    if price:
+        record.tier_factor = price.factor(usage.tier)
+        record.merged_usd = record.merged_calls * price.call
+        if usage.cached or usage.written:
+            ordinary = usage._replace(tier="")
+            uncached = ordinary._replace(cached=0, written=0, written_1h=0)
+            record.prefix_usd = price.cost(uncached) - price.cost(ordinary)

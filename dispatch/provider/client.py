@@ -78,6 +78,27 @@ class Provider:
         except (NotSent, Lost, OverflowError, *UNREADABLE) as error:
             raise OSError(str(error)) from error
 
+    def open(
+        self, method: str, path: str, query: str, body: bytes | None, content_type: str
+    ) -> Response:
+        """A call of Carpool's own, about what the route's account stores."""
+        url = self.dialect.address(self.route, path, "", False)
+        return self._http.open(
+            url + (query and ("&" if "?" in url else "?") + query),
+            self._usual_headers | {"content-type": content_type},
+            body,
+            connect_s=self.route.connect_timeout_s,
+            read_s=self.route.read_timeout_s,
+            method=method,
+        )
+
+    def read(self, response: Response, plan: Plan, reception: Reception) -> Awaitable[Result]:
+        """The 2xx answer to one request that does not pass through."""
+        if plan.batch_key:
+            return self._embedded.read(response, plans=[plan], reception=reception)
+        read = self._embedded.read_whole if plan.embeds else self._generated.read
+        return read(response, plan=plan, reception=reception)
+
     async def generate(self, plan: Plan, model: str, trace: str, reception: Reception) -> Result:
         """Send one whole request.
 
@@ -90,10 +111,9 @@ class Provider:
             return await self._pass_on(plan, trace, reception)
         if plan.embeds:
             body = plan.target.embedding.with_model(plan.body, model)
-            read = partial(self._embedded.read_whole, plan=plan, reception=reception)
         else:
             body = fingerprint.outgoing(plan.body, None if plan.target.model else model)
-            read = partial(self._generated.read, plan=plan, reception=reception)
+        read = partial(self.read, plan=plan, reception=reception)
         return await self._post(
             plan, model=model, trace=trace, body=body, read=read, reception=reception
         )

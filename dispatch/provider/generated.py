@@ -16,6 +16,7 @@ from ...schemas.errors import Fault
 from ...schemas.events.public import MAX_BODY_BYTES
 from ...schemas.planning.plan import Plan
 from ...schemas.planning.sharing import accepts_live_data
+from ...schemas.settings.prices import Usage
 from ...schemas.stored.answer import STREAM, Answer
 from ..call import Result
 from . import signals
@@ -27,7 +28,7 @@ from .reception import Reception
 # They are temporary, apart from a 401, whose body may quote part of the key.
 _ROUTE_TROUBLE = re.compile(
     "401|408|429|5[0-9][0-9]|server_error|server_is_overloaded|overloaded_error|slow_down"
-    "|rate_limit_error"
+    "|rate_limit_error|flex_unavailable|resource_unavailable"
 )
 _FAILED_WITH_2XX = Fault(
     code="provider_error",
@@ -102,6 +103,8 @@ class GeneratedAnswers:
                     reading.unread = True
                 endpoint.read(reading, parsed, streamed=True)
                 reception.tool_ran |= endpoint.ran_a_tool(parsed)
+                if reception.on_work and not parsed.get("error") and endpoint.shows_work(parsed):
+                    reception.saw_work()
                 if reception.new_ids:
                     reception.new_ids.see(parsed)
                 sdks_raise = bool(parsed.get("error"))
@@ -125,7 +128,8 @@ class GeneratedAnswers:
                 if failure := take(event):
                     return failure
                 # The ending waits for the checks, and a keep-alive alone must not prevent a retry.
-                if reading.failed or (not reading.closing and (transcript or sse.data_of(event))):
+                has_begun = transcript or (sse.data_of(event) and not reception.may_be_declined)
+                if reading.failed or (not reading.closing and has_begun):
                     safe = len(unsent)
             if safe:
                 await reception.send_on(bytes(unsent[:safe]), transcript)
@@ -192,4 +196,17 @@ def _answered(plan: Plan, reading: Reading, answer: Answer, reception: Reception
     if plan.has_contract and understood:
         reception.unchecked = reading
     answer.tokens_in, answer.tokens_out = reading.tokens_in, reading.tokens_out
+    result.usage = usage_in(reading)
     return result
+
+
+def usage_in(reading: Reading) -> Usage:
+    return Usage(
+        tokens_in=reading.tokens_in,
+        tokens_out=reading.tokens_out,
+        cached=reading.tokens_cached,
+        written=reading.tokens_written,
+        written_1h=reading.tokens_written_1h,
+        units=reading.images or 1,
+        tier=reading.tier,
+    )

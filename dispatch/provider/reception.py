@@ -29,6 +29,13 @@ class Reception:
     transcript: Transcript | None = None  # What was emitted.
     ending: bytes = b""  # The events that follow those.
     new_ids: NewIds | None = None  # Present if the ids in the answer must be remembered.
+    on_work: Callable[[], None] | None = None  # Called once, when a stream shows the model at work.
+    may_be_declined: bool = False  # Until then. So nothing is emitted, and it can be sent again.
+
+    def saw_work(self) -> None:
+        on_work, self.on_work, self.may_be_declined = self.on_work, None, False
+        if on_work:
+            on_work()
 
     async def read(self, response: Response, max_bytes: int) -> bytes:
         """The whole body, as memory allows. Raises OverflowError if it is over `max_bytes`."""

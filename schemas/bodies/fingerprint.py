@@ -156,3 +156,10 @@ def outgoing(body: bytes, model: str | None) -> bytes:
     plain = _encode(parsed)
     intact = plain == body or (plain.count(b":") == body.count(b":") and b"\\u003" not in body)
     return body if intact else plain
+
+
+def rewritten(body: bytes, change: Callable[[Json], None]) -> bytes:
+    """A body that `parse` has taken, after a change in place. Numbers keep their spelling."""
+    parsed = _decode_verbatim(body)
+    change(parsed)
+    return _encode(parsed)

@@ -20,6 +20,7 @@ from .endpoint import BodyKind, RouteAddress
 from .generation import Contract, Generation, Reading, SchemaRules, Traits
 from .lookups import TokenCount
 from .passing import Paging, Passed, Runs
+from .prompts import Block, blocks_in, blocks_of_turns
 from .refusals import (
     HARMLESS_OUTPUT_TOKENS,
     HARMLESS_PROMPT,
@@ -70,6 +71,7 @@ _KNOWN_FIELDS = {
     *("context_management", "compaction", "server_timeout_minutes", "billing_policy"),
 }
 _CLEAN_STOPS = ("end_turn", "stop_sequence", "tool_use")
+_MARKABLE = ("text", "image", "document", "tool_use", "tool_result")
 _STEPS = ("thinking", "redacted_thinking", "compaction", "server_tool_use")
 _SCHEMA_RULES = SchemaRules(
     enforced=frozenset(
@@ -137,6 +139,24 @@ def _blocks(data: Json) -> list[Json]:
 
 class Messages(Generation):
     path = "/v1/messages"
+    cache_settings = ("speed", "thinking", "output_config", "tool_choice")
+    marker_words = (b'"cache_control"',)
+
+    def blocks(self, body: Json) -> list[Block]:
+        tools = objs(body.get("tools")) if isinstance(body.get("tools"), list) else []
+        # Only the last tool takes a marker, and only if it is one of the caller's own.
+        is_plain = tools and "input_schema" in tools[-1] and not tools[-1].get("defer_loading")
+        return [
+            Block("tools", tools, body if is_plain else None, "tools", place=-1),
+            *blocks_in(body, "system", role="system", markable=_MARKABLE),
+            *blocks_of_turns(body.get("messages"), roles=("user", "assistant"), markable=_MARKABLE),
+        ]
+
+    def caches_at_markers(self, model: str) -> bool:
+        return True
+
+    def mark(self, block: Block) -> None:
+        block.mark({"cache_control": {"type": "ephemeral"}}, "text")
 
     def traits(self, body: Json) -> Traits:
         tools, choice = _tools(body), obj(body.get("tool_choice")).get("type")
@@ -232,6 +252,10 @@ def _add_usage(reading: Reading, usage: Json) -> None:
     parts = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
     reading.tokens_in = max(reading.tokens_in, sum(count_of(usage.get(name)) for name in parts))
     reading.tokens_out = max(reading.tokens_out, count_of(usage.get("output_tokens")))
+    for_an_hour = obj(usage.get("cache_creation")).get("ephemeral_1h_input_tokens")
+    reading.tokens_written = count_of(usage.get(parts[1])) or reading.tokens_written
+    reading.tokens_cached = count_of(usage.get(parts[2])) or reading.tokens_cached
+    reading.tokens_written_1h = count_of(for_an_hour) or reading.tokens_written_1h
 
 
 def _add_block(reading: Reading, index: int, block: Json, streamed: bool) -> None:

@@ -120,6 +120,7 @@ class Dialect(ABC):
     own_headers: ClassVar[tuple[str, ...]] = ()  # Part of the API, so they always reach it.
     default_headers: ClassVar[tuple[tuple[str, str], ...]] = ()  # Sent unless a caller sends them.
     catalogue_paths: ClassVar[tuple[str, ...]] = ("/v1/models",)
+    tiers: ClassVar[tuple[str, ...]] = ()  # The half-price ones that a route may offer.
     route_parameters: ClassVar[tuple[str, ...]] = ()  # A route sets these, whatever a caller sends.
 
     # Of an answer that passes through: the headers that go with it, and the one that says where
@@ -216,6 +217,10 @@ class Dialect(ABC):
     def bad_key_statuses(self, route: RouteAddress) -> tuple[int, ...]:
         """The statuses with which the route's catalogue turns down a key."""
         return (401,)
+
+    def usual_tiers(self, route: RouteAddress) -> tuple[str, ...]:
+        """The half-price tiers that the provider at this address is known to have, best first."""
+        return ()
 
     def max_batch_inputs(self, route: RouteAddress) -> int:
         """The most inputs that the provider embeds in one call, for a route that does not say."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from ..bodies.fingerprint import Json
 from .endpoint import Endpoint, SharedAs
+from .prompts import Block
 from .values import invalid
 
 
@@ -56,6 +58,12 @@ class Reading:
     other_calls: bool = False  # It called a tool that takes no JSON, in place of answering.
     tokens_in: int = 0
     tokens_out: int = 0
+    # Of `tokens_in`: those read from the provider's prompt cache, and those written to it.
+    tokens_cached: int = 0
+    tokens_written: int = 0
+    tokens_written_1h: int = 0
+    tier: str = ""  # That served it, in lower case, if the provider says.
+    images: int = 0
     texts: dict[int, str] = field(default_factory=dict[int, str])  # By choice.
     calls: dict[object, list[str]] = field(default_factory=dict[object, list[str]])  # Name, JSON.
     # The number and id of the call that a fragment continues, by its choice and index.
@@ -76,6 +84,11 @@ class Generation(Endpoint):
     """An endpoint whose request is sent whole, and answered whole or as a stream."""
 
     shared_as = SharedAs.WHOLE
+    cache_settings: ClassVar[tuple[str, ...]] = ()  # Fields that must match for a cached prefix.
+    marker_words: ClassVar[tuple[bytes, ...]] = ()  # A body with one of these has cache markers.
+    tier_fields: ClassVar[tuple[str, ...]] = ()  # The spellings of the field that asks for flex.
+    usual_tier: ClassVar[str] = ""  # Its value for the ordinary price, if absence may mean another.
+    in_batches: ClassVar[bool] = False  # The Batch API takes it.
 
     @abstractmethod
     def traits(self, body: Json) -> Traits:
@@ -92,6 +105,22 @@ class Generation(Endpoint):
     @abstractmethod
     def read(self, reading: Reading, data: Json, streamed: bool) -> None:
         """Add a whole answer, or one event of a stream, with the usage that it reports."""
+
+    def blocks(self, body: Json) -> list[Block]:
+        """The prompt in the order that the provider reads it. Empty if it caches none."""
+        return []
+
+    def caches_at_markers(self, model: str) -> bool:
+        """Whether this model is known to cache a prefix only where a marker ends it."""
+        return False
+
+    def mark(self, block: Block) -> None:
+        """Ask the provider to cache the prompt up to the end of one of its `blocks`."""
+        raise NotImplementedError
+
+    def shows_work(self, event: Json) -> bool:
+        """Whether this event of a stream can only have come after the prompt was read."""
+        return True
 
     def with_schema(self, body: Json, schema: Json) -> Json:
         """The request, made to ask for JSON that fits. Raises Refusal if the API cannot."""

@@ -107,6 +107,14 @@ class Plan:
         return {name.lower(): value for name, value in self.resolved.options.headers.items()}
 
     @property
+    def memory_lane(self) -> Lane:
+        """The lane that it takes memory in. An economy request may keep that for hours, so it has
+        one with a negative priority, shared only with those of about the same patience."""
+        if not self.resolved.economy:
+            return self.lane
+        return self.lane._replace(priority=-1 - int(self.resolved.timeout_s).bit_length())
+
+    @property
     def embeds(self) -> bool:
         """Whether it asks for vectors, be it input by input or whole."""
         return self.target.endpoint.shared_as is SharedAs.SPLIT

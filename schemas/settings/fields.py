@@ -20,7 +20,7 @@ def _web_address(url: str) -> str:
     return url
 
 
-def _as_list(value: object) -> object:
+def as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
@@ -28,7 +28,7 @@ Address = Annotated[str, AfterValidator(_web_address)]
 # These become parts of topic names, paths and metric labels.
 Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")]
 Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-Variables = Annotated[list[Variable], BeforeValidator(_as_list)]
-Files = Annotated[list[Path], BeforeValidator(_as_list)]
+Variables = Annotated[list[Variable], BeforeValidator(as_list)]
+Files = Annotated[list[Path], BeforeValidator(as_list)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1)]

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from ..dialects.table import DIALECTS
 from ..dialects.values import obj
 from .environment import Secret, secret_of
-from .fields import Address, Count, Label, Positive, Variable
+from .fields import Address, Count, Label, Positive, Variable, as_list
 from .policy import (
     RoutePolicy,
     RouteRules,
@@ -85,6 +85,16 @@ class Route(RouteRules, Limits):
     )
     max_batch_tokens: Count = Field(default=300_000, description="Embedding tokens a call.")
     max_batch_bytes: Count = Field(default=1_900_000, description="Embedding input bytes a call.")
+    share_prefixes: bool = Field(
+        default=True, description="Hold and mark requests so that a shared prefix is cached once."
+    )
+    economy: Annotated[list[Literal["flex", "batch"]], BeforeValidator(as_list)] | None = Field(
+        default=None,
+        description="Its half-price tiers, best first. Absent: those known for its address.",
+    )
+    batch_min_s: Positive = Field(
+        default=3600, description="A request goes in a batch only if it has this long left."
+    )
     balance: Balance | None = Field(default=None, description="Poll the provider's balance.")
 
     @model_validator(mode="before")
@@ -104,6 +114,8 @@ class Route(RouteRules, Limits):
         credentials = _CREDENTIALS.union(*(each.key_headers for each in DIALECTS.values()))
         if leaked := credentials.intersection(name.lower() for name in self.forward_headers):
             raise ValueError(f"forward_headers must not hold a credential: {min(leaked)}")
+        if lacking := set(self.economy or ()).difference(DIALECTS[self.dialect].tiers):
+            raise ValueError(f"economy: Carpool has no {min(lacking)} tier for a {self.kind} route")
         try:
             ZoneInfo(self.day_timezone)
         except ZoneInfoNotFoundError:
@@ -119,6 +131,12 @@ class Route(RouteRules, Limits):
         """A digest of its address."""
         address = f"{self.kind} {self.base_url.rstrip('/')} {self.api_version}"
         return hashlib.sha256(address.encode()).hexdigest()[:16]
+
+    @property
+    def tiers(self) -> tuple[str, ...]:
+        """The half-price tiers that it offers, best first."""
+        given = self.economy
+        return DIALECTS[self.dialect].usual_tiers(self) if given is None else tuple(given)
 
     def limits_for(self, model: str) -> Limits:
         """The route's limits, with those that it sets for this model in their place."""

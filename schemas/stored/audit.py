@@ -33,6 +33,16 @@ class Attempt(msgspec.Struct, omit_defaults=True, gc=False):
     tokens_in: int = 0
     tokens_out: int = 0
     usd: float = 0
+    tokens_cached: int = 0  # Of `tokens_in`: read from the provider's prompt cache.
+    tokens_written: int = 0  # To that cache.
+    tier: str = ""  # `flex`, `batch` or `priority`, if it was served so.
+    tier_factor: float = 1  # What that did to its price.
+    prefix_usd: float = 0  # What the prompt cache saved at the ordinary price. A write costs.
+    # Of the whole call: the further calls that its requests would have made, and their price.
+    merged_calls: float = 0
+    merged_usd: float = 0
+    estimated: bool = False  # The provider reported no usage, so `usd` is a guess.
+    unpriced: bool = False  # It was billed, but its model has no price.
 
 
 class Outcome(msgspec.Struct, array_like=True, gc=False):

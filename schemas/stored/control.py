@@ -13,6 +13,7 @@ from zoneinfo import ZoneInfo
 import msgspec
 
 from .answer import Answer
+from .discounts import Visit
 from .lessons import Lesson
 
 HEARTBEAT_S = 1.0
@@ -66,6 +67,7 @@ class Report(_Message):
     held: dict[str, float] = {}  # By account: what its running calls may cost.
     backlog: dict[str, int] = {}  # By lane: requests that wait in Kafka for memory.
     pipelines: dict[str, PipelineReport] = {}
+    visits: list[Visit] = []  # Since its last report.
     flights: int = 0
     waiters: int = 0
     policy: str = ""  # The digest of its settings. Empty once it is stopping.
@@ -91,6 +93,17 @@ class Lessons(_Message):
     route: str
     account: str  # A digest of the route's settings that they depend on.
     models: dict[str, Lesson]
+
+
+class Tactic(_Message):
+    """What calls have shown about one way to pay less for a model on a route."""
+
+    route: str
+    model: str
+    topic: str
+    identity: str  # Of the route's address.
+    value: str
+    until: float
 
 
 class Purge(_Message):
@@ -151,9 +164,9 @@ class Arrival(_Message):
     done: bool
 
 
-Message = (Report | Ledger | Published | Catalogue | Lessons | Purge | Replaced | Redriven) | (
-    Cancel | KeyNames | Departure | Arrival
-)
+Message = (
+    Report | Ledger | Published | Catalogue | Lessons | Tactic | Purge | Replaced | Redriven
+) | (Cancel | KeyNames | Departure | Arrival)
 read_message = msgspec.json.Decoder(Message).decode
 
 
@@ -164,6 +177,8 @@ def key_of(message: Message) -> bytes:
             name = [message.worker]
         case Catalogue() | Lessons():
             name = [message.route]
+        case Tactic():
+            name = [message.route, message.model, message.topic]
         case Purge():
             name = [message.tenant, message.model]
         case Redriven():
@@ -208,6 +223,7 @@ class Cluster:
         self.totals: defaultdict[str, float] = defaultdict(float)
         self.catalogues: dict[str, dict[str, dict[str, Any]]] = {}
         self.lessons: dict[str, Lessons] = {}  # By route.
+        self.tactics: dict[tuple[str, str, str], Tactic] = {}  # By route, model and topic.
         self.purges: dict[bytes, Purge] = {}
         self.redrives: list[Redriven] = []
         self.cancels: dict[tuple[str | None, ...], Cancel] = {}
@@ -236,6 +252,8 @@ class Cluster:
                 self.catalogues[message.route] = message.models
             case Lessons():
                 self.lessons[message.route] = message
+            case Tactic():
+                self.tactics[message.route, message.model, message.topic] = message
             case Purge():
                 self.purges[key_of(message)] = message
             case Redriven():

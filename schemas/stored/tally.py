@@ -12,7 +12,7 @@ from .audit import SERVED, Attempt, AuditRecord, ColumnAudit, Outcome
 FILE_CALLER = "file-"  # Begins the names of `carpool embed` and `carpool batch`.
 _SHARED = SERVED[1:]
 # A file's inputs belong to no request. To claim the least, take them as sent in full calls.
-_FULL_CALL = 2048
+FULL_CALL = 2048
 
 
 @dataclass(slots=True)
@@ -27,7 +27,24 @@ class Tally:
     usd: float = 0
     avoided_calls: float = 0
     avoided_tokens: int = 0
-    avoided_usd: float = 0
+    avoided_usd: float = 0  # By sharing. The other causes follow.
+    merged_calls: float = 0
+    merged_usd: float = 0
+    prefix_usd: float = 0
+    tier_usd: float = 0
+    tokens_cached: int = 0
+    estimated_calls: int = 0  # Their provider reported no usage.
+    unpriced_calls: int = 0  # They are missing from `usd`.
+
+    @property
+    def saved_usd(self) -> dict[str, float]:
+        """By cause. With `usd`, they add up to the bill for direct calls that got no discount."""
+        return {
+            "shared": self.avoided_usd,
+            "merged": self.merged_usd,
+            "prefix": self.prefix_usd,
+            "tier": self.tier_usd,
+        }
 
     @property
     def calls(self) -> int:
@@ -42,7 +59,14 @@ class Tally:
     def add_attempt(self, attempt: Attempt) -> None:
         if attempt.first:
             self.attempts[attempt.result] += 1
-            self.throttled += attempt.status == 429
+            self.throttled += attempt.status == 429 and attempt.result != "declined"
+            self.merged_calls += attempt.merged_calls
+            self.merged_usd += attempt.merged_usd
+            self.estimated_calls += attempt.estimated
+            self.unpriced_calls += attempt.unpriced
+        self.tokens_cached += attempt.tokens_cached
+        self.prefix_usd += attempt.prefix_usd
+        self.tier_usd += attempt.usd / attempt.tier_factor - attempt.usd
         self.tokens_in += attempt.tokens_in
         self.tokens_out += attempt.tokens_out
         self.usd += attempt.usd
@@ -90,7 +114,7 @@ def _part_of_a_call(outcome: Outcome) -> float:
     if not outcome.shape.startswith("packed:"):
         return 1
     if outcome.caller.startswith(FILE_CALLER):
-        return 1 / _FULL_CALL
+        return 1 / FULL_CALL
     return 1 / (read_input_id(outcome.id)[2] or 1)
 
 

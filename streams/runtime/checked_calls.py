@@ -6,12 +6,13 @@ child or out of the journal. So this is the one place where ids are checked.
 
 from __future__ import annotations
 
-from ...dispatch.call import Owner
+from ...dispatch.call import BatchJournal, Owner
 from ...dispatch.dispatcher import Dispatcher
 from ...dispatch.ownership import Owners
 from ...dispatch.placement import finish
 from ...schemas.errors import Refusal
 from ...schemas.stored.answer import failed
+from ...schemas.stored.discounts import BatchEntry
 from ..core.flights.call import FlightCall
 from .supervisor import Supervisor
 
@@ -45,6 +46,9 @@ class CheckedCalls:
             call.active = call.wanted = False
         else:
             self._dispatcher.abort(call)
+
+    def resume_batch(self, entry: BatchEntry, journal: BatchJournal) -> None:
+        self._dispatcher.desk.batches.resume(entry, journal)
 
     async def _check(self, call: FlightCall, first: bool) -> None:
         if call not in self._checking:

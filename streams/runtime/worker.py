@@ -87,6 +87,7 @@ class Worker:
             on_news=self._heartbeat.hurry,
             memory=AnswerMemory(self._memory.answers, unwritten=self._outbox),
             id_owners=owners,
+            checkpoint=relay.checkpoint,
         )
         self._checked_calls = CheckedCalls(
             dispatcher=self.dispatcher, relay=relay, owners=owners, supervisor=self._supervisor

@@ -33,6 +33,7 @@ class Burst:
     title: str = ""
     embeds: bool = False
     temperature: float = 0
+    economy: bool = False  # Through Carpool, it asks for half price.
 
     def request(self, route: Route, text: str) -> tuple[str, Json]:
         dialect = DIALECTS[route.dialect]
@@ -73,6 +74,14 @@ def bursts_for(size: int, model: str | None, embedding_model: str | None) -> lis
     return bursts
 
 
+def documents_burst(size: int) -> Burst:
+    """No two are equal, so only the simulated provider's discounts can lower the bill."""
+    size, each = min(size, 100), 20
+    texts = [f"{_chunk(n // each) * 200} {_question(n)}" for n in range(size)]
+    title = f"Documents: {size:,} different questions at once, {each} on each, at the economy tier"
+    return Burst(name="documents", title=title, model="sim-chat", texts=texts, economy=True)
+
+
 def _question(number: int) -> str:
     return f"What is {number + 12} times 7? Answer with the number only."
 
@@ -100,6 +109,7 @@ class Callers:
     http: aiohttp.ClientSession
     route: Route
     key: str = ""
+    is_carpool: bool = False
 
     async def send(self, burst: Burst) -> Outcome:
         outcome, started = Outcome(), time.monotonic()
@@ -112,18 +122,19 @@ class Callers:
     async def _call(self, burst: Burst, text: str, outcome: Outcome) -> None:
         url, body = burst.request(self.route, text)
         try:
-            answer, _ = read_answer(url, await self._post(url, burst.model, body))
+            answer, _ = read_answer(url, await self._post(url, burst, body))
             outcome.answers.append((text, answer))
         except (aiohttp.ClientError, OSError) as error:
             outcome.errors.append(str(error) or "No answer came in time")
         except (ValueError, TypeError, LookupError):
             outcome.errors.append("The answer is not in the API's format")
 
-    async def _post(self, url: str, model: str, body: Json) -> bytes:
+    async def _post(self, url: str, burst: Burst, body: Json) -> bytes:
         target = resolve(url)
-        address = target.dialect.address(self.route, target.path, model, stream=False)
+        address = target.dialect.address(self.route, target.path, burst.model, stream=False)
         headers = dict(target.dialect.default_headers)
         headers |= target.dialect.credentials(self.route, self.key) if self.key else {}
+        headers |= {"x-carpool-tier": "economy"} if burst.economy and self.is_carpool else {}
         retries = RETRIES
         while True:
             async with self.http.post(address, json=body, headers=headers) as response:

@@ -11,6 +11,7 @@ from ...schemas.events.wire import TICKET
 from ...schemas.stored.audit import AuditRecord
 from ...schemas.stored.tally import Tally
 from ...transport.connection import Connection
+from .report import Report
 
 OnRecords = Callable[[list[AuditRecord]], None]
 
@@ -25,8 +26,11 @@ async def read_story(connection: Connection, wanted: Filter) -> list[AuditRecord
 class Audit:
     """One pass over the records that match. Call `scan` or `summarise`, and then maybe `follow`."""
 
-    def __init__(self, connection: Connection, wanted: Filter) -> None:
-        self._history = History(connection, wanted)
+    def __init__(
+        self, connection: Connection, wanted: Filter, report: Report | None = None
+    ) -> None:
+        """`summarise` also adds to the `report`."""
+        self._history, self._report = History(connection, wanted), report
         self.totals = Tally()
 
     @property
@@ -47,6 +51,8 @@ class Audit:
         def add(records: list[AuditRecord]) -> None:
             for record in records:
                 self.totals.add(record)
+                if self._report:
+                    self._report.add(record)
             if latest:
                 kept.extend(filter(_has_a_caller, records))
                 kept.sort(key=attrgetter("at"))

@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import tempfile
 import threading
+import time
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...dispatch.money.accounts import Accounts
+from ...dispatch.money.list_prices import list_price
 from ...dispatch.money.spending import ASSUMED_OUTPUT_TOKENS
 from ...schemas.bodies import fingerprint
 from ...schemas.planning.plan import Plan
@@ -99,8 +101,13 @@ async def estimate_job(
                 estimate.failed += len(awaited.block.bad)
                 plans = [plan for _, plan in missing]
                 for plan in plans if fresh else store.lacking(plans):
-                    estimate.add(plan, price_of(plan.lane.model))
+                    estimate.add(plan, price_of(plan.lane.model) or _list_price(settings, plan))
                 await asyncio.sleep(0)
     estimate.rows, estimate.inputs = counted.rows, counted.inputs
     estimate.distinct, estimate.paid_for = counted.distinct, counted.distinct - estimate.to_send
     return estimate
+
+
+def _list_price(settings: Settings, plan: Plan) -> Price | None:
+    route = settings.routes.get(plan.lane.route)  # The workers' settings may have others.
+    return route and list_price(route.base_url, plan.lane.model, time.time())

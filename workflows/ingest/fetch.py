@@ -49,6 +49,7 @@ _SKEW_S = 60
 _PATIENCE_S = 45
 # Replies to columns are soon deleted, and a laptop may have slept through them.
 _SILENCE_S = 300
+_ECONOMY_SILENCE_S = 3600  # A batch is silent for hours.
 # Two small calls show a worker whether base64 works. Floats would take it four times as long.
 _MANY_ROWS, _FIRST_STEPS = 10_000, (1, 1)
 _CHANGED = "The workers' models or routes changed during the run"
@@ -79,7 +80,7 @@ class Fetcher:
         self._topic = caller.connection.topics.replies(tenant)
         self._transient = caller.connection.topics.transient(tenant)
         self._columns = ColumnRequests(caller, work.caller)
-        self._heard_at = time.time()
+        self._heard_at, self._silence_s = time.time(), _SILENCE_S
         self._name = work.caller.encode()
         self._pending: dict[str, int] = {}  # The size of each request, by key.
         self._pending_bytes = 0
@@ -135,6 +136,9 @@ class Fetcher:
         self, requests: Iterator[Request], *, in_columns: bool, in_flight: int
     ) -> None:
         for first in requests:
+            if first[1].resolved.economy:  # A trial would wait for a batch of its own.
+                self._first_steps, self._silence_s = [], _ECONOMY_SILENCE_S
+                self._tried_models.add(first[1].lane.model)
             is_trial = self._may_be_misspelt(first[1].lane)
             room = in_flight - len(self._pending) if in_columns and not is_trial else 1
             if in_columns and not is_trial and self._first_steps:
@@ -189,7 +193,7 @@ class Fetcher:
         if now > self._saved_at + _SAVE_S:
             self._work.save(wait=False)
             self._saved_at = time.monotonic()
-        if time.time() > self._heard_at + _SILENCE_S:
+        if time.time() > self._heard_at + self._silence_s:
             self._heard_at = time.time()
             self._columns.send_again()
         if self._caller.has_workers():

@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
 
+from ...schemas.events import wire
 from ...schemas.planning.plan import Plan
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
@@ -26,6 +27,9 @@ from .replaced import forget_replaced_vectors
 from .shelf import Shelf
 from .work import WorkFolder
 from .writing import Awaited, Writer
+
+# Each round of batches may take hours, so there must be few rounds.
+_ECONOMY_IN_FLIGHT = 100_000
 
 
 async def run_job(
@@ -115,7 +119,9 @@ async def run_job(
                 on_progress=on_progress,
             )
             since = time.time()
-            fetching = asyncio.create_task(fetcher.run(requests(), in_flight or job.in_flight))
+            is_economy = caller.planner.resolve_options(wire.write_options(options)).economy
+            in_flight = in_flight or (_ECONOMY_IN_FLIGHT if is_economy else job.in_flight)
+            fetching = asyncio.create_task(fetcher.run(requests(), in_flight))
             stack.push_async_callback(end, fetching)
             await asyncio.wait([fetching, writing], return_when=asyncio.FIRST_COMPLETED)
             if writing.done():

@@ -162,7 +162,9 @@ def upload(account: Account, call: Call, _: str) -> web.Response:
     form, id = form_of(call), f"file-{call.id}"
     account.contents[id] = form["file"]
     purpose = form.get("purpose", b"").decode()
-    return _json(account.add(call, "files", id, bytes=len(form["file"]), purpose=purpose))
+    named = re.search(rb'filename="([^"]*)"', call.raw)
+    about = {"purpose": purpose, "filename": named and named[1].decode(errors="replace")}
+    return _json(account.add(call, "files", id, bytes=len(form["file"]), **about))
 
 
 @_on("openai anthropic", "GET", f"/v1/files/{_ID}/content")

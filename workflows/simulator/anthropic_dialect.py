@@ -66,8 +66,19 @@ def answer(call: Call) -> Json:
         "content": [block],
         "stop_reason": "tool_use" if call.tool else "end_turn",
         "stop_sequence": None,
-        "usage": {"input_tokens": call.prompt_tokens, "output_tokens": call.completion_tokens},
+        "usage": _usage(call),
     }
+
+
+def _usage(call: Call) -> Json:
+    """Unlike other APIs, it leaves cached tokens out of the input."""
+    cached = {
+        "cache_read_input_tokens": call.cached_tokens,
+        "cache_creation_input_tokens": call.written_tokens,
+    }
+    tokens_in = call.prompt_tokens - sum(cached.values())
+    usage = {"input_tokens": tokens_in, "output_tokens": call.completion_tokens}
+    return usage | cached if any(cached.values()) else usage
 
 
 def frames(call: Call) -> list[bytes]:

@@ -75,6 +75,11 @@ class Call:
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
+    # Set when it is admitted.
+    cached_tokens: int = 0  # Of `prompt_tokens`.
+    written_tokens: int = 0
+    tier: str = ""  # `flex` or `batch`.
+
     # Set when the call ends; `status` stays None if the connection was lost before one was sent.
     status: int | None = None
     hung_up: bool = False

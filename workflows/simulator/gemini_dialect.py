@@ -162,7 +162,11 @@ def _chunk(call: Call, text: str, *, last: bool) -> Json:
     if call.tool:
         part = {"functionCall": {"name": call.tool, "args": orjson.loads(text)}}
     candidate: Json = {"content": {"role": "model", "parts": [part]}}
-    usage = {"promptTokenCount": call.prompt_tokens, "totalTokenCount": call.prompt_tokens}
+    usage: Json = {"promptTokenCount": call.prompt_tokens, "totalTokenCount": call.prompt_tokens}
+    if call.cached_tokens:
+        usage["cachedContentTokenCount"] = call.cached_tokens
+    if call.tier:
+        usage["serviceTier"] = call.tier
     if last:
         candidate["finishReason"] = "STOP"
         usage["candidatesTokenCount"] = call.completion_tokens

@@ -172,11 +172,22 @@ def _chat(call: Call, kind: str, choice: Json) -> Json:
         "created": int(call.started_at),
         "model": call.model,
         "choices": [{"index": i} | choice for i in range(call.choices)],
-    }
+    } | _tier(call)
+
+
+def _tier(call: Call) -> Json:
+    return {"service_tier": "flex"} if call.tier == "flex" else {}
+
+
+def _cache_usage(call: Call) -> Json:
+    written = {"cache_write_tokens": call.written_tokens} if call.written_tokens else {}
+    return {"cached_tokens": call.cached_tokens} | written
 
 
 def _chat_usage(call: Call) -> Json:
+    is_cached = call.cached_tokens or call.written_tokens
     return {
+        **({"prompt_tokens_details": _cache_usage(call)} if is_cached else {}),
         "prompt_tokens": call.prompt_tokens,
         "completion_tokens": call.completion_tokens,
         "total_tokens": call.total_tokens,
@@ -210,9 +221,10 @@ def _response(call: Call) -> Json:
         "tools": call.body.get("tools", []),
         "metadata": call.body.get("metadata", {}),
         "user": call.body.get("user"),
+        **_tier(call),
         "usage": {
             "input_tokens": call.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0},
+            "input_tokens_details": _cache_usage(call),
             "output_tokens": call.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": call.total_tokens,

@@ -13,11 +13,14 @@ from aiohttp import web
 
 from . import anthropic_dialect, gemini_dialect, openai_dialect
 from .account import Account
+from .batches import Batches, BatchRules
+from .caches import PromptCache, Rules
 from .call import Call, Dialect, route
 from .gemini_dialect import gemini_error
 from .openai_dialect import openai_error
 from .quota import Bucket, charge
 from .replies import answer_body, error_for, read_call, send_frames, stream_frames
+from .tiers import Flex, admit_to_flex, usd_for
 
 Hook = Callable[[Call, web.BaseRequest], Awaitable[web.StreamResponse | None]]
 
@@ -52,6 +55,8 @@ class Stats:
     completion_tokens: int = 0
     peak_concurrency: int = 0
     listings: int = 0
+    cached_tokens: int = 0
+    usd: float = 0  # By `tiers.PRICE`, whatever the model.
 
 
 @dataclass(kw_only=True, eq=False)
@@ -75,12 +80,17 @@ class Simulator:
     api_key: str | None = None
     record: bool = True
     stores: bool = False  # It keeps responses, and refuses a request that names one that it lacks.
+    prompt_cache: Rules = "none"
+    misses_every: int = 0  # No provider guarantees a hit.
+    flex: Flex = "open"
+    batch_rules: BatchRules | None = None  # Without them, a batch ends at once and runs nothing.
     port: int = 0
     hook: Hook | None = None
 
     def __post_init__(self) -> None:
         self.in_flight = 0
         self.account = Account()
+        self._batches = Batches(self.account, self._bill)
         self._running: tuple[asyncio.Server, web.Server] | None = None
         self.reset()
 
@@ -89,9 +99,10 @@ class Simulator:
         return f"http://127.0.0.1:{self.port}"
 
     def reset(self) -> None:
-        """Forget the calls and statistics so far, and refill the quota."""
+        """Forget the calls and statistics so far, empty the cache, and refill the quota."""
         self.calls: list[Call] = []
         self.stats = Stats()
+        self._cache = PromptCache()
         self._requests, self._tokens = Bucket("requests"), Bucket("tokens")
 
     async def start(self) -> None:
@@ -100,7 +111,7 @@ class Simulator:
             return
         loop = asyncio.get_running_loop()
         server = web.Server(
-            self._handle,
+            self.handle,
             request_factory=partial(web.BaseRequest, loop=loop, client_max_size=_MAX_BODY_BYTES),
             handler_cancellation=True,
             access_log=None,
@@ -135,7 +146,8 @@ class Simulator:
             while self.stats.calls < count:
                 await asyncio.sleep(0.002)
 
-    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        """Answer one request, from the server or from a test that has no sockets."""
         if request.path.startswith("/_"):
             return await self._control(request)
         dialect, endpoint, model = route(request.path)
@@ -171,6 +183,9 @@ class Simulator:
             response = await self.hook(call, request) if self.hook else None
             if response is None:
                 response = self._check_key(request, dialect)
+            if response is None and not endpoint and self.batch_rules:
+                now = asyncio.get_running_loop().time()
+                response = self._batches.serve(call, self.batch_rules, self.dimensions, now)
             if response is None and not endpoint:
                 response = self.account.serve(call)
             if response is None:
@@ -229,6 +244,8 @@ class Simulator:
         return openai_error(401, f"Incorrect API key provided: {key}.", code="invalid_api_key")
 
     async def _answer(self, call: Call, request: web.BaseRequest) -> web.StreamResponse:
+        if (refused := admit_to_flex(call, self.flex)) is not None:
+            return refused
         buckets: list[Bucket] = []
         if rate := self.calls_per_s:
             buckets.append(self._requests.refill(rate, max(1, self.burst or rate)))
@@ -248,15 +265,27 @@ class Simulator:
                 self.account.keep_response(call)
             except KeyError as error:
                 return error_for(call, 404, f"Item with id {error} not found.")
-        self.stats.inputs += len(call.inputs)
-        self.stats.prompt_tokens += call.prompt_tokens
-        self.stats.completion_tokens += call.completion_tokens
+        now = asyncio.get_running_loop().time
+        try:
+            misses = bool(self.misses_every) and call.number % self.misses_every == 0
+            prefixes = self._cache.read(call, self.prompt_cache, now(), misses=misses)
+        except ValueError as error:
+            return error_for(call, 400, str(error))
+        self._bill(call)
         if self.latency_s:
             await asyncio.sleep(self.latency_s)
+        self._cache.store(prefixes, self.prompt_cache, now())
         if call.stream:
             frames = stream_frames(call)
             return await send_frames(call, request, frames, self.chunk_interval_s, headers)
         return _json(answer_body(call), headers)
+
+    def _bill(self, call: Call) -> None:
+        self.stats.inputs += len(call.inputs)
+        self.stats.prompt_tokens += call.prompt_tokens
+        self.stats.completion_tokens += call.completion_tokens
+        self.stats.cached_tokens += call.cached_tokens
+        self.stats.usd += usd_for(call)
 
     def _list_models(self, request: web.BaseRequest, dialect: Dialect) -> web.Response:
         self.stats.listings += 1

@@ -59,17 +59,25 @@ export function totals({ totals: t, priced }) {
   const failed = sum([rest.error, rest.expired, rest.shed]);
   const tokens = t.tokens_in + t.tokens_out;
   const known = priced || t.usd || t.avoided_usd;
+  const causes = Object.entries(t.saved_usd).filter(([, usd]) => usd);
+  const spent = joined(
+    `${money(t.usd)} spent`,
+    ...causes.map(([cause, usd]) => `${money(usd)} ${cause}`),
+    t.estimated_calls && `${count(t.estimated_calls)} estimated`,
+    t.unpriced_calls && `${count(t.unpriced_calls)} with no price`,
+  );
   const tile = (title, figure, note) =>
     el("div.card", el("dt", title), el("dd.figure", figure), el("dd.hint", note));
   const served = counted(called + together + cached, "answered");
   const shared = joined(counted(together, "joined"), counted(cached, "cached"));
+  const merged = t.merged_calls >= 1 && `${count(t.merged_calls)} more by merging`;
   return [
     tile("Requests", count(t.requests), joined(served, failed && counted(failed, "failed"))),
     tile("Provider calls", count(t.calls), `${count(t.throttled)} answered with 429`),
-    tile("Calls avoided", count(t.avoided_calls), shared),
+    tile("Calls avoided", count(t.avoided_calls), joined(shared, merged)),
     tile("Tokens avoided", count(t.avoided_tokens), `${count(tokens)} used`),
     known
-      ? tile("Cost avoided", money(t.avoided_usd), `${money(t.usd)} spent`)
+      ? tile("Cost avoided", money(sum(Object.values(t.saved_usd))), spent)
       : tile("Cost avoided", "–", "Set [prices] to see it"),
   ];
 }

@@ -58,6 +58,7 @@ class Gemini(Dialect):
     )
     model_prefixes = ("gemini",)
     model_name_prefix = "models/"
+    tiers = ("flex",)
     key_headers = (_KEY_HEADER,)
     key_parameters = ("key",)
     timeout_headers = ("x-server-timeout",)
@@ -117,6 +118,10 @@ class Gemini(Dialect):
 
     def bad_key_statuses(self, route: RouteAddress) -> tuple[int, ...]:
         return (400, 401)
+
+    def usual_tiers(self, route: RouteAddress) -> tuple[str, ...]:
+        assert self.service is not None
+        return self.tiers if route.base_url.startswith(f"https://{self.service.host}") else ()
 
     def max_batch_inputs(self, route: RouteAddress) -> int:
         return 100

@@ -8,6 +8,7 @@ from typing import cast
 from ...bodies.fingerprint import Json
 from ..generation import Contract, Generation, Reading, SchemaRules, Traits
 from ..lookups import TokenCount
+from ..prompts import Block
 from ..values import count_of, is_zero, obj, objs, text_of, trim
 from .fields import camel, check_fields, field
 
@@ -67,6 +68,15 @@ class CountTokens(TokenCount):
 
 class Generate(Generation):
     path = "generateContent"
+    cache_settings = ("cachedContent", "cached_content", "toolConfig", "tool_config")
+    tier_fields = ("serviceTier", "service_tier")
+
+    def blocks(self, body: Json) -> list[Block]:
+        blocks = [
+            Block("tools", body.get("tools")),
+            Block("system", field(body, "systemInstruction")),
+        ]
+        return blocks + [Block("turn", each) for each in objs(body.get("contents"))]
 
     def traits(self, body: Json) -> Traits:
         config = obj(field(body, "generationConfig"))
@@ -120,6 +130,8 @@ class Generate(Generation):
     def read(self, reading: Reading, data: Json, streamed: bool) -> None:
         if usage := obj(data.get("usageMetadata")):
             reading.tokens_in = count_of(usage.get("promptTokenCount"))
+            reading.tokens_cached = count_of(usage.get("cachedContentTokenCount"))
+            reading.tier = text_of(usage.get("serviceTier")).lower()
             reading.tokens_out = max(0, count_of(usage.get("totalTokenCount")) - reading.tokens_in)
         for candidate in objs(data.get("candidates")):
             index = count_of(candidate.get("index"))

@@ -12,7 +12,7 @@ from ..base import Alias, Dialect, RouteKind, Service
 from ..endpoint import RouteAddress
 from ..state import Reference
 from ..values import objs, text_of
-from . import state
+from . import discounts, state
 from .embeddings import Embeddings, is_google
 from .generation import Chat, Completions, Images, Responses
 from .lookups import InputTokens, Moderations, Rerank, RerankV2
@@ -45,6 +45,7 @@ class OpenAI(Dialect):
     key_headers = ("api-key",)
     timeout_headers = ("x-stainless-read-timeout", "x-stainless-timeout")
     forward_headers = ("openai-beta",)
+    tiers = ("flex", "batch")
     route_parameters = ("api-version",)
 
     def alias(self, path: str) -> Alias | None:
@@ -65,6 +66,9 @@ class OpenAI(Dialect):
 
     def bad_key_statuses(self, route: RouteAddress) -> tuple[int, ...]:
         return (400, 401) if is_google(route) else (401,)
+
+    def usual_tiers(self, route: RouteAddress) -> tuple[str, ...]:
+        return discounts.tiers_at(route)
 
     def max_batch_inputs(self, route: RouteAddress) -> int:
         return 100 if is_google(route) else 2048

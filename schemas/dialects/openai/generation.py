@@ -8,9 +8,10 @@ from typing import ClassVar
 
 from ...bodies.fingerprint import Json
 from ..generation import Contract, Generation, Reading, SchemaRules, Traits
+from ..prompts import Block, blocks_in, blocks_of_turns
 from ..state import Made, ids_at
 from ..values import count_of, is_zero, obj, objs, text_of, trim
-from . import live_data, state, strict
+from . import discounts, live_data, state, strict
 from . import tools as declared
 
 # The last four are those of servers that host other makers' models.
@@ -58,6 +59,27 @@ class _Conversation(_OpenAIGeneration):
     """What chat completions and Responses have in common."""
 
     turns: ClassVar[str]  # The field that holds the conversation.
+    text_type: ClassVar[str]  # Of a block of text in a turn.
+    cache_settings = discounts.CACHE_SETTINGS
+    marker_words = (b'"prompt_cache_breakpoint"', b'"prompt_cache_options"', b'"cache_control"')
+    tier_fields = ("service_tier",)
+    usual_tier = "default"
+    in_batches = True
+
+    def blocks(self, body: Json) -> list[Block]:
+        turns, roles = body.get(self.turns), ("system", "developer", "user", "tool")
+        return [
+            Block("tools", body.get("tools")),
+            Block("instructions", body.get("instructions")),
+            Block("user", turns if isinstance(turns, str) else None),
+            *blocks_of_turns(turns, roles=roles, markable=(self.text_type,)),
+        ]
+
+    def caches_at_markers(self, model: str) -> bool:
+        return bool(discounts.CACHES_AT_MARKERS.search(model))
+
+    def mark(self, block: Block) -> None:
+        block.mark(discounts.MARKER, self.text_type)
 
     @abstractmethod
     def output_format(self, body: Json) -> Json:
@@ -130,8 +152,16 @@ def _seeded(body: Json) -> bool:
     return type(seed) is int and seed != -1
 
 
-def _add_usage(reading: Reading, usage: Json) -> None:
-    if usage:
+def _add_usage(reading: Reading, data: Json) -> None:
+    reading.tier = text_of(data.get("service_tier")) or reading.tier
+    if usage := obj(data.get("usage")):
+        details = obj(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
+        reading.tokens_written = count_of(details.get("cache_write_tokens"))
+        reading.tokens_cached = count_of(
+            details.get("cached_tokens")
+            or usage.get("prompt_cache_hit_tokens")  # DeepSeek's.
+            or obj(data.get("timings")).get("cache_n")  # llama.cpp's.
+        )
         reading.tokens_in = count_of(usage.get("prompt_tokens") or usage.get("input_tokens"))
         reading.tokens_out = count_of(usage.get("completion_tokens") or usage.get("output_tokens"))
 
@@ -162,6 +192,16 @@ def _arguments_in(call: Json, reading: Reading) -> str:
 class Chat(_Conversation):
     path = "/v1/chat/completions"
     turns = "messages"
+    text_type = "text"
+
+    def shows_work(self, event: Json) -> bool:
+        # The first event may hold only the role, or Azure's verdict on the prompt.
+        return any(
+            value
+            for choice in objs(event.get("choices"))
+            for name, value in self.message_of(choice, streamed=True).items()
+            if name != "role"
+        )
 
     def output_format(self, body: Json) -> Json:
         wanted = obj(body.get("response_format"))
@@ -183,7 +223,7 @@ class Chat(_Conversation):
         return obj(choice.get("delta" if streamed else "message"))
 
     def read(self, reading: Reading, data: Json, streamed: bool) -> None:
-        _add_usage(reading, obj(data.get("usage")))
+        _add_usage(reading, data)
         choices = objs(data.get("choices"))
         for choice in choices:
             index = count_of(choice.get("index"))
@@ -227,6 +267,10 @@ class Chat(_Conversation):
 
 class Completions(Chat):
     path = "/v1/completions"
+    tier_fields = ()
+
+    def blocks(self, body: Json) -> list[Block]:
+        return list(blocks_in(body, "prompt", role="user", markable=()))
 
     def traits(self, body: Json) -> Traits:
         traits = super().traits(body)
@@ -244,6 +288,11 @@ class Completions(Chat):
 class Responses(_Conversation):
     path = "/v1/responses"
     turns = "input"
+    text_type = "input_text"
+
+    def shows_work(self, event: Json) -> bool:
+        waiting = ("response.created", "response.queued", "response.in_progress")
+        return event.get("type") not in waiting
 
     def output_format(self, body: Json) -> Json:
         return obj(obj(body.get("text")).get("format"))
@@ -282,7 +331,7 @@ class Responses(_Conversation):
         reading.ended = reading.closing = True
         reading.failed |= status == "failed"
         reading.cut |= status != "completed"
-        _add_usage(reading, obj(data.get("usage")))
+        _add_usage(reading, data)
         for index, item in enumerate(objs(data.get("output"))):
             kind = text_of(item.get("type"))
             if kind == "function_call":
@@ -312,9 +361,10 @@ class Images(_OpenAIGeneration):
         return Contract()
 
     def read(self, reading: Reading, data: Json, streamed: bool) -> None:
-        _add_usage(reading, obj(data.get("usage")))
+        _add_usage(reading, data)
         done = text_of(data.get("type")).endswith(".completed") if streamed else "data" in data
         reading.ended = reading.closing = reading.ended or done
         images = [data] if streamed else objs(data.get("data"))
         if done and images and all(each.get("b64_json") or each.get("url") for each in images):
+            reading.images += len(images)
             reading.filled.add(0)

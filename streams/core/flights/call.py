@@ -7,6 +7,7 @@ from typing import Protocol
 
 from ....dispatch.call import Call
 from ....schemas.errors import Fault
+from ....schemas.planning.plan import ResolvedOptions
 from ....schemas.stored.answer import Answer
 from ....schemas.stored.audit import Attempt
 
@@ -17,6 +18,12 @@ class FlightCall(Call):
     # For an input to embed: other flights that wait for it, and a stored vector to compare with.
     followers: dict[Follower, None] | None = None
     doubted: Answer | None = None
+
+    def hurry_for(self, waiter: ResolvedOptions) -> bool:
+        """An ordinary request never waits for half price. True if the dispatcher must be told."""
+        hurries = self.plan.resolved.economy and not (waiter.economy or self.urgent)
+        self.urgent |= hurries
+        return hurries
 
     def hearers(self, own: Follower) -> list[Follower]:
         return [own, *(self.followers or ())]

@@ -109,6 +109,7 @@ class Columns:
                 trace=waiter.trace,
                 soonest=waiter.deadline,
                 request_inputs=request_inputs,
+                journal=self._state.batches,
                 listener=self,
                 flight=flight,
                 column=column,

@@ -293,7 +293,7 @@ class FlightTable(Protocol):
 
 
 def lane_of(plan: Plan) -> MemoryLane:
-    lane = plan.lane
+    lane = plan.memory_lane
     if plan.is_ticket:
         return TicketLane(model=lane.model, tenant=lane.tenant, priority=lane.priority)
     return lane

@@ -82,14 +82,16 @@ class SharedInputs:
         call.followers = call.followers or {}
         call.followers[Following(self._table, flight)] = None
         priority = max(flight.ranks, default=0)
-        if priority > call.priority:
-            call.priority = priority
-            if call.active:
-                self._context.dispatcher.submit(call)
+        is_pressed, call.priority = priority > call.priority, max(priority, call.priority)
+        for waiter in flight.waiters if call.plan.resolved.economy else ():
+            is_pressed |= call.hurry_for(waiter.resolved) or waiter.deadline < call.soonest
+            call.soonest = min(call.soonest, waiter.deadline)
+        if is_pressed and call.active:
+            self._context.dispatcher.submit(call)
         return call
 
     def make_check(self, call: FlightCall, doubted: Answer) -> None:
-        call.doubted = doubted
+        call.doubted, call.urgent = doubted, True  # Vectors that are paid for wait for it.
         self._context.checks.of(call.plan).call = call
 
     def finish_check(self, call: FlightCall, answer: Answer, now: float) -> None:

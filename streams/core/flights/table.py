@@ -75,7 +75,11 @@ class Flights:
             flight.may_have_acted = position.may_have_handled(waiter.offset, waiter.sent_at)
         self.join(flight, plan, waiter, now)
         if plan.resolved.ticket:
-            spare_s = 0 if plan.resolved.options.job else self._context.settings.timeout_s
+            # An economy call uses up the time that it is given, so that must be its caller's.
+            is_thrifty = plan.resolved.economy and not plan.changes_state
+            spare_s = (
+                0 if plan.resolved.options.job or is_thrifty else self._context.settings.timeout_s
+            )
             self.keep(flight, until=max(waiter.deadline + 0.001, now + spare_s))
         if flight.shared and (window_ms := plan.resolved.sharing.window_ms):
             self._timers.add(now + window_ms / 1000, self.start, flight)
@@ -122,6 +126,7 @@ class Flights:
         else:
             priority = plan.resolved.priority
             call = FlightCall(id=id, plan=plan, priority=priority, trace=trace, listener=self)
+            call.key, call.journal = key, self._state.batches
             flight.call, self._by_call[call] = call, flight
         vectors = _VECTOR_BYTES * plan.inputs if plan.work is Work.SPLIT else 0
         self.charge(flight, _FLIGHT_BYTES + 2 * len(plan.body) + len(plan.input_json) + vectors)
@@ -209,7 +214,8 @@ class Flights:
     def _press(self, flight: Flight, call: FlightCall, waiter: Waiter) -> None:
         """The dispatcher must hear of a call that is wanted again, or is now more urgent."""
         priority, deadline = waiter.resolved.priority, waiter.deadline
-        if not call.wanted or priority > call.priority or deadline < call.soonest:
+        hurries = call.hurry_for(waiter.resolved)
+        if hurries or not call.wanted or priority > call.priority or deadline < call.soonest:
             call.wanted = True
             call.priority, call.soonest = max(call.priority, priority), min(call.soonest, deadline)
             if flight.state is State.CALLING:

@@ -60,6 +60,9 @@ def resume(context: WorkerContext, number: int, stored: Stored, now: float) -> P
     for offset in sorted(parked):
         if offset < partition.position.next_offset:  # The rest will be read again, or are lost.
             partition.backlog.park(read_lane(parked[offset]), offset)
+    # Before the flights start, so that each call finds the batch that has its row.
+    for batch in partition.batches.restore(each for row in rows for each in row.batches):
+        context.dispatcher.resume_batch(batch, partition.batches)
     partition.journal.replace(stored.rows)
 
     partition.start_flights(now)

@@ -13,6 +13,7 @@ from ....schemas.settings.models import Settings
 from ....schemas.sources.output import Output
 from ....schemas.sources.renderers import Renderers
 from ....schemas.stored.audit import AuditRecord
+from ....schemas.stored.discounts import BatchEntry
 from .lanes import Memory
 from .model_checks import ModelChecks
 from .stops import Stops
@@ -60,6 +61,9 @@ class Dispatcher(Protocol):
     def submit(self, call: Any, first: bool = False) -> None: ...
 
     def abort(self, call: Any) -> None: ...
+
+    def resume_batch(self, entry: BatchEntry, journal: Any) -> None:
+        """Go on with a batch that a former owner of this journal began."""
 
 
 class Callback(NamedTuple):

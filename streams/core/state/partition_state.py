@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ....schemas.stored.audit import Trail
+from .batches import JournalledBatches
 from .context import WorkerContext
 from .journal import Journal
 from .lanes import Backlog, MemoryLane, ParkingLane
@@ -22,6 +23,17 @@ class PartitionState:
         self.backlog = Backlog(context.memory, self.journal)
         self.publisher = Publisher(context, number)
         self.audit = Trail(number)
+        self.batches = JournalledBatches(
+            journal=self.journal,
+            audit=self.audit,
+            is_owned=lambda: self.owned,
+            is_warm=lambda: self.warm,
+            tick=self.tick,
+        )
+
+    def tick(self, now: float) -> None:
+        """Do whatever has become due."""
+        raise NotImplementedError
 
     def admit(self, lane: MemoryLane, offset: int, came_from: ParkingLane | None) -> bool:
         """Whether a request may take memory now. If not, it has been parked.

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from ....schemas.events.records import Made, Record
+from ....schemas.stored.discounts import BatchEntry
 
 # Larger bodies and records are named by their offset in `requests`.
 INLINE_BYTES = 4096
@@ -89,6 +90,7 @@ class RowData(msgspec.Struct, omit_defaults=True):
     flights: dict[str, FlightEntry] = {}
     held: list[HeldEntry] = []
     parked: list[ParkedEntry] = []
+    batches: list[BatchEntry] = []
 
     def option_index(self, options: bytes) -> int:
         # Neighbours mostly have the same options, so a short look back is enough.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import io
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
@@ -15,6 +14,7 @@ import numpy as np
 import orjson
 
 from ....schemas.settings.environment import SetupError
+from ...text import as_cell
 from .arrow import Column, arrow, parquet, values_of
 
 # By name. A column of vectors is a numpy array of float32, with a row for each.
@@ -23,7 +23,6 @@ Table = dict[str, Column]
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 # What Arrow raises for values that do not fit a type, or each other.
 _MISFITS = (arrow.ArrowException, OverflowError, TypeError, ValueError)
-_FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.,]*\Z)")
 
 
 class Layout(NamedTuple):
@@ -95,9 +94,7 @@ def write_jsonl(file: BinaryIO, tables: Iterable[Table], layout: Layout) -> None
 
 def write_csv(file: BinaryIO, tables: Iterable[Table], layout: Layout) -> None:
     def cell(value: object) -> str:
-        # A spreadsheet would run text that looks like a formula.
-        is_formula = isinstance(value, str) and _FORMULA.match(value)
-        return f"'{value}" if is_formula else _as_text(value) or ""
+        return as_cell(value) if isinstance(value, str) else _as_text(value) or ""
 
     for rows in chain([[layout.types]], (_rows(table, layout.types) for table in tables)):
         text = io.StringIO()
