@@ -75,7 +75,7 @@ def demo(
 
     async def main() -> None:
         async with comparing(bursts, upstream=upstream, port=port, on_progress=say) as comparison:
-            print_results(comparison.results, simulated=not upstream, as_json=json)
+            print_results(comparison, simulated=not upstream, as_json=json)
             comparison.check()
             if live:
                 url = comparison.url

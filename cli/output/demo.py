@@ -5,7 +5,7 @@ from __future__ import annotations
 import orjson
 import typer
 
-from ...workflows.demo.comparison import Result
+from ...workflows.demo.comparison import Comparison, Result
 
 _ROWS = {
     "calls": "Calls the provider got",
@@ -16,16 +16,32 @@ _ROWS = {
     "tokens_per_answer": "Tokens billed per answer",
     "seconds": "Seconds",
 }
+_PIPELINE_ROWS = {
+    "changes": "Edits and deletes",
+    "texts": "Texts billed",
+    "calls": "Calls the provider got",
+    "wrong": "Documents left stale",
+}
 
 
-def print_results(results: list[Result], *, simulated: bool, as_json: bool) -> None:
+def print_results(comparison: Comparison, *, simulated: bool, as_json: bool) -> None:
+    results, pipeline = comparison.results, comparison.pipeline
     if not as_json:
-        return typer.echo("\n".join(map(_table, results)))
+        return typer.echo("\n".join([*map(_table, results), *_pipeline_lines(pipeline)]))
     bursts = {
         burst.name: {"requests": len(burst.texts), "direct": direct, "carpool": shared}
         for burst, direct, shared in results
     }
-    typer.echo(orjson.dumps({"simulated": simulated, "bursts": bursts}))
+    typer.echo(
+        orjson.dumps({"simulated": simulated, "bursts": bursts, "pipeline": pipeline or None})
+    )
+
+
+def _pipeline_lines(figures: dict[str, int]) -> list[str]:
+    if not figures:
+        return []
+    title = typer.style("A pipeline: the topic docs, embedded into docs.vectors", bold=True)
+    return ["", title, *(f"  {label:<24}{figures[n]:>26,}" for n, label in _PIPELINE_ROWS.items())]
 
 
 def _table(result: Result) -> str:

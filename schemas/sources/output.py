@@ -20,7 +20,6 @@ from .carried import Origin
 from .templates import as_json
 
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_UNREADABLE = (msgspec.DecodeError, RecursionError)
 
 
 class Output(NamedTuple):
@@ -65,8 +64,8 @@ def with_fields(payload: str, added: Mapping[str, bytes]) -> bytes:
     """The payload's object with these fields of JSON. What is no object becomes its `value`."""
     if not payload.lstrip().startswith("{"):
         payload = f'{{"value":{payload}}}'
+    own = {name: msgspec.Raw(each) for name, each in added.items()}
     try:
-        fields = _fields(payload)
-    except _UNREADABLE:  # As for NaN, which becomes null.
-        fields = {name: msgspec.Raw(as_json(each)) for name, each in read_json(payload).items()}
-    return encode(fields | {name: msgspec.Raw(each) for name, each in added.items()})
+        return encode(_fields(payload) | own)
+    except (msgspec.DecodeError, RecursionError):  # As for NaN. It stays as its producer wrote it.
+        return b"%b,%b" % (payload.rstrip()[:-1].encode(), encode(own)[1:])

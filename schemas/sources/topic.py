@@ -8,14 +8,16 @@ from zlib import crc32
 
 from ..bodies.fingerprint import digest
 from ..dialects import resolve
+from ..dialects.endpoint import SharedAs
 from ..errors import Refusal
 from ..events import wire
 from ..events.public import PIPELINE
+from ..planning.planner import Planner
 from ..settings.environment import SetupError
 from ..settings.sources import Pipeline
 from .carried import Carried, Origin, Unread
 from .rendering import MAX_EVENTS, MAX_RENDERED_BYTES, Renderer, name_from, short
-from .templates import VARIABLES, Variables
+from .templates import VARIABLES, Variables, is_template
 from .values import Value, read_value
 
 # Below the default, so that a backlog yields the quota to callers who are waiting.
@@ -44,6 +46,16 @@ class TopicRenderer(Renderer):
             return self._events_of(origin, value or b"", read) if read else []
         except Refusal as refusal:
             return [self._unread(origin, value or b"", refusal)]
+        except RecursionError:
+            refusal = Refusal("invalid_request", "The value is nested too deeply")
+            return [self._unread(origin, value or b"", refusal)]
+
+    def check_route(self, planner: Planner) -> None:
+        """Raises Refusal if no route serves its model, which would fail every record."""
+        target = resolve(self.pipeline.url)
+        model: str = target.model or self.pipeline.body["model"]
+        if target.endpoint.shared_as is not SharedAs.NEVER and not is_template(model):
+            planner.lane(self.pipeline.tenant, target.dialect.name, model, _PRIORITY)
 
     def encode(self, event: TopicEvent) -> tuple[bytes, bytes]:
         """The event's options, and its whole record."""

@@ -1,4 +1,5 @@
 import json
+import re
 
 import aiohttp
 import pytest
@@ -33,6 +34,7 @@ async def test_live_traffic_flows_until_ctrl_c_which_leaves_nothing_behind(home)
     assert (ran.code, ran.err) == (0, "")
     assert "The provider is simulated" in ran.out
     assert "With Carpool" in ran.out
+    assert re.search(r"Edits and deletes +310\n.*left stale +0\n", ran.out, re.S)
     assert not list((home / "tmp").iterdir())
 
 

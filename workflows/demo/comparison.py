@@ -20,6 +20,7 @@ from ..running.parts import serving
 from ..simulator import Call, Hook, Simulator
 from ..text import printable
 from .bursts import RETRIES, Burst, Callers, read_answer
+from .pipeline import PIPELINES, run_pipeline
 
 Figures = dict[str, float]
 
@@ -41,10 +42,11 @@ class Comparison(NamedTuple):
     results: list[Result]
     url: str  # The gateway's.
     callers: Callers  # They call that gateway.
+    pipeline: dict[str, int]  # Its figures. A real provider is not sent one.
 
     def check(self) -> None:
         """Raises SetupError if any caller got another's answer."""
-        if any(result.shared.get("wrong") for result in self.results):
+        if any(result.shared.get("wrong") for result in self.results) or self.pipeline.get("wrong"):
             raise SetupError("Some callers got a wrong answer. This is a bug in Carpool.")
 
 
@@ -83,15 +85,20 @@ async def comparing(
         on_progress("Starting Apache Kafka and Carpool in a temporary folder...")
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="carpool-demo-")))
         values = {"routes": {"demo": route}, "kafka": {"partitions": 4}, "grace_s": 1}
-        settings = validated(values if upstream else values | {"prices": _PRICES})
+        settings = validated(
+            values if upstream else values | {"prices": _PRICES, "pipelines": PIPELINES}
+        )
         # Not on Kafka's usual port, where the user's own programs would find it.
         parts = await stack.enter_async_context(serving(settings, folder, port=port, kafka_port=0))
         base_url = f"{parts.url}/v1" if route.dialect == "openai" else parts.url
         callers = Callers(http, Route(kind=route.kind, base_url=base_url))
         shared = [await _measure(each, callers, provider) for each in bursts]
 
+        size = len(bursts[0].texts)
+        pipeline = {} if upstream else await run_pipeline(parts.connection, provider, size)
+
         results = list(map(Result, bursts, direct, shared))
-        yield Comparison(results=results, url=parts.url, callers=callers)
+        yield Comparison(results=results, url=parts.url, callers=callers, pipeline=pipeline)
 
 
 async def _measure(burst: Burst, callers: Callers, provider: Simulator) -> Figures:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
@@ -36,7 +36,7 @@ from ....transport.reader import Positions, Reader
 from ....transport.session import Session
 from ....transport.tasks import end
 from ...core.state.context import WorkerContext
-from .pace import Pace
+from .pace import Offsets, Pace
 
 log = structlog.get_logger()
 
@@ -97,6 +97,7 @@ class Feeder:
     async def _feed(self, session: Session) -> None:
         """Return once the source's partitions are no longer the same."""
         connection, topic = self._connection, self._topic
+        self.renderer.check_route(self._context.planner)
         admin = await session.enter_async_context(connection.admin())
         if not (count := (await partition_counts(admin)).get(topic)):
             raise missing(topic)
@@ -176,7 +177,7 @@ class Feeder:
             raise SetupError(f"The topic {self._topic} was made again, or has lost its end")
         return {(self._topic, number): at for number, at in self._positions.items()}
 
-    async def _wait_for_room(self, commits: Any) -> None:
+    async def _wait_for_room(self, commits: Callable[[], Awaitable[Offsets]]) -> None:
         while True:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LONGEST_PAUSE_S):

@@ -43,7 +43,7 @@ async def test_the_example_summarises_the_last_edit_once(carpool, provider, monk
 
 def test_the_manuals_settings_are_accepted(monkeypatch):
     blocks = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/webhooks.md").read_text(), re.S)
-    assert len(blocks) == 2
+    assert len(blocks) == 4
     for block in blocks:
         for variable in re.findall(r'"(\w+_SECRET\w*)"', block):
             monkeypatch.setenv(variable, SECRET)

@@ -163,6 +163,17 @@ def test_records_with_no_key_or_with_keys_that_look_alike_are_kept_apart():
     assert sorted(driver.labels) == [*"ABCDE"]
 
 
+def test_odd_values_are_written_as_they_came_or_dead_lettered():
+    driver = Piped(burst="each", body=chat("{{ payload | string | length }}"))
+    odd = [rb'{"\ud83d": NaN} ', b"\xef\xbb\xbf{}", b'"text"', b"", b"\xff"]
+    odd += [b"[" * depth + b"]" * depth for depth in range(800, 1100, 10)]
+    driver.put(*odd)
+    driver.finish()
+    starts = [each.value.partition(b'"label"')[0] for each in driver.topic.output]
+    assert starts[:3] == [rb'{"\ud83d": NaN,', b"{", b'{"value":"text",']
+    assert len(starts) + len(driver.dead_letters()) == len(odd)
+
+
 def test_a_bad_record_takes_no_good_one_with_it():
     driver = Piped()
     driver.put("good", b"{broken", {"other": 1})
