@@ -71,6 +71,7 @@ class Checker:
         # Those that were unanswered when Kafka lost records. They may be lost, but never wrong.
         self.exposed = set()
         self.unguarded = set()  # Those of them whose guards may have been among the records.
+        self.losses = 0  # How often Kafka has lost records.
         self.bugs = 0  # Each may fail a record, and with it a flight and its waiters.
         self._lost, self._wrong, self._crossed = [], [], []
         self._prompts = {}  # By call number.
@@ -85,6 +86,7 @@ class Checker:
 
     def kafka_lost_records(self, guards, commits):
         """Without both its guard and its commit, even a finished request looks like a new one."""
+        self.losses += 1
         if guards:
             self.unguarded |= self.waiting | (set(self._state_changes) if commits else set())
         self.exposed |= self.waiting

@@ -16,6 +16,7 @@ from tests.chaos.checker import Checker
 from tests.chaos.disk import disk_at
 from tests.chaos.faults import Faults
 from tests.chaos.flood import Flood
+from tests.chaos.pipelines import Changes
 from tests.chaos.provider import Provider
 from tests.chaos.stage import Stage
 
@@ -81,7 +82,10 @@ async def run(script, folder, say=print):
                 "session_timeout_s": script.session_timeout_s,
             },
         )
+        pipelines = Changes.on(stage, checker, Random(f"pipelines {script.seed}"))
         await enter(stage)
+        for each in pipelines:
+            await each.create()
         flood = await enter(Flood(stage, checker, Random(f"flood {script.seed}")))
         callers = Callers(stage, checker, Random(f"callers {script.seed}"))
         stack.push_async_callback(lambda: end(*callers.tasks))
@@ -100,6 +104,7 @@ async def run(script, folder, say=print):
             for kind in KINDS:
                 callers.begin(kind)
             loads = [flood.run(script.kafka_per_s), callers.run(script.http_per_s)]
+            loads += [each.run() for each in pipelines]
             loads = [group.create_task(load) for load in loads]
             for name in script.only or faults.deal(script.faults):
                 if name not in faults.by_name:
@@ -116,6 +121,8 @@ async def run(script, folder, say=print):
             await flood.send(min(missing, 5000))
         await _note_failed_webhooks(stage, checker)
         await settle(checker, script.patience_s)
+        for each in pipelines:
+            await each.judge(script.patience_s)
 
         verdict = checker.verdict()
         verdict.faults, verdict.exits = done, stage.exits()

@@ -43,7 +43,7 @@ async def test_nothing_is_lost_or_crossed_in_a_short_run(tmp_path):
     verdict = await run(script, tmp_path)
 
     assert verdict.passed, str(verdict)
-    assert verdict.requests.keys() == {"kafka", *KINDS}
+    assert verdict.requests.keys() == {"kafka", "pipeline", *KINDS}
     assert verdict.errors.total() < verdict.requests.total() / 10
 
 
