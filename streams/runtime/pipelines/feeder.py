@@ -59,8 +59,13 @@ class Feeder:
         connection: Connection,
         outbox: Outbox,
         pace: Pace,
+        since: float,
     ) -> None:
-        """`held` are the worker's partitions of `requests`, which decide its share."""
+        """`held` are the worker's partitions of `requests`, which decide its share.
+
+        `since` is when the pipeline was configured, which is its start if it starts at the end.
+        """
+        self._since = since
         self.renderer, self.held, self.problem = renderer, held, ""
         self._context, self._connection, self._outbox, self._pace = (
             context,
@@ -128,14 +133,19 @@ class Feeder:
         ends = self._ends = await looker.ends(self._topic, range(count))
         if not committed and self.renderer.pipeline.start == "end":
             # All at once, so that a partition with no commit is known to have been added later.
-            await committer.commit(committed := ends)
+            committed = await looker.offsets_at(self._topic, dict.fromkeys(ends, self._since))
+            await committer.commit(committed)
+            ends = await looker.ends(self._topic, ends)
         partitions = self._context.settings.kafka.partitions
         first = partition_of(self.renderer.name, partitions)
-        self._positions = {
-            n: committed[n] if beginnings[n] <= committed.get(n, -1) <= ends[n] else beginnings[n]
-            for n in range(count)
-            if (first + n) % partitions in self.held
-        }
+        self._positions = {}
+        for number in (n for n in range(count) if (first + n) % partitions in self.held):
+            at = committed.get(number, beginnings[number])
+            if not beginnings[number] <= at <= ends[number]:
+                why = "a pipeline's offset is no longer in its source; reading from the beginning"
+                log.warning(why, pipeline=self.renderer.name, partition=number, offset=at)
+                at = beginnings[number]
+            self._positions[number] = at
 
     async def _watch(self, admin: Any, looker: Reader, committer: Committer, count: int) -> None:
         committed_at = 0.0

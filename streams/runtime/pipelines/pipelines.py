@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable
 
@@ -40,6 +41,7 @@ class Pipelines:
         self._cluster, self._holdings = cluster, holdings
         self._is_serving, self._is_owner = is_serving, is_owner
         self._wanted: dict[str, TopicRenderer] = {}
+        self._since: dict[str, float] = {}
         self._feeders: dict[str, tuple[Feeder, asyncio.Task[None]]] = {}
         self._writers: dict[str, Writer] = {}  # By topic.
         self.configure(self.compile(settings))
@@ -57,6 +59,7 @@ class Pipelines:
     def configure(self, pipelines: dict[str, TopicRenderer]) -> None:
         """Start, stop or replace pipelines to match. Each goes on from its committed offsets."""
         self._wanted = pipelines
+        self._since = {name: self._since.get(name, time.time()) for name in pipelines}
         for name, (feeder, task) in self._feeders.items():
             if feeder.renderer is not pipelines.get(name):
                 task.cancel()  # At once, or it would send events that the core must refuse.
@@ -92,6 +95,7 @@ class Pipelines:
                 connection=self._connection,
                 outbox=self._outbox,
                 pace=pace,
+                since=self._since[name],
             )
             self._feeders[name] = feeder, self._supervisor.spawn(feeder.run())
 

@@ -45,6 +45,7 @@ async def test_each_kind_of_source_is_enriched_as_configured(carpool, provider):
     late.send("old", {"text": "before the pipeline"})
     await asyncio.gather(*(each.flush() for each in (docs, rows, lines, shaped, late)))
     await cluster.add_worker()
+    late.send("new", {"text": "after"})
 
     records = {each.key: each for each in await docs.output(lambda found: len(found) == 3)}
     assert list(records[b"a"].headers) == headers
@@ -57,16 +58,13 @@ async def test_each_kind_of_source_is_enriched_as_configured(carpool, provider):
     texts = [f"line {n}" for n in range(20)]
     assert await lines.values(20) == [{"text": t, "result": answer_for(t)} for t in texts]
     assert isinstance((await shaped.values(1))[0]["result"]["n"], int)
-
-    async def has_started():
-        async with cluster.connection.admin() as admin:
-            group = cluster.topics.pipeline_group("late")
-            return await committed_offsets(admin, group, late.source)
-
-    await eventually(has_started)
-    late.send("new", {"text": "after"})
     assert await late.values(1) == [{"text": "after", "result": answer_for("after")}]
     assert await cluster.records(cluster.topics.dead_letters) == []
+    async with cluster.connection.admin() as admin:
+        offsets = await committed_offsets(
+            admin, cluster.topics.pipeline_group("lines"), lines.source
+        )
+    assert sum(offsets.values()) == 20
 
 
 async def test_bad_records_are_dead_lettered_and_redriven_once_the_settings_are_mended(carpool):
@@ -90,6 +88,26 @@ async def test_bad_records_are_dead_lettered_and_redriven_once_the_settings_are_
     assert "Avro" in (await cluster.events(cluster.topics.dead_letters, 4))[3]["reason"]["message"]
     docs.send("stale", b"last")
     assert sorted(each["text"] for each in await docs.values(3)) == ["last", "newer", "not JSON"]
+
+
+async def test_a_pipeline_waits_for_its_source_and_follows_it_when_it_is_made_again(carpool):
+    cluster = await carpool(gateways=0)
+    docs = Piped(cluster, "docs", partitions=1).configure(**LABELS, burst="each")
+    await reload(cluster)
+    await docs.create()
+    for text in "abc":
+        docs.send("k", {"text": text})
+    docs.send("huge", {"text": "d", "padding": "x" * 949_950})
+    await docs.values(3)
+    (letter,) = await cluster.events(cluster.topics.dead_letters, at_least=1)
+    assert "over 950,000 bytes" in letter["reason"]["message"]
+
+    async with cluster.connection.admin() as admin:
+        await admin.delete_topics([docs.source])
+    docs.partitions = 2
+    await docs.create()
+    docs.send("k", {"text": "again"})
+    assert [each["text"] for each in await docs.values(4)] == [*"abc", "again"]
 
 
 async def test_a_backlog_stays_in_the_source_and_shows_as_lag(carpool, provider):
