@@ -182,9 +182,9 @@ class Caller:
 
     def takes_columns(self, plan: Plan) -> bool:
         """Whether the plan's inputs may travel many to a record."""
-        is_shared = plan.inputs > 0 and not plan.unshared and not plan.resolved.ticket
+        has_topic = plan.resolved.tenant in self._with_transient
         # One input's id that is refused would take the others of its column with it.
-        return is_shared and not plan.references and plan.resolved.tenant in self._with_transient
+        return has_topic and plan.shares_inputs and not plan.references
 
     async def _send_columns(
         self,

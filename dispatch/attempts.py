@@ -13,6 +13,7 @@ from ..schemas.bodies import fingerprint
 from ..schemas.bodies.transcript import Transcript
 from ..schemas.dialects.generation import Generation
 from ..schemas.errors import fault
+from ..schemas.planning.inputs import BYTES_PER_TOKEN
 from ..schemas.settings.prices import Usage
 from ..schemas.settings.routes import Route
 from ..schemas.stored.answer import Answer, failed
@@ -37,7 +38,6 @@ log = structlog.get_logger()
 
 # So many refusals with no success suggest that the options are at fault, not an input.
 _SUSPICIOUS_REFUSALS = 4
-_BYTES_PER_TOKEN = 4
 # An estimate includes the output cap, for which a caller may name any number.
 _MAX_TOKENS = 1_000_000
 # An outage of hours is a few lines in the audit, not thousands.
@@ -231,7 +231,7 @@ class RunningAttempt(Generic[C]):
     def _prompt_tokens(self) -> int:
         """The estimate, without the cap on the answer."""
         plan = self._plans[0]
-        size = len(plan.body) // _BYTES_PER_TOKEN
+        size = len(plan.body) // BYTES_PER_TOKEN
         return self._estimated_tokens if plan.batch_key else min(self._estimated_tokens, size)
 
     def _usage(self, result: Result | None) -> Usage | None:
@@ -243,7 +243,7 @@ class RunningAttempt(Generic[C]):
             answer = result.answer
             return usage._replace(tokens_in=answer.tokens_in, tokens_out=answer.tokens_out)
         if result is None or self._stream_events or result.kind in ("answered", "violated"):
-            written = result.written // _BYTES_PER_TOKEN if result else 0
+            written = result.written // BYTES_PER_TOKEN if result else 0
             tokens_in, tokens_out = self._prompt_tokens(), written or self._stream_events
             is_guess = self._plans[0].target.endpoint.uses_tokens and bool(tokens_in or tokens_out)
             return usage._replace(tokens_in=tokens_in, tokens_out=tokens_out, estimated=is_guess)

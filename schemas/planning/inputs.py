@@ -13,7 +13,7 @@ from ..dialects.embedding import Input
 from ..errors import Refusal
 from .plan import Inputs, Ownership, Plan, Work
 
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
 # Images and audio are long but cheap, so an estimate from size alone must have a ceiling.
 _MAX_ESTIMATE = 100_000
 _TOO_DEEP = "The body is nested too deeply"
@@ -23,7 +23,7 @@ _fields_of = attrgetter(*Plan.__slots__)
 
 
 def estimate_tokens(text: bytes) -> int:
-    return min(len(text) // _BYTES_PER_TOKEN, _MAX_ESTIMATE)
+    return min(len(text) // BYTES_PER_TOKEN, _MAX_ESTIMATE)
 
 
 def frame(options: Json, *, named: bool) -> tuple[bytes, bytes]:

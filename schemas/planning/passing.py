@@ -21,12 +21,12 @@ from ..dialects.values import invalid
 from ..errors import Refusal
 from ..events.public import MAX_BODY_BYTES, MAX_NAME_CHARS
 from ..settings.policy import Policy
+from .inputs import estimate_tokens
 from .plan import Lane, Plan, ResolvedOptions
 from .references import BATCH_INPUT, SharedAccounts
 
 JSON_TYPE = "application/json"
 NO_BODY = b"null"
-_BYTES_PER_TOKEN = 4
 _MAX_ESTIMATE = 1000  # Most of such a body is sound or pictures.
 # Servers disagree on what `;` and `#` mean in a query.
 _QUERY = re.compile(r"[!$-:<-~]*")
@@ -96,7 +96,7 @@ class PassingPlanner:
             for name, values in _STREAM_FIELDS.items()
         )
         if endpoint.runs is Runs.MODEL:
-            plan.tokens = min(len(raw) // _BYTES_PER_TOKEN, _MAX_ESTIMATE)
+            plan.tokens = min(estimate_tokens(raw), _MAX_ESTIMATE)
         if lane.route in self._accounts.tracked:
             plan.makes_ids = True
             plan.is_batch_input = bool(inner and body.parts)

@@ -120,6 +120,11 @@ class Plan:
         return self.target.endpoint.shared_as is SharedAs.SPLIT
 
     @property
+    def shares_inputs(self) -> bool:
+        """Whether each of its inputs is shared by its fingerprint, with no ticket over them."""
+        return self.inputs > 0 and not self.unshared and not self.resolved.ticket
+
+    @property
     def passes_through(self) -> bool:
         return self.target.endpoint.shared_as is SharedAs.NEVER
 

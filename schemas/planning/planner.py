@@ -227,8 +227,7 @@ class Planner:
         return plan, content.hashed
 
     def _make_column(self, plan: Plan, column: Column) -> None:
-        is_shared = plan.inputs and not plan.unshared and not plan.resolved.ticket
-        inputs = inputs_of(plan) if is_shared and plan.resolved.options.packed else None
+        inputs = inputs_of(plan) if plan.shares_inputs and plan.resolved.options.packed else None
         if inputs is None or plan.inputs > MAX_COLUMN_INPUTS:
             raise Refusal("invalid_request", "column: These inputs cannot travel together")
         if len(column.places) != (plan.inputs if column.of else 0):

@@ -6,8 +6,7 @@ from msgspec.structs import replace
 
 from ..planning.embeddings import id_in_column
 from .audit import AuditRecord, ColumnAudit
-
-_HASH_BYTES = 32
+from .blocks import KEY_BYTES
 
 
 def expanded(record: AuditRecord) -> list[AuditRecord]:
@@ -20,8 +19,8 @@ def expanded(record: AuditRecord) -> list[AuditRecord]:
     answering = {column.attempts[n] for n, way in enumerate(column.served) if way == "c"}
     # Which inputs were in the calls that failed is not kept, so the first of them stands for all.
     fruitless = [each for n, each in enumerate(record.attempts) if n not in answering]
-    fingerprints = column.fingerprints.hex(" ", _HASH_BYTES).split()
-    hashes = column.answer_hashes.hex(" ", _HASH_BYTES).split()
+    fingerprints = column.fingerprints.hex(" ", KEY_BYTES).split()
+    hashes = column.answer_hashes.hex(" ", KEY_BYTES).split()
     count = column.of or len(column.served)
     records: list[AuditRecord] = []
     for index, way in enumerate(column.served):
