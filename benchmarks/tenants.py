@@ -71,8 +71,6 @@ async def _measure(folder, provider, count, scale):
             "MB": rig.rss_mb(up.pid),
             "partitions": sum(1 for _ in (folder / "data/kafka/topics").glob("carpool.*")),
         }
-        up.terminate()
-        await up.wait()
         return row
 
 

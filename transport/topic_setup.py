@@ -20,6 +20,8 @@ log = structlog.get_logger()
 
 # Each costs a broker files and time, so past this many, tenants' topics get fewer partitions each.
 _TENANTS_PARTITIONS = 256
+# Later tenants do without one, unless an administrator makes it. That halves a large start.
+_TRANSIENT_TOPICS = 128
 # Longer than a caller takes to read on after an outage.
 _TRANSIENT_S = 600
 # Kafka also syncs each segment that it closes.
@@ -114,6 +116,9 @@ async def prepare(settings: Settings, connection: Connection, change: bool = Tru
                 for tenant in settings.all_tenants:
                     wanted[connection.topics.transient(tenant)].config.update(_NEVER_SYNCED)
             found = await _partition_counts(admin, wanted)
+            for tenant in list(settings.all_tenants)[_TRANSIENT_TOPICS:]:
+                if (name := connection.topics.transient(tenant)) not in found:
+                    del wanted[name]
             missing = wanted.keys() - found.keys()
             if change and missing:
                 copies = settings.kafka.replication_factor or min(3, len(cluster["brokers"]))
