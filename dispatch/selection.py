@@ -11,6 +11,7 @@ from .batching.sizes import BULK_INPUTS, Room
 from .call import C, Call
 from .limits.quota import Quota
 from .limits.quotas import QuotaQueue, Quotas
+from .money.list_prices import provider_at
 from .money.spending import Bill
 
 # Past this many batches at once, rows of a file wait until there are enough to be worth a call.
@@ -30,7 +31,9 @@ class Selection(Generic[C]):
     def __init__(self, *, settings: Settings, quotas: Quotas[C]) -> None:
         self._quotas = quotas
         self._tenants = settings.all_tenants
-        self._is_priced = bool(settings.prices)
+        self._is_priced = bool(settings.prices) or any(
+            provider_at(route.base_url) for route in settings.routes.values()
+        )
 
     def bill(self, quota_queue: QuotaQueue[C], tenant: str, now: float) -> Bill | None:
         if not self._is_priced:
