@@ -84,6 +84,8 @@ class RunningAttempt(Generic[C]):
 
         quota = quota_queue.quota
         self._terms = Terms.of(calls[0], quota)
+        if deal := calls[0].scheduling.deal:
+            deal.runs_flex = self._terms.flex
         route, model = quota.step
         self._record = Attempt(
             id=id, route=route, model=model, at=now, waited_s=0, inputs=len(self._plans)

@@ -126,6 +126,7 @@ class Deal:
     on_end: Callable[[], None]  # The call goes back to its owner.
     marks: tuple[int, ...] = ()  # The blocks of its prompt that get a cache marker.
     flex: bool = False
+    runs_flex: bool = False  # Its latest attempt did ask for it, as one on a fallback may not.
     fell_back: bool = False  # It has given up on flex, and must not get it by default.
 
 

@@ -112,7 +112,10 @@ class BatchLife:
         await self._save("uploading")
         try:
             async with self._uploading:
-                entry.file_id = await self._load.api().upload(entry, self._load.rows())
+                if not (rows := self._load.rows()):
+                    return  # Every call has left meanwhile.
+                entry.file_id = await self._load.api().upload(entry, rows)
+                del rows
             await self._save("creating")
             entry.batch_id = await self._load.api().create(entry)
         except Refused as refused:

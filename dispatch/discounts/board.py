@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from ...schemas.stored.discounts import Visit
+from ...schemas.stored.discounts import JOINING, Visit
 
 # The shortest time for which providers keep a prefix is five minutes from its last use.
 KEPT_S = 270
@@ -52,23 +52,26 @@ class Board:
         if len(prefixes) > _MAX_PREFIXES:
             self._prefixes = dict(islice(prefixes.items(), _MAX_PREFIXES // 4, None))
 
-    def apply(self, visit: Visit, now: float) -> None:
-        if visit.step in ("waits", "returns"):
+    def apply(self, visit: Visit, now: float) -> set[str]:
+        """Returns the prefixes whose lines have moved up, or that are now cached."""
+        if visit.step in JOINING:
             self._lined_up[visit.id] = visit.keys
             for key in visit.keys:
                 self[key].line[visit.id] = None
-            return
+            return set()
         staying = visit.keys if visit.step == "sent" else []
         keys = self._lined_up.pop(visit.id, [])
-        for key in set(keys).difference(staying):
+        moved = set(keys).difference(staying)
+        for key in moved:
             self[key].line.pop(visit.id, None)
         if keys and staying:
             self._lined_up[visit.id] = staying
         for key in visit.keys if visit.step == "left" else ():
             prefix = self[key]
             prefix.served, prefix.served_at = prefix.times_served(now) + 1, now
+            moved.add(key)
+        return moved
 
-    def keep_only(self, workers: Collection[str], now: float) -> None:
-        """Nobody waits for a worker that has gone."""
-        for id in [id for id in self._lined_up if id.rpartition("-")[0] not in workers]:
-            self.apply(Visit(id=id, step="left", keys=[]), now)
+    def visits_of(self, workers: Collection[str]) -> list[str]:
+        """The unfinished ones."""
+        return [id for id in self._lined_up if id.rpartition("-")[0] in workers]

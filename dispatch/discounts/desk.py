@@ -185,7 +185,7 @@ class Desk(Generic[C]):
             if seeker.suspect and is_own:
                 quota = self._around.quota(call.step)
                 self._tactics.set(quota, seeker.suspect, "refused", now, _REFUSED_S)
-            if deal.flex:
+            if deal.runs_flex:
                 self._flex.answered(call)
             if is_own:
                 self.holding.on_answer(call, result.usage)
@@ -195,7 +195,7 @@ class Desk(Generic[C]):
         if not is_declined or call.streamed:
             return False
         self.holding.forget(call)
-        if result is None or (deal.flex and lacks_capacity(result)):
+        if result is None or (deal.runs_flex and lacks_capacity(result)):
             deal.fell_back, deal.flex = True, False
             if result and call in self._thrifty:
                 self._flex.refused(call, result.wait_s)
@@ -207,7 +207,7 @@ class Desk(Generic[C]):
 
     def _ask_for_less(self, call: C, seeker: _Seeker, result: Result) -> None:
         deal, is_refusal = seeker.deal, 400 <= result.status < 500
-        names_flex = deal.flex and blames_flex(result)
+        names_flex = deal.runs_flex and blames_flex(result)
         if deal.marks and is_refusal and not names_flex:
             seeker.may_mark, seeker.suspect = False, "markers"
             return
@@ -237,12 +237,12 @@ class Desk(Generic[C]):
 
     def _pay_in_full(self, call: C) -> None:
         seeker = self._thrifty.pop(call)
+        seeker.deal.flex = False
         if self.withdraw(call):
             self._seek(call, seeker)
         elif not call.running:  # It is in its quota's queue, or backs off.
-            seeker.deal.flex = False
             self.holding.forget(call)
-        elif seeker.deal.flex and not call.streamed:
+        elif seeker.deal.runs_flex and not call.streamed:
             seeker.abandons = call.running.cancel()
 
     def _wait_of(self, call: C, seeker: _Seeker, quota_s: float = 0) -> deadlines.Wait:

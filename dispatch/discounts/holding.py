@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from typing import Generic
 
 from ...schemas.settings.prices import Usage
 from ...schemas.stored.control import Report
-from ...schemas.stored.discounts import Visit, VisitStep
+from ...schemas.stored.discounts import JOINING, Visit, VisitStep
 from ..call import C, Deal
 from ..limits.quota import Quota
 from .board import Board
@@ -21,7 +22,8 @@ from .tactics import Order, Tactics, kind_of
 
 # The longest hold. A caller with a deadline further off than `_PATIENT_S` is not watching a clock.
 _SHORT_HOLD_S, _LONG_HOLD_S, _PATIENT_S = 3, 120, 900
-# Calls that go one after another stop waiting once the server has shown no progress for this long.
+# Calls that go one after another stop waiting once the server has shown no progress for this long,
+# and for several times as long as a call takes.
 _STALLED_S = 15
 # A call is not held at all unless it could then still take this long, and several times as long as
 # it is expected to.
@@ -34,6 +36,8 @@ _REQUESTS_PER_SLOT = 12
 # Providers take four markers, of which one may be their own.
 _MAX_MARKS = 3
 _VISITS_PER_REPORT = 500
+# Where a call waits, briefly, for its place in line or for a second request.
+_UNSETTLED = ""
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -49,7 +53,9 @@ class _Stay(Generic[C]):
     since: float
     free_since: float  # Before then, it would have waited for its quota anyway.
     in_line: bool = False  # Everyone knows its place.
-    has_waited: bool = False
+    follows: bool = False  # It shares a prefix that was cold.
+    has_waited: bool = False  # For another call.
+    held_at: str | None = None  # The prefix in whose line it waits, or `_UNSETTLED`.
     gathers_until: float = 0
     timer: asyncio.TimerHandle | None = None
     warms: list[str] = field(default_factory=list[str])  # The keys that its attempt caches.
@@ -84,9 +90,9 @@ class Holding(Generic[C]):
         self._ids = (f"{around.worker}-{number}" for number in count(1))
         self._stays: dict[C, _Stay[C]] = {}
         self._unechoed: dict[str, _Stay[C]] = {}
-        self._held: dict[str, dict[_Stay[C], None]] = {}  # By the first key of their prompts.
+        self._held: dict[str, dict[_Stay[C], None]] = {}  # By `held_at`.
         self._untold = deque[Visit](maxlen=20 * _VISITS_PER_REPORT)
-        self._changed: set[str] = set()
+        self._moved: set[str] = set()  # Those held there must be considered again.
         # By tenant, route and model: how many more new prefixes may wait for a second request.
         self._gathers: dict[tuple[str, ...], int] = {}
         self._progress_at: dict[str, float] = {}  # By route.
@@ -118,12 +124,11 @@ class Holding(Generic[C]):
         if is_new:
             self._board.see(prefixes.keys, now)
         self._tell(stay, "waits" if is_new else "returns", prefixes.keys)
-        self._held.setdefault(prefixes.cuts[0].key, {})[stay] = None
         self._consider(stay)
 
     def is_held(self, call: C) -> bool:
         stay = self._stays.get(call)
-        return bool(stay and stay in self._held.get(stay.prefixes.cuts[0].key, ()))
+        return stay is not None and stay.held_at is not None
 
     def look_again(self, call: C) -> None:
         """Its deadline has changed."""
@@ -154,7 +159,7 @@ class Holding(Generic[C]):
             self._progress_at[stay.quota.step.route] = self._clock()
             self._tell(stay, "left", warmed)
             # At once, so that the next with this prefix is in the queue before a slot is given out.
-            self._consider_all(stay.prefixes.cuts[0].key)
+            self._consider_moved()
 
     def _learn(self, stay: _Stay[C], usage: Usage) -> None:
         tactics, quota, now = self._tactics, stay.quota, self._clock()
@@ -169,22 +174,27 @@ class Holding(Generic[C]):
 
     # Deciding
 
-    def _consider_all(self, root: str) -> None:
-        self._changed.discard(root)
-        for stay in list(self._held.get(root, ())):
-            if stay in self._held.get(root, ()):  # Releasing one may have released others.
-                self._consider(stay)
+    def _consider_moved(self) -> None:
+        while self._moved:
+            for stay in list(self._held.get(self._moved.pop(), ())):
+                if stay.held_at is not None:  # Releasing one may have released others.
+                    self._consider(stay)
 
     def _consider(self, stay: _Stay[C]) -> None:
         now = self._clock()
         choice = self._choose(stay, now)
-        wait_until = self._wait_until(stay, choice, now)
+        held_at, wait_until = self._obstacle(stay, choice, now)
         if (
             wait_until <= now
             or (wait_until := min(wait_until, self._latest(stay, choice, now))) <= now
         ):
             return self._send(stay, choice, now)
-        self._on_news()
+        if held_at != stay.held_at:
+            self._unhold(stay)
+            stay.held_at = held_at
+            self._held.setdefault(held_at, {})[stay] = None
+        if not stay.in_line:
+            self._on_news()
         when = self._loop.time() + wait_until - now + 0.001
         if stay.timer is None or when < stay.timer.when() - 0.01:
             if stay.timer:
@@ -226,42 +236,46 @@ class Holding(Generic[C]):
         sizes = (p.size for p in choice.points if self._board[p.key].times_served(now) >= leaders)
         return max(sizes, default=0)
 
-    def _wait_until(self, stay: _Stay[C], choice: _Choice, now: float) -> float:
-        """Infinite if it waits for other calls, and past if it need not wait."""
+    def _obstacle(self, stay: _Stay[C], choice: _Choice, now: float) -> tuple[str, float]:
+        """Where it must wait, and until when. That is past if it need not."""
         if choice.points and choice.order == "off":
-            return 0
+            return _UNSETTLED, 0
         warm_size = 0 if choice.order == "serial" else self._warm_size(choice, now)
-        cold = [each for each in choice.points if each.size - warm_size >= MIN_BYTES]
-        for point in cold:
-            prefix = self._board[point.key]
+        for point in (each for each in choice.points if each.size - warm_size >= MIN_BYTES):
+            prefix, stay.follows = self._board[point.key], True
             if len(prefix.line) > stay.in_line:
                 self._gathers[stay.call.plan.lane[:3]] = _FRUITLESS_GATHERS
+            if not stay.in_line:
+                return _UNSETTLED, math.inf
             at_once = 2 - prefix.times_served(now) if choice.order == "two" else 1
             if choice.order == "serial":
                 at_once += (prefix.times_served(now) + len(prefix.line)) // _REQUESTS_PER_SLOT
-            if not (stay.in_line and prefix.is_among_first(stay.id, at_once)):
+            if not prefix.is_among_first(stay.id, at_once):
                 stay.has_waited = True
-                return float("inf")
+                return point.key, math.inf
         # It may be the first of a burst, and then its place in line and its markers matter.
         shared_size = choice.points[-1].size if choice.points else 0
         if not stay.gathers_until or stay.prefixes.cuts[-1].size - shared_size < MIN_BYTES:
-            return 0
+            return _UNSETTLED, 0
         if not stay.in_line:
-            return float("inf")
+            return _UNSETTLED, math.inf
         inner = stay.prefixes.boundaries[:-1]
         may_fork = inner and inner[-1].size - shared_size >= MIN_BYTES and self._marks(stay, now)
-        return stay.gathers_until if may_fork else 0
+        return _UNSETTLED, stay.gathers_until if may_fork else 0
 
     def _latest(self, stay: _Stay[C], choice: _Choice, now: float) -> float:
         """When it goes, whatever the others do."""
         call = stay.call
         left_s = min(call.soonest - stay.since, 1e6)
         spare_s = left_s - max(_RESERVE_S, _RESERVE_TIMES * self._around.expected_s(call))
-        if not stay.has_waited:
+        if not stay.follows:
             return stay.since + min(4 * _GATHER_S, spare_s / 10)
         if choice.order == "serial":
             progress_at = max(stay.since, self._progress_at.get(stay.quota.step.route, 0))
-            return min(progress_at + _STALLED_S, stay.since + spare_s / 2)
+            usual_s = stay.quota.usual_s or _STALLED_S
+            return min(
+                progress_at + max(_STALLED_S, _RESERVE_TIMES * usual_s), stay.since + spare_s / 2
+            )
         if self._around.is_backlogged(call):
             stay.free_since = now
         is_patient = left_s > _PATIENT_S or stay.deal.flex
@@ -288,16 +302,17 @@ class Holding(Generic[C]):
         if stay.timer:
             stay.timer.cancel()
             stay.timer = None
-        root = stay.prefixes.cuts[0].key
-        self._held.get(root, {}).pop(stay, None)
-        if not self._held.get(root, True):
-            del self._held[root]
+        if stay.held_at is not None:
+            del self._held[stay.held_at][stay]
+            if not self._held[stay.held_at]:
+                del self._held[stay.held_at]
+            stay.held_at = None
 
     # Other workers
 
     def _tell(self, stay: _Stay[C], step: VisitStep, keys: list[str]) -> None:
         visit, root = Visit(id=stay.id, step=step, keys=keys), stay.prefixes.cuts[0].key
-        joins = step in ("waits", "returns")
+        joins = step in JOINING
         if self._others:
             self._untold.append(visit)
             if not joins and self._board[root].seen > 1:
@@ -306,12 +321,17 @@ class Holding(Generic[C]):
             self._unechoed[stay.id] = stay
         else:
             stay.in_line |= joins
-            self._board.apply(visit, self._clock())
+            self._apply(visit)
         if step == "left":
             self._unechoed.pop(stay.id, None)
-        elif root in self._held and root not in self._changed:
-            self._changed.add(root)
-            self._loop.call_soon(self._consider_all, root)
+
+    def _apply(self, visit: Visit) -> set[str]:
+        """Returns the places whose calls will soon be considered again."""
+        moved = (self._board.apply(visit, self._clock()) | {_UNSETTLED}) & self._held.keys()
+        if moved and not self._moved:
+            self._loop.call_soon(self._consider_moved)
+        self._moved |= moved
+        return moved
 
     def describe(self, report: Report) -> None:
         untold = self._untold
@@ -322,27 +342,20 @@ class Holding(Generic[C]):
     def hear(self, report: Report) -> None:
         now, before = self._clock(), self._others
         self._others = {each.worker for each in self._cluster.workers(now)} - {self._worker}
-        if before - self._others:
-            self._board.keep_only({self._worker, *self._others}, now)
+        if before - self._others:  # Nobody waits for a worker that has gone.
+            for id in self._board.visits_of(before - self._others):
+                self._apply(Visit(id=id, step="left", keys=[]))
         for visit in report.visits:
-            if report.worker == self._worker:
-                self._hear_own(visit, now)
-                continue
-            if visit.step == "waits":
-                self._board.see(visit.keys, now)
-            elif visit.step == "left":
-                self._note_progress(visit, now)
-            self._board.apply(visit, now)
-        if report.visits or before - self._others:
-            for root in list(self._held):
-                self._consider_all(root)
+            if report.worker != self._worker:
+                self._hear_another(visit, now)
+            elif visit.step in JOINING and (stay := self._unechoed.pop(visit.id, None)):
+                # Its later steps have been applied already.
+                stay.in_line = True
+                self._apply(visit._replace(keys=stay.warms or visit.keys))
 
-    def _hear_own(self, visit: Visit, now: float) -> None:
-        """All but its place in line has been applied already."""
-        if visit.step in ("waits", "returns") and (stay := self._unechoed.pop(visit.id, None)):
-            stay.in_line = True
-            self._board.apply(visit._replace(keys=stay.warms or visit.keys), now)
-
-    def _note_progress(self, visit: Visit, now: float) -> None:
-        for stay in self._held.get(visit.keys[0], ()) if visit.keys else ():
-            self._progress_at[stay.quota.step.route] = now
+    def _hear_another(self, visit: Visit, now: float) -> None:
+        if visit.step == "waits":
+            self._board.see(visit.keys, now)
+        for key in self._apply(visit):
+            if visit.step == "left":
+                self._progress_at[next(iter(self._held[key])).call.step.route] = now

@@ -8,6 +8,7 @@ import msgspec
 
 # `returns` is `waits` for a call that has been counted before.
 VisitStep = Literal["waits", "returns", "sent", "left"]
+JOINING = ("waits", "returns")
 BatchStep = Literal["uploading", "creating", "running", "collecting", "cleaning"]
 KEY_BYTES = 16
 

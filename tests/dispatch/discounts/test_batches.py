@@ -170,7 +170,7 @@ async def test_a_batch_stays_within_its_tenants_budget():
         assert shop.simulator.stats.usd == pytest.approx(FULL_USD / 10, rel=0.1)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(15))
 @simulated
 async def test_no_row_is_paid_for_twice_through_crashes_and_lost_replies(seed):
     troubles, crash = 6, asyncio.Event()

@@ -12,9 +12,11 @@ from tests.rigs.documents import APIS
 from .rig import Shop
 
 
-def shop_with(flex, route=(), **settings):
+def shop_with(flex, route=(), backup=None, **settings):
     return Shop(
-        Simulator(flex=flex, latency_s=1, **settings), main={"economy": "flex", **dict(route)}
+        Simulator(flex=flex, latency_s=1, **settings),
+        main={"economy": "flex", **dict(route)},
+        backup=backup,
     )
 
 
@@ -115,3 +117,14 @@ async def test_an_ordinary_duplicate_ends_the_wait(settings):
         shop.workers[0].dispatcher.submit(request)
         assert not (await request).error
         assert now() - began < 1.1
+
+
+@simulated
+async def test_a_call_on_a_fallback_without_flex_is_never_abandoned():
+    async def down_at_first(call, request):
+        return openai_error(401) if call.number == 1 else None
+
+    async with shop_with("open", {"fallback": ["backup"]}, backup={}, hook=down_at_first) as shop:
+        shop.simulator.latency_s = 400
+        assert not (await shop.post(CHAT, chat("a"), tier="economy")).error
+        assert len(shop.simulator.calls) == 2

@@ -38,7 +38,13 @@ def burst(shop, api, text, size=10, **options):
     return asyncio.gather(*(shop.question(api, text, f"q{n}", **options).done for n in range(size)))
 
 
-@pytest.mark.parametrize("name", APIS)
+def mostly_long(first, *others):
+    return pytest.mark.parametrize(
+        "name", [first, *(pytest.param(each, marks=pytest.mark.long) for each in others)]
+    )
+
+
+@mostly_long("Anthropic", *(name for name in APIS if name != "Anthropic"))
 @simulated
 async def test_twenty_questions_on_each_of_thirty_documents(name):
     api = APIS[name]
@@ -49,7 +55,7 @@ async def test_twenty_questions_on_each_of_thirty_documents(name):
     assert longer <= 2
 
 
-@pytest.mark.parametrize("name", ["OpenAI before 5.6", "OpenAI since 5.6", "Gemini"])
+@mostly_long("OpenAI since 5.6", "OpenAI before 5.6", "Gemini")
 @simulated
 async def test_the_same_on_flex(name):
     api = APIS[name]

@@ -88,6 +88,21 @@ async def test_each_text_is_paid_for_once_at_half_price_through_a_kill(
     await check_half_price_and_no_file(provider)
 
 
+@pytest.mark.parametrize(("step", "acted"), STEPS[3:6])
+async def test_the_command_itself_is_killed_with_its_own_worker(carpool, provider, step, acted):
+    provider.batch_rules = BatchRules(takes_s=2)
+    cluster = await start(carpool, workers=0)
+
+    async def kill():
+        first_run.cancel()  # That sends SIGKILL.
+        await asyncio.wait([first_run])
+
+    killing, first_run = at(step, provider, kill, acted=acted), asyncio.create_task(embed(cluster))
+    await (await killing)
+    await embed(cluster)
+    await check_half_price_and_no_file(provider)
+
+
 async def test_batches_move_with_their_partitions(carpool, provider):
     provider.batch_rules = BatchRules(takes_s=1e9)
     cluster = await start(carpool)
