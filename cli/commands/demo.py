@@ -60,15 +60,16 @@ def demo(
     import asyncio
     from contextlib import suppress
 
-    from ...workflows.demo.bursts import bursts_for
+    from ...workflows.demo.bursts import bursts_for, documents_burst
     from ...workflows.demo.comparison import comparing
     from .. import process
-    from ..output.demo import print_results
+    from ..output.demo import print_results, print_savings
 
     if upstream:
         bursts = bursts_for(requests or _PAID_REQUESTS, model, embedding_model)
     else:
         bursts = bursts_for(requests or _SIMULATED_REQUESTS, "sim-chat", "sim-embed")
+        bursts.append(documents_burst(requests or _SIMULATED_REQUESTS))
 
     def say(text: str) -> None:
         typer.echo(text, err=json)
@@ -76,6 +77,8 @@ def demo(
     async def main() -> None:
         async with comparing(bursts, upstream=upstream, port=port, on_progress=say) as comparison:
             print_results(comparison, simulated=not upstream, as_json=json)
+            if not (upstream or json):
+                print_savings(comparison.totals)
             comparison.check()
             if live:
                 url = comparison.url

@@ -5,7 +5,9 @@ from __future__ import annotations
 import orjson
 import typer
 
+from ...schemas.stored.tally import Tally
 from ...workflows.demo.comparison import Comparison, Result
+from .terminal import dollars
 
 _ROWS = {
     "calls": "Calls the provider got",
@@ -14,6 +16,7 @@ _ROWS = {
     "wrong": "  with a wrong answer",
     "failed": "Callers that gave up",
     "tokens_per_answer": "Tokens billed per answer",
+    "usd_per_1000": "USD per 1,000 answers",
     "seconds": "Seconds",
 }
 _PIPELINE_ROWS = {
@@ -42,6 +45,13 @@ def _pipeline_lines(figures: dict[str, int]) -> list[str]:
         return []
     title = typer.style("A pipeline: the topic docs, embedded into docs.vectors", bold=True)
     return ["", title, *(f"  {label:<24}{figures[n]:>26,}" for n, label in _PIPELINE_ROWS.items())]
+
+
+def print_savings(totals: Tally) -> None:
+    causes = {cause: dollars(usd) for cause, usd in totals.saved_usd.items()}
+    causes["merged"] = f"{round(totals.merged_calls):,} calls"
+    typer.echo(typer.style(f"\nCarpool spent {dollars(totals.usd)}, and saved:", bold=True))
+    typer.echo("\n".join(f"  {cause:<24}{saved:>10}" for cause, saved in causes.items()))
 
 
 def _table(result: Result) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
@@ -12,12 +13,16 @@ from urllib.parse import urlsplit
 import aiohttp
 from aiohttp import web
 
+from ...client.history import Filter
 from ...schemas.errors import Refusal
 from ...schemas.settings.environment import Secret, SetupError
 from ...schemas.settings.routes import Route
+from ...schemas.stored.tally import Tally
+from ...transport.connection import Connection
+from ..history.audit import Audit
 from ..running.config import upstream_route, validated
 from ..running.parts import serving
-from ..simulator import Call, Hook, Simulator
+from ..simulator import PRICE, Call, Hook, Simulator
 from ..text import printable
 from .bursts import RETRIES, Burst, Callers, read_answer
 from .pipeline import PIPELINES, run_pipeline
@@ -26,7 +31,8 @@ Figures = dict[str, float]
 
 _CALLS_PER_S = 50
 _LATENCY_S = 0.3
-_PRICES = {"sim-chat": {"input": 2.5, "output": 10}, "sim-embed": {"input": 0.13}}
+_PRICES = {"*": PRICE}
+_AUDIT_S = 10  # It is written at each checkpoint, a moment after the answers.
 _RELAYED = ("authorization", "x-goog-api-key", "content-type", "retry-after")
 
 
@@ -42,6 +48,7 @@ class Comparison(NamedTuple):
     results: list[Result]
     url: str  # The gateway's.
     callers: Callers  # They call that gateway.
+    totals: Tally  # From its audit.
     pipeline: dict[str, int]  # Its figures. A real provider is not sent one.
 
     def check(self) -> None:
@@ -72,7 +79,8 @@ async def comparing(
             on_progress(f"The provider is real: {upstream}. Calls are counted on their way to it.")
         else:
             provider.calls_per_s, provider.latency_s = _CALLS_PER_S, _LATENCY_S
-            route = Route(base_url=f"{provider.url}/v1")
+            provider.prompt_cache = "automatic"
+            route = Route(base_url=f"{provider.url}/v1", economy=["flex"])
             on_progress(
                 f"The provider is simulated: it admits {_CALLS_PER_S} calls a second, and each "
                 f"takes {_LATENCY_S} s.\nCarpool is not told of that limit."
@@ -91,14 +99,28 @@ async def comparing(
         # Not on Kafka's usual port, where the user's own programs would find it.
         parts = await stack.enter_async_context(serving(settings, folder, port=port, kafka_port=0))
         base_url = f"{parts.url}/v1" if route.dialect == "openai" else parts.url
-        callers = Callers(http, Route(kind=route.kind, base_url=base_url))
+        callers = Callers(http, Route(kind=route.kind, base_url=base_url), is_carpool=True)
         shared = [await _measure(each, callers, provider) for each in bursts]
 
+        totals = await _totals(parts.connection, sum(len(each.texts) for each in bursts))
         size = len(bursts[0].texts)
         pipeline = {} if upstream else await run_pipeline(parts.connection, provider, size)
 
         results = list(map(Result, bursts, direct, shared))
-        yield Comparison(results=results, url=parts.url, callers=callers, pipeline=pipeline)
+        yield Comparison(
+            results=results, url=parts.url, callers=callers, totals=totals, pipeline=pipeline
+        )
+
+
+async def _totals(connection: Connection, requests: int) -> Tally:
+    totals = Tally()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_AUDIT_S):
+            while totals.requests.total() < requests:
+                await asyncio.sleep(0.1)
+                await (audit := Audit(connection, Filter())).summarise()
+                totals = audit.totals
+    return totals
 
 
 async def _measure(burst: Burst, callers: Callers, provider: Simulator) -> Figures:
@@ -118,8 +140,10 @@ async def _measure(burst: Burst, callers: Callers, provider: Simulator) -> Figur
         "failed": len(outcome.errors),
         "seconds": round(outcome.took_s, 1),
     }
-    # Only the simulator's answers are known in advance.
-    return figures if provider.hook else figures | {"wrong": outcome.wrong(provider.dimensions)}
+    if provider.hook:  # Only the simulator's answers and prices are known in advance.
+        return figures
+    usd_per_1000 = round(1000 * stats.usd / len(outcome.answers), 3)
+    return figures | {"wrong": outcome.wrong(provider.dimensions), "usd_per_1000": usd_per_1000}
 
 
 def _in_front_of(upstream: str, meter: Simulator, http: aiohttp.ClientSession) -> Route:
