@@ -213,7 +213,7 @@ class Reply(BaseModel):
         default=None, description="Absent if the answer is not cached."
     )
     tokens: tuple[int, int] | None = Field(default=None, description="Input and output tokens.")
-    usd: float | None = Field(default=None, description="What the answer cost, by `[prices]`.")
+    usd: float | None = Field(default=None, description="What the answer cost, if it has a price.")
     also: list[str] = Field(default=[], description="More ids that this answers, with `grouped`.")
     source: Source | None = Field(default=None, description="The webhook delivery, if any.")
     content_type: str | None = Field(default=None, description="Of `text`.")

@@ -77,7 +77,7 @@ class Settings(BaseSettings):
     aliases: dict[str, str] = Field(default={}, description="Other names for models.")
     routes: dict[Label, Route] = Field(default={}, description="Provider accounts.")
     prices: dict[str, Price] = Field(
-        default={}, description="By model name or pattern, for budgets and reports."
+        default={}, description="By model name or pattern. Others have their list prices."
     )
     tenants: dict[Label, Tenant] = Field(
         default={}, description="With none, there is one, `default`, with no key."
