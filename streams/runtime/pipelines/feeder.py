@@ -66,7 +66,7 @@ class Feeder:
         `since` is when the pipeline was configured, which is its start if it starts at the end.
         """
         self._since = since
-        self.renderer, self.held, self.problem = renderer, held, ""
+        self.renderer, self.held, self._problem = renderer, held, ""
         self._context, self._connection, self._outbox, self._pace = (
             context,
             connection,
@@ -78,6 +78,11 @@ class Feeder:
         self._positions: dict[int, int] = {}  # Kafka has the events of all records before these.
         self._ends: dict[int, int] = {}
         self._idle_reader: Reader | None = None
+
+    @property
+    def problem(self) -> str:
+        """Why it cannot go on, if it cannot."""
+        return self._problem or self._pace.problem
 
     @property
     def unread(self) -> int:
@@ -94,9 +99,9 @@ class Feeder:
                     await self._feed(session)
             except (KafkaError, SetupError, Refusal, TimeoutError) as error:
                 problem = str(error) or repr(error)
-                if problem != self.problem:
+                if problem != self._problem:
                     log.warning("a pipeline waits", pipeline=self.renderer.name, reason=problem)
-                self.problem = problem
+                self._problem = problem
                 await asyncio.sleep(_LOOK_S)
 
     async def _feed(self, session: Session) -> None:
@@ -111,7 +116,7 @@ class Feeder:
         await session.open(committer)
         await self._find_positions(admin, looker, committer, count)
         await prepare_output(connection, self.renderer.pipeline.to_topic, source=topic)
-        self.problem = ""
+        self._problem = ""
         works = [self._watch(admin, looker, committer, count)]
         if self._positions:
             reader = await session.open(Reader(connection, following=True, max_bytes=_STEP_BYTES))

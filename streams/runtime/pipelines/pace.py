@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 
 from ....schemas.sources.topic import TopicRenderer
-from ....schemas.stored.control import Cluster
+from ....schemas.stored.control import Cluster, Report
 from ....transport.outbox import Outbox
 from ...core.recovery.holdings import Holdings
 from ...core.sources.entity import lane_of_source
@@ -25,9 +25,16 @@ Offsets = Mapping[int, int]  # By partition of `requests`.
 
 class Pace:
     def __init__(
-        self, renderer: TopicRenderer, *, holdings: Holdings, cluster: Cluster, outbox: Outbox
+        self,
+        renderer: TopicRenderer,
+        *,
+        partitions: int,
+        holdings: Holdings,
+        cluster: Cluster,
+        outbox: Outbox,
     ) -> None:
         self._holdings, self._cluster, self._outbox = holdings, cluster, outbox
+        self._name, self._partitions = renderer.name, partitions
         self._lane = lane_of_source(renderer.caller, renderer.source.tenant)
         self._steps: deque[Offsets] = deque(maxlen=_STEPS_ELSEWHERE + 1)
         self._committed: Offsets = {}
@@ -43,7 +50,7 @@ class Pace:
     async def wait(self, commits: Callable[[], Awaitable[Offsets]]) -> None:
         """`commits` gives the workers' committed offsets."""
         while True:
-            if self._is_full() or self._is_behind_here():
+            if self._is_full() or self._is_behind_here() or not self._is_known_to_all():
                 await asyncio.sleep(_POLL_S)
             elif not self._is_behind_elsewhere():
                 return
@@ -52,6 +59,22 @@ class Pace:
                 if self._is_behind_elsewhere():
                     await asyncio.sleep(_COMMITS_POLL_S)
 
+    @property
+    def problem(self) -> str:
+        if all(self._name in each.pipelines for each in self._others()):
+            return ""
+        return "Some workers do not have this pipeline in their settings"
+
+    def _others(self) -> list[Report]:
+        held = self._holdings.held.keys()
+        workers = self._cluster.workers(time.time())
+        return [each for each in workers if each.partitions and held.isdisjoint(each.partitions)]
+
+    def _is_known_to_all(self) -> bool:
+        """Settings reach workers one by one, and one that lacks it would dead-letter its events."""
+        served = {n for each in self._others() for n in each.partitions} | set(self._holdings.held)
+        return len(served) == self._partitions and not self.problem
+
     def _is_full(self) -> bool:
         if self._outbox.congested:
             return True
@@ -59,13 +82,8 @@ class Pace:
             lanes = partition.backlog.lanes
             if not partition.warm or self._lane in lanes or any(each in lanes for each in Unready):
                 return True
-        name, held = stored_form(self._lane).name, self._holdings.held
-        others = (
-            each
-            for each in self._cluster.workers(time.time())
-            if held.keys().isdisjoint(each.partitions)
-        )
-        return sum(each.backlog.get(name, 0) for each in others) > _MAX_PARKED_ELSEWHERE
+        name = stored_form(self._lane).name
+        return sum(each.backlog.get(name, 0) for each in self._others()) > _MAX_PARKED_ELSEWHERE
 
     def _due(self, allowed: int) -> Offsets:
         return self._steps[-1 - allowed] if len(self._steps) > allowed else {}

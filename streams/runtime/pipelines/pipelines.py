@@ -86,7 +86,11 @@ class Pipelines:
         for name in self._wanted.keys() - self._feeders.keys() if held else ():
             renderer = self._wanted[name]
             pace = Pace(
-                renderer, holdings=self._holdings, cluster=self._cluster, outbox=self._outbox
+                renderer,
+                partitions=context.settings.kafka.partitions,
+                holdings=self._holdings,
+                cluster=self._cluster,
+                outbox=self._outbox,
             )
             feeder = Feeder(
                 renderer,

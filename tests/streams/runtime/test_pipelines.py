@@ -110,6 +110,22 @@ async def test_a_pipeline_waits_for_its_source_and_follows_it_when_it_is_made_ag
     assert [each["text"] for each in await docs.values(4)] == [*"abc", "again"]
 
 
+async def test_a_new_pipeline_waits_until_every_worker_has_it(carpool):
+    cluster = await carpool(workers=2, gateways=0)
+    docs = await pipeline(cluster, **EMBEDDING)
+    for n in range(30):
+        docs.send(f"k{n}", {"text": "a"})
+    await docs.flush()
+    await reload(cluster)
+    first, second = (each.parts.worker for each in cluster.workers)
+
+    report = await eventually(lambda: (own := first.pipelines.reports()["docs"]).unread and own)
+    assert "Some workers" in report.problem
+    await second.reconfigure(cluster.settings)
+    assert len(await docs.values(30)) == 30
+    assert await cluster.records(cluster.topics.dead_letters) == []
+
+
 async def test_a_backlog_stays_in_the_source_and_shows_as_lag(carpool, provider):
     held = asyncio.Event()
 
