@@ -17,7 +17,7 @@ from . import report
 
 NAMES = (
     *("worker", "throughput", "stampede", "ingestion", "embed_file", "quota", "zoo"),
-    *("streams", "webhooks", "audit", "interfaces", "scale", "discounts", "tenants"),
+    *("streams", "webhooks", "pipelines", "audit", "interfaces", "scale", "discounts", "tenants"),
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

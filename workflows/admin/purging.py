@@ -79,7 +79,7 @@ def _what_remains(
     def days(seconds: float) -> str:
         return counted(math.ceil(seconds / DAY_S), "day")
 
-    promises = "Answers to jobs, idempotency keys and state-changing requests, and webhooks' marks"
+    promises = "Answers to jobs, idempotency keys and state-changing requests, and events' marks"
     if finished is None:
         if not everything:
             yield "Other tenants' or models' answers and vectors, which are still reused."
