@@ -11,7 +11,7 @@ from ...schemas.planning.sharing import REASONS
 from ...schemas.stored.audit import AuditRecord
 from ...schemas.stored.tally import Tally
 from ...workflows.history.report import Report, figures_of
-from ...workflows.text import as_cell, counted
+from ...workflows.text import as_cell, counted, printable
 from .terminal import clock, dollars, note, print_json, print_table
 
 _HEADINGS = ("TIME", "TENANT", "CALLER", "ID", "OUTCOME", "MODEL", "FINGERPRINT", "ERROR")
@@ -96,7 +96,7 @@ def print_report(report: Report, *, as_json: bool, as_csv: bool) -> None:
 
 
 def _cell(value: object) -> str:
-    return f"{value:.9f}" if isinstance(value, float) else as_cell(str(value))
+    return f"{value:.9f}" if isinstance(value, float) else as_cell(printable(str(value)))
 
 
 def _doubts(tally: Tally) -> str:

@@ -115,6 +115,17 @@ async def test_a_marker_changes_nothing_but_itself():
             assert call.body == request_for(ANTHROPIC, text, call.prompt)[1] | {"system": [marked]}
 
 
+@pytest.mark.parametrize("odd", [[], [None]], ids=["as usual", "with a stray item"])
+@simulated
+async def test_shared_tools_are_marked_only_on_a_last_one_that_is_a_tool(odd):
+    async with shop_for(ANTHROPIC, workers=1) as shop:
+        tools = [{"name": "find", "description": document("a"), "input_schema": {}}, *odd]
+        for question in "ab":
+            url, body = request_for(ANTHROPIC, question, question)
+            assert not (await shop.post(url, body | {"tools": tools})).error
+        assert (b"cache_control" in shop.simulator.calls[-1].raw) == (not odd)
+
+
 @simulated
 async def test_requests_with_markers_of_their_own_are_held_but_sent_as_they_came():
     async with shop_for(ANTHROPIC, workers=1) as shop:
