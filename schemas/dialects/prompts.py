@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple, cast
 
 from ..bodies.fingerprint import Json
-from .values import objs
+from .values import obj, objs
 
 
 class Block(NamedTuple):
@@ -25,7 +25,7 @@ class Block(NamedTuple):
         if isinstance(given, str):
             self.holder[self.field] = [{"type": text_type, "text": given, **marker}]
         else:
-            given[self.place] |= marker
+            obj(given[self.place]).update(marker)
 
 
 def blocks_in(
