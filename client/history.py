@@ -16,6 +16,7 @@ from ..schemas.events.wire import TICKET, encode
 from ..schemas.planning.embeddings import read_input_id
 from ..schemas.stored.audit import AuditRecord, Outcome, read_audit
 from ..schemas.stored.column_audit import expanded
+from ..schemas.stored.tally import failure_of
 from ..transport.connection import Connection
 from ..transport.reader import Reader
 
@@ -44,14 +45,15 @@ class Filter:
     id: str = ""  # Also finds the inputs of a many-input request.
     fingerprint: str = ""  # Or the start of one.
     results: frozenset[str] = frozenset()  # As `AuditRecord.result_of` gives them.
+    failure: str = ""  # The code that callers' requests failed with, or `*` for any.
     partition: int | None = None  # Of `requests`, like the offsets.
     offsets: range | None = None
 
     @property
     def needle(self) -> bytes:
         """Bytes that every match holds, as do its repeats. The rest need no decoding."""
-        whole_id = read_input_id(self.id)[0]
-        return encode(whole_id or self.caller.removesuffix("*") or self.tenant)[1:-1]
+        whole_id, code = read_input_id(self.id)[0], self.failure.replace("*", "error")
+        return encode(whole_id or self.caller.removesuffix("*") or code or self.tenant)[1:-1]
 
     def narrow(self, record: AuditRecord) -> bool:
         """Leave only the matching requests in the record. False if it is of no interest."""
@@ -62,26 +64,32 @@ class Filter:
             and self.partition in (None, record.partition)
         ):
             return False
-        if self.caller or self.id or self.results or self.offsets is not None:
+        if self.failure:
+            record.left = []  # They have records of their own.
+        if self.caller or self.id or self.results or self.failure or self.offsets is not None:
             record.requests = [each for each in record.requests if self._matches(record, each)]
             # A flight that a request left is still part of that request's story.
             return bool(record.requests) or any(self._matches(record, e) for e in record.left)
         return bool(record.requests or record.attempts or record.action)
 
-    def _is_wanted_id(self, found: str) -> bool:
-        # A webhook's unsigned delivery id is followed by the hash of its body.
+    def is_wanted_id(self, found: str) -> bool:
+        # A caller's own id, or a webhook's unsigned one, is followed by what makes it unique.
         return self.id in (found, read_input_id(found)[0]) or found.startswith(f"{self.id}@")
+
+    def _is_wanted_failure(self, code: str) -> bool:
+        return bool(code) and self.failure in ("*", code)
 
     def _matches(self, record: AuditRecord, outcome: Outcome) -> bool:
         caller = self.caller
         return (
-            (not self.id or self._is_wanted_id(outcome.id))
+            (not self.id or self.is_wanted_id(outcome.id))
             and (
                 caller in ("", outcome.caller)
                 or (caller[-1] == "*" and outcome.caller.startswith(caller[:-1]))
             )
             and (not self.results or record.result_of(outcome) in self.results)
             and (self.offsets is None or outcome.offset in self.offsets)
+            and (not self.failure or self._is_wanted_failure(failure_of(record, outcome)))
         )
 
 
@@ -211,14 +219,11 @@ class History:
         return records
 
 
-async def look_up(
-    connection: Connection, wanted: Filter, limit: int = 1000, pace: Pace | None = None
-) -> list[AuditRecord]:
+async def look_up(connection: Connection, wanted: Filter, limit: int = 1000) -> list[AuditRecord]:
     """A request's story, oldest first. A ticket's includes the flights of its children."""
-    records = await _first(History(connection, wanted, pace), limit)
-    for partition, child_id in _tickets(records):
-        children = Filter(since=wanted.since, caller=f"{TICKET}{partition}:*", id=child_id)
-        records += await _first(History(connection, children, pace), limit - len(records))
+    records = await _first(History(connection, wanted), limit)
+    for children in children_of(records, since=wanted.since):
+        records += await _first(History(connection, children), limit - len(records))
     return sorted(records, key=lambda record: record.at)
 
 
@@ -230,12 +235,15 @@ async def _first(history: History, limit: int) -> list[AuditRecord]:
     return records[:limit]
 
 
-def _tickets(records: Iterable[AuditRecord]) -> list[tuple[int, str]]:
-    """Each one's partition and child id. Each costs a scan, so a few must do."""
+def children_of(records: Iterable[AuditRecord], *, since: float) -> list[Filter]:
+    """For each ticket among these, its children. Each costs a scan, so a few must do."""
     children = (
         (ticket.partition, ticket.child_id or str(each.offset))  # As release 0.1 named them.
         for ticket in records
         if ticket.kind == "ticket"
         for each in ticket.requests or ticket.left
     )
-    return list(dict.fromkeys(children))[:5]
+    return [
+        Filter(since=since, caller=f"{TICKET}{partition}:*", id=child_id)
+        for partition, child_id in list(dict.fromkeys(children))[:5]
+    ]

@@ -116,6 +116,7 @@ class RunningAttempt(Generic[C]):
         def emit(data: bytes, transcript: Transcript) -> None:
             if not self._stream_events and not self.settled:
                 self.quota_queue.quota.parallelism.stream(attempt.id)
+            self.quota_queue.health.has_streamed = True
             call.streamed, call.transcript = True, transcript
             call.provider_request_id = reception.request_id
             self._stream_events += data.count(b"data:")
@@ -175,6 +176,8 @@ class RunningAttempt(Generic[C]):
         else:
             quota_result = result
         quota.end(attempt, quota_result, Used(as_written=used, with_cap=with_cap), now)
+        if result:
+            self.quota_queue.health.end(result, now)
         if self._bill:
             self._usd = self._bill.settle(usage)
         if self._is_batch and result and result.kind == "answered":

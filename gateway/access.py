@@ -134,13 +134,20 @@ class Access:
         if not self._admin and not self._keys:
             _check_direct(request)
 
+    @property
+    def lacks_admin_key(self) -> bool:
+        """Whether the dashboard needs a key, and none is set."""
+        return self._has_tenants and not self._admin
+
+    @property
+    def needs_keys(self) -> bool:
+        return bool(self._keys)
+
     def check_admin(self, request: BaseRequest) -> None:
         """Raises Refusal unless the caller may see every tenant's figures."""
         if not self._admin and not self._has_tenants:
             return _check_local(request)
-        if not self._admin:
-            raise Refusal("unauthorized", "Set gateway.admin_key_env to open the dashboard")
-        if self._admin not in self._keys_of(request):
+        if not self._admin or self._admin not in self._keys_of(request):
             raise Refusal("unauthorized", "The admin key is missing or wrong")
 
 

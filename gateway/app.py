@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import secrets
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Self
@@ -36,6 +37,7 @@ _PROGRAM_MB = 160
 _NEW_TENANT_S = 20
 # These have their own ways of knowing who is calling.
 _SELF_IDENTIFYING = (Resource.WEBHOOK, Resource.DASHBOARD)
+_OWN_ID = re.compile(r"[ -~]{1,200}")
 _INTERNAL = fault("internal", "The gateway failed. Its log has the reason.")
 
 
@@ -102,7 +104,7 @@ class Gateway:
         return self.caller.has_workers() and not self.caller.kafka_is_down
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        incoming = Incoming(request=request, id=new_id(), hold=Hold(self.budget))
+        incoming = Incoming(request=request, id=_id_of(request), hold=Hold(self.budget))
         try:
             return await self._route(incoming)
         except Refusal as refusal:
@@ -181,3 +183,9 @@ class Gateway:
         if any(f"carpool-{name}" in via for name in self.caller.control.cluster.reports):
             why = "A route's base_url points at Carpool itself. Point it at the provider."
             raise Refusal("invalid_request", why)
+
+
+def _id_of(request: web.BaseRequest) -> str:
+    """A caller's own id comes first, so that it can be searched for. It need not be unique."""
+    own = request.headers.get("x-request-id")
+    return f"{own}@{new_id()}" if own and _OWN_ID.fullmatch(own) else new_id()

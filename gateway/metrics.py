@@ -19,7 +19,8 @@ class Metrics(Collector):
         self._requests = Requests()
 
     def observe(self, record: AuditRecord) -> None:
-        self._requests.add(record.route or NO_ROUTE, record)
+        # Its tenants come from keys, so no caller can make one up.
+        self._requests.add(record, route=record.route or NO_ROUTE, tenant=record.tenant)
 
     def collect(self) -> Iterable[Metric]:
         gateway = self.gateway

@@ -15,11 +15,11 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import HistogramMetricFamily, Metric
 
 from .errors import CODES
-from .stored.audit import SERVED, AuditRecord
-from .stored.tally import Tally
+from .stored.audit import FAILED, SERVED, AuditRecord
+from .stored.tally import Tally, latencies
 
-# The route of a request that ended before it had one. No real route can have this name.
-NO_ROUTE = "(none)"
+# For a request that ended before it had a route, or named no known tenant. None has this name.
+NO_ROUTE = NO_TENANT = "(none)"
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 3600)
 _BOUNDS = (*(str(float(bound)) for bound in _SECONDS), "+Inf")
 
@@ -31,7 +31,7 @@ class Definition(NamedTuple):
     help: str
 
 
-_ROUTE = ("route",)
+_ROUTE, _TENANT = ("route",), ("tenant",)
 # fmt: off
 METRICS = {
     "carpool_requests_total": Definition("counter", ("route", "result"), "both",
@@ -64,6 +64,17 @@ METRICS = {
         "What provider calls cost, by [prices]."),
     "carpool_validation_failures_total": Definition("counter", _ROUTE, "worker",
         "Answers that broke their output contract."),
+    "carpool_tenant_requests_total": Definition("counter", ("tenant", "result"), "both",
+        "A tenant's requests, by how they ended."),
+    "carpool_tenant_request_seconds": Definition("histogram", _TENANT, "both",
+        "From when each of those was sent until it ended."),
+    "carpool_tenant_usd_total": Definition("counter", _TENANT, "worker",
+        "What a tenant's provider calls cost, by [prices]."),
+    "carpool_tenant_saved_usd": Definition("gauge", ("tenant", "cause"), "both",
+        "What it has been spared since the process began: shared, merged, prefix or tier. It is no "
+        "counter, because a write to a prompt cache costs."),
+    "carpool_tenant_queue_depth": Definition("gauge", _TENANT, "worker",
+        "A tenant's flights that wait for their quota, and its parked requests."),
     "carpool_flight_seconds": Definition("histogram", _ROUTE, "worker",
         "From a flight's first request to its answer or failure."),
     "carpool_queue_seconds": Definition("histogram", _ROUTE, "worker",
@@ -115,9 +126,9 @@ class Histogram:
     def __init__(self) -> None:
         self.counts, self.sum = [0] * len(_BOUNDS), 0.0
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(_SECONDS, seconds)] += 1
-        self.sum += seconds
+    def observe(self, seconds: float, times: int = 1) -> None:
+        self.counts[bisect_left(_SECONDS, seconds)] += times
+        self.sum += seconds * times
 
 
 Reading = tuple[str, tuple[str, ...], float | Histogram]  # A name, its labels' values, a value.
@@ -142,29 +153,47 @@ def families(readings: Iterable[Reading]) -> Iterable[Metric]:
     return found.values()
 
 
-def each(name: str, route: str, counts: Mapping[str, int], usual: Iterable[str]) -> list[Reading]:
+def each(name: str, owner: str, counts: Mapping[str, int], usual: Iterable[str]) -> list[Reading]:
     """The usual labels start at zero, since Prometheus sees no increase in a new series."""
-    return [(name, (route, label), n) for label, n in {**dict.fromkeys(usual, 0), **counts}.items()]
+    return [(name, (owner, label), n) for label, n in {**dict.fromkeys(usual, 0), **counts}.items()]
 
 
 class Requests:
     """Counted in plain numbers, once per audit record: a library counter takes a lock each time."""
 
     def __init__(self) -> None:
-        self.tallies = defaultdict[str, Tally](Tally)
+        self.tallies = defaultdict[tuple[str, str], Tally](Tally)  # By route and tenant.
         self._errors = defaultdict[str, Counter[str]](Counter)
+        self._seconds = defaultdict[str, Histogram](Histogram)  # By tenant.
 
-    def add(self, route: str, record: AuditRecord) -> None:
-        tally = self.tallies[route]
+    def add(self, record: AuditRecord, *, route: str, tenant: str) -> None:
+        tally, histogram = self.tallies[route, tenant], self._seconds[tenant]
+        for seconds, times in latencies(record):
+            histogram.observe(seconds, times)
         before = tally.requests["error"] if record.error else 0
         tally.add_requests(record)
         if record.error and (errors := tally.requests["error"] - before):
             code = record.error.code
             self._errors[route][code if code in CODES else "internal"] += errors
 
+    def sums(self) -> tuple[defaultdict[str, Tally], defaultdict[str, Tally]]:
+        """By route, and by tenant. Only tenants that have had requests get series."""
+        by_route, by_tenant = defaultdict[str, Tally](Tally), defaultdict[str, Tally](Tally)
+        by_tenant[NO_TENANT] = Tally()
+        for (route, tenant), tally in self.tallies.items():
+            by_route[route].merge(tally)
+            by_tenant[tenant].merge(tally)
+        return by_route, by_tenant
+
     def readings(self, routes: Iterable[str]) -> Iterator[Reading]:
-        for route in sorted({NO_ROUTE, *routes, *self.tallies}):
-            tally, results = self.tallies[route], (*SERVED, "error", "expired", "shed", "cancelled")
+        (by_route, by_tenant), results = self.sums(), (*SERVED, *FAILED, "cancelled")
+        for tenant, tally in by_tenant.items():
+            yield from each("carpool_tenant_requests_total", tenant, tally.requests, results)
+            yield "carpool_tenant_request_seconds", (tenant,), self._seconds[tenant]
+            for cause, usd in tally.saved_usd.items():
+                yield "carpool_tenant_saved_usd", (tenant, cause), usd
+        for route in sorted({NO_ROUTE, *routes, *by_route}):
+            tally = by_route[route]
             yield from each("carpool_requests_total", route, tally.requests, results)
             codes = ("budget_exhausted", "quota_exhausted", "provider_auth")  # Alerts watch these.
             yield from each("carpool_request_errors_total", route, self._errors[route], codes)
@@ -190,10 +219,10 @@ class Registry(CollectorRegistry):
 
 
 def _add_samples(total: Metric, more: Metric) -> None:
-    """Add each sample of `more` to the one in `total` that has the same labels."""
-    places = {tuple(sample.labels.values()): at for at, sample in enumerate(total.samples)}
+    """Add each sample of `more` to the one in `total` that has the same name and labels."""
+    places = {(sample.name, *sample.labels.values()): at for at, sample in enumerate(total.samples)}
     for sample in more.samples:
-        at = places.get(tuple(sample.labels.values()))
+        at = places.get((sample.name, *sample.labels.values()))
         if at is None:
             total.samples.append(sample)
         else:

@@ -346,7 +346,6 @@ class Quota:
             waiting=waiting,
             refusals=self._refusals,
             crowd=len(self._crowd),
-            down=self.down,
             learnt=self._learnt_limits(),
         )
         if self._own_pause > now:

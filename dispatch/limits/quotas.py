@@ -6,15 +6,16 @@ import math
 from asyncio import TimerHandle
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic
 
 from ...schemas.settings.models import Settings
-from ...schemas.stored.control import Cluster, Lessons, QuotaReport, Report
+from ...schemas.stored.control import Cluster, Lessons, QuotaReport, Report, Trouble
 from ...schemas.stored.lessons import Lesson
 from ..call import C, Step
 from ..money.accounts import Accounts
 from ..routing import pool_mates
+from .health import Health
 from .lessons import LessonBook
 from .queue import FairQueue
 from .quota import Quota
@@ -36,6 +37,7 @@ class QuotaQueue(Generic[C]):
     quota: Quota
     queue: FairQueue[C]
     mates: list[Step]  # The same model on the other routes of its pool.
+    health: Health = field(default_factory=Health)
     recalled: Lesson | None = None  # The stored lesson that its quota last took in.
     queued_at: float = 0  # When a call last joined it.
     gathers_until: float = 0  # Its next batch waits until then for more inputs.
@@ -107,6 +109,13 @@ class Quotas(Generic[C]):
             self._update([quota_queue], echo=False, now=now)
         return quota_queue
 
+    def find(self, step: Step) -> QuotaQueue[C] | None:
+        return self._queues.get(step)
+
+    def trouble(self, quota_queue: QuotaQueue[C], now: float) -> Trouble | None:
+        waiting = self.waiting(quota_queue, now)
+        return quota_queue.health.trouble(quota_queue.quota, waiting=waiting, now=now)
+
     def mates(self, quota_queue: QuotaQueue[C]) -> list[QuotaQueue[C]]:
         return [self._queues[step] for step in quota_queue.mates if step in self._queues]
 
@@ -135,10 +144,10 @@ class Quotas(Generic[C]):
         # Only those that have had a call here, so that idle tenants cost nothing.
         if not meters or not (limited := meters.keys() & quota_queue.queue.by_tenant.keys()):
             return False
-        waiting = self._waiting_by_tenant()
+        waiting = self.waiting_by_tenant()
         return any(meters[name].has_news(waiting[name], now) for name in limited)
 
-    def _waiting_by_tenant(self) -> Counter[str]:
+    def waiting_by_tenant(self) -> Counter[str]:
         waiting = Counter[str]()
         for quota_queue in self._queues.values():
             if quota_queue.queue.size:
@@ -161,10 +170,12 @@ class Quotas(Generic[C]):
             is_told = rank < _MAX_REPORTED
             used = each.quota.report(self.waiting(each, now), starting and is_told, now)
             used.queued = each.queue.size if each.queue.size != used.waiting else None
+            used.trouble, used.answered_at = self.trouble(each, now), each.health.answered_at
             if is_told:
                 report.quotas.append(used)
+        waiting = self.waiting_by_tenant()
+        report.queued = +waiting
         if self.tenants.meters:
-            waiting = self._waiting_by_tenant()
             report.tenants = self.tenants.reports(waiting, starting=starting, now=now)
         return list(self._book.changes((each.quota for each in ranked), now))
 

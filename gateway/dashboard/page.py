@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import time
 from contextlib import suppress
 from functools import cache
@@ -17,11 +18,14 @@ from ...client.caller import Caller
 from ...schemas.errors import Refusal
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
+from ...schemas.settings.policy import Policy
+from ...schemas.stored.control import Cluster
 from ...transport.tasks import end
 from ..access import Access
 from ..responses import json_response
 from .routes import route_rows
-from .search import filter_of, find
+from .search import Search, filter_of
+from .tenants import tenant_rows
 from .watch import Watch
 from .window import STEPS_S
 
@@ -29,6 +33,8 @@ _FILES = {
     "/": ("index.html", "text/html"),
     "/dashboard/app.js": ("app.js", "text/javascript"),
     "/dashboard/views.js": ("views.js", "text/javascript"),
+    "/dashboard/elements.js": ("elements.js", "text/javascript"),
+    "/dashboard/stories.js": ("stories.js", "text/javascript"),
     "/dashboard/style.css": ("style.css", "text/css"),
     "/dashboard/icon.svg": ("icon.svg", "image/svg+xml"),
 }
@@ -44,6 +50,15 @@ _SPANS = {str(span_s): span_s for span_s in STEPS_S}
 # Requests have the loop to themselves for this long after each small run of records.
 _REST_S = 0.005
 _MAX_SEARCHES = 4
+_PLAIN_NAME = re.compile(r"[\w.:/-]+", re.ASCII)  # No pattern, and safe in a shell's quotes.
+_NOT_FOR_TEXT = re.compile("embed|image|dall-e|whisper|tts|audio|moderation|realtime")
+_NO_ADMIN_KEY = (
+    "The dashboard shows every tenant, so it needs an admin key, and none is set. Set "
+    "gateway.admin_key_env to the name of a variable that holds one, or gateway.admin_key_file to "
+    "a file that does. Then restart the gateway."
+)
+# With no heartbeat and no answer for this long, Kafka is down. Workers count as alive for longer.
+_SILENT_S = 3
 _UNREADABLE = (
     "The gateway cannot read the audit and dead-letters topics. Check that Kafka is up, and that "
     "the gateway may read them."
@@ -69,6 +84,9 @@ class Dashboard:
             self._access.check_page(request)
             name, kind = file
             return web.Response(text=_read(name), content_type=kind, headers=_HEADERS)
+        if self._access.lacks_admin_key:
+            error = {"message": _NO_ADMIN_KEY, "code": "unauthorized"}
+            return json_response({"error": error, "can_sign_in": False}, status=401, **_HEADERS)
         self._access.check_admin(request)
         if request.path == "/dashboard/state":
             response = json_response(await self._state(request.query.get("span_s", "300")))
@@ -83,20 +101,39 @@ class Dashboard:
         if span not in _SPANS:
             raise Refusal("invalid_request", f"span_s must be one of {', '.join(_SPANS)}")
         watch = self._watch(_SPANS[span])
-        with suppress(TimeoutError):  # A short history is worth the wait; a long one fills in.
-            await asyncio.wait_for(watch.loaded.wait(), 1)
-        if watch.failed:
+        caller, settings = self._caller, self._settings
+        cluster, policy = caller.control.cluster, caller.planner.policy
+        if not watch.kafka_answered.is_set() and time.time() > cluster.heard_at + _SILENT_S:
+            await _wait(watch.kafka_answered, 2)
+        await _wait(watch.loaded, 1)  # A short history is worth the wait; a long one fills in.
+        now, heard_at = time.time(), max(cluster.heard_at, watch.kafka_answered_at)
+        is_down = caller.kafka_is_down or now > heard_at + _SILENT_S
+        if watch.failed and not is_down:
             raise Refusal("unavailable", _UNREADABLE)
-        caller, now = self._caller, time.time()
-        cluster, names = caller.control.cluster, caller.planner.policy.routes
-        workers = cluster.workers(now)
-        return watch.window.summary(now) | {
+        window, workers = watch.window, cluster.workers(now)
+        state = window.summary(now)
+        state["totals"]["calls"] += sum(each.unaudited_calls for each in workers)
+        state["totals"]["throttled"] += sum(each.unaudited_429s for each in workers)
+        state["dead_letters"] = [
+            each | {"redriven_at": cluster.redriven_at(each["number"], each["at"])}
+            for each in state["dead_letters"]
+        ]
+        return state | {
+            "now": now,
             "loading": not watch.loaded.is_set(),
             "behind_s": watch.behind_s(now),
-            "priced": bool(self._settings.prices),
-            "routes": route_rows(
-                names, self._settings, cluster, watch.window.last_minute(now), now
+            "priced": bool(settings.prices),
+            "needs_keys": self._access.needs_keys,
+            "model": _some_model(policy, cluster),
+            "routes": route_rows(policy.routes, settings, cluster, window.last_minute(now), now),
+            "tenants": tenant_rows(
+                window.tenants,
+                names=policy.tenants,
+                rules=settings.tenants,
+                cluster=cluster,
+                now=now,
             ),
+            "tenant_count": len(policy.tenants),
             "pipelines": [
                 {"name": name} | msgspec.structs.asdict(report)
                 for name, report in sorted(cluster.pipelines(now).items())
@@ -106,7 +143,9 @@ class Dashboard:
                 "flights": sum(each.flights for each in workers),
                 "waiters": sum(each.waiters for each in workers),
                 "serving": caller.has_workers(),
-                "kafka_is_down": caller.kafka_is_down,
+                "unserved": cluster.unserved(watch.request_ends, now),
+                "kafka_is_down": is_down,
+                "kafka_heard_at": heard_at,
             },
         }
 
@@ -125,7 +164,7 @@ class Dashboard:
             raise Refusal("unavailable", "Too many look-ups are running", retry_after_s=5)
         async with self._searches:
             try:
-                return await find(self._caller.connection, wanted, self._pace)
+                return await Search(self._caller, wanted, self._pace).run()
             except (SetupError, KafkaError):
                 raise Refusal("unavailable", _UNREADABLE) from None
 
@@ -133,6 +172,19 @@ class Dashboard:
         """Readers rest in turn, so that many of them take no more of the loop than one."""
         async with self._resting:
             await asyncio.sleep(_REST_S)
+
+
+async def _wait(event: asyncio.Event, longest_s: float) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), longest_s)
+
+
+def _some_model(policy: Policy, cluster: Cluster) -> str:
+    """For a line to try. Empty if no route names or lists one that writes text."""
+    named = (model for route in policy.routes.values() for model in route.models)
+    listed = (model for name in policy.routes for model in cluster.catalogues.get(name, ()))
+    usable = (each for each in (*named, *listed) if _PLAIN_NAME.fullmatch(each))
+    return next((each for each in usable if not _NOT_FOR_TEXT.search(each)), "")
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Reading `audit` and `dead-letters` into a window, for only as long as somebody looks at it."""
+"""Reading Kafka for the dashboard, for only as long as somebody looks at it."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from contextlib import aclosing, suppress
 
 import msgspec
 import structlog
+from aiokafka.errors import KafkaError
 
 from ...client.history import Filter, History, Pace
 from ...schemas.stored.audit import AuditRecord, read_dead_letter
@@ -22,12 +23,16 @@ log = structlog.get_logger()
 # Long enough that a reload or a glance at another tab need not read everything again.
 IDLE_S = 30
 _RETRY_S = 3
+_PULSE_S = 0.5
 
 
 class Watch:
     def __init__(self, connection: Connection, span_s: int, pace: Pace) -> None:
         self._connection, self._pace = connection, pace
-        self.window = Window(span_s)
+        self.window = Window(span_s, time.time())
+        self.request_ends: dict[int, int] = {}  # By partition of `requests`.
+        self.kafka_answered_at = 0.0
+        self.kafka_answered = asyncio.Event()
         self.loaded = asyncio.Event()  # All that was written before the first look is in.
         self.failed = False
         self.looked_at = time.monotonic()
@@ -39,8 +44,8 @@ class Watch:
         return age_s if now - read_at < 2 else 0
 
     async def _run(self) -> None:
-        since = self.window.start(time.time())
-        tasks = [asyncio.create_task(read(since)) for read in (self._audit, self._dead_letters)]
+        reads = self._pulse(), self._audit(), self._dead_letters()
+        tasks = list(map(asyncio.create_task, reads))
         try:
             while (left_s := self.looked_at + IDLE_S - time.monotonic()) > 0:
                 done, _ = await asyncio.wait(tasks, timeout=left_s, return_when="FIRST_COMPLETED")
@@ -53,8 +58,22 @@ class Watch:
         finally:
             await end(*tasks)
 
-    async def _audit(self, since: float) -> None:
-        history = History(self._connection, Filter(since=since), self._pace)
+    async def _pulse(self) -> None:
+        """With no traffic and no worker, nothing else would show whether Kafka is there."""
+        topic = self._connection.topics.requests
+        async with Reader(self._connection) as reader:
+            numbers = await reader.partitions(topic)
+            while True:
+                with suppress(KafkaError, TimeoutError):
+                    async with asyncio.timeout(_RETRY_S):
+                        self.request_ends = await reader.ends(topic, numbers)
+                    self.kafka_answered_at = time.time()
+                    self.kafka_answered.set()
+                await asyncio.sleep(_PULSE_S)
+
+    async def _audit(self) -> None:
+        await self.kafka_answered.wait()  # So that a failure here is not taken for Kafka's.
+        history = History(self._connection, Filter(since=self.window.since), self._pace)
         await self._add(history.scan())
         self.loaded.set()
         await self._add(history.follow())
@@ -68,8 +87,9 @@ class Watch:
                 if self.loaded.is_set():
                     self._late = now, now - run[-1].at
 
-    async def _dead_letters(self, since: float) -> None:
-        topic = self._connection.topics.dead_letters
+    async def _dead_letters(self) -> None:
+        await self.kafka_answered.wait()
+        topic, since = self._connection.topics.dead_letters, self.window.since
         async with Reader(self._connection, following=True, max_bytes=2**17) as reader:
             times = dict.fromkeys(await reader.partitions(topic), since)
             starts = {(topic, p): at for p, at in (await reader.offsets_at(topic, times)).items()}
@@ -78,5 +98,5 @@ class Watch:
                     for record in run:
                         with suppress(msgspec.DecodeError, UnicodeDecodeError):
                             letter = read_dead_letter(record.value or b"")
-                            self.window.add_letter(letter, time.time())
+                            self.window.add_letter(record.offset, letter, time.time())
                     await self._pace()

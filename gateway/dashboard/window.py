@@ -3,68 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from heapq import nlargest
 from typing import Any
 
+from ...schemas.errors import Fault
 from ...schemas.planning.sharing import REASONS
 from ...schemas.stored.audit import AuditRecord, DeadLetter
-from ...schemas.stored.tally import Duplicates, Tally
+from ...schemas.stored.tally import Duplicates, Tally, failure_of
+from .hot_keys import Keys, top
+from .tenants import TenantFigures
 
 # The spans that can be shown, and the seconds that one bar of the chart stands for in each.
 STEPS_S = {300: 5, 3600: 60, 86_400: 1800}
 _ROWS = 8
-# Within one step, a key that falls out of this many starts counting again.
-_KEYS_KEPT = 32
-
-
-@dataclass(slots=True)
-class _Key:
-    """A fingerprint, and how many of its requests are of interest."""
-
-    fingerprint: str
-    tenant: str
-    model: str
-    count: int = 0
-    tokens: int = 0
-
-
-class _Keys:
-    """Counts by fingerprint. When there are too many, only the highest are kept."""
-
-    def __init__(self) -> None:
-        self.keys: dict[str, _Key] = {}
-
-    def add(self, record: AuditRecord, count: int) -> None:
-        name = record.fingerprint
-        key = self.keys.get(name)
-        if key is None:
-            if len(self.keys) >= 4 * _KEYS_KEPT:
-                self.keys = {each.fingerprint: each for each in _top([self], _KEYS_KEPT)}
-            key = self.keys[name] = _Key(fingerprint=name, tenant=record.tenant, model=record.model)
-        key.count += count
-        key.tokens += count * (record.tokens_in + record.tokens_out)
-
-
-def _top(parts: Iterable[_Keys], limit: int) -> list[_Key]:
-    counts, tokens, known = Counter[str](), Counter[str](), dict[str, _Key]()
-    for part in parts:
-        known |= part.keys
-        for name, key in part.keys.items():
-            counts[name] += key.count
-            tokens[name] += key.tokens
-    return [
-        replace(known[name], count=n, tokens=tokens[name]) for name, n in counts.most_common(limit)
-    ]
+# The oldest steps are cut into so many parts, so that the span's start moves on smoothly.
+_FINE_STEPS, _FINE_PARTS = 2, 30
 
 
 @dataclass(slots=True)
 class _Step:
     tally: Tally = field(default_factory=Tally)
-    hot: _Keys = field(default_factory=_Keys)
+    hot: Keys = field(default_factory=Keys)
     reasons: Counter[str] = field(default_factory=Counter[str])
-    unshared: defaultdict[str, _Keys] = field(default_factory=lambda: defaultdict(_Keys))
+    unshared: defaultdict[str, Keys] = field(default_factory=lambda: defaultdict(Keys))
+    tenants: TenantFigures = field(default_factory=TenantFigures)
+    failures: Counter[str] = field(default_factory=Counter[str])  # By code.
     dead_letters: int = 0
 
 
@@ -77,33 +41,33 @@ class Use:
 class Window:
     """The figures of the last `span_s` seconds, from the audit records that it is given."""
 
-    def __init__(self, span_s: int) -> None:
-        self._step_s = STEPS_S[span_s]
-        self._length = span_s // self._step_s
-        self._steps = defaultdict[int, _Step](_Step)
+    def __init__(self, span_s: int, now: float) -> None:
+        self._span_s, self._step_s = span_s, STEPS_S[span_s]
+        self.since = now - span_s  # Give it no record from before then.
+        self._fine_until = (self.since // self._step_s + _FINE_STEPS) * self._step_s
+        self._steps = defaultdict[tuple[float, float], _Step](_Step)  # By start and end.
+        self._failures: dict[str, tuple[float, str]] = {}  # By code: the latest, and its message.
         self._duplicates = Duplicates()
         self._letters: list[dict[str, Any]] = []
         # By second, route and model, for the last minute.
         self._uses = defaultdict[tuple[int, str, str], Use](Use)
 
-    def _step_numbers(self, now: float) -> range:
-        last = int(now // self._step_s)
-        return range(last + 1 - self._length, last + 1)
-
-    def start(self, now: float) -> float:
-        return self._step_numbers(now)[0] * self._step_s
-
     def _step(self, at: float, now: float) -> _Step:
-        # Another machine's clock may be ahead of ours.
-        return self._steps[int(min(at, now) // self._step_s)]
+        at = min(at, now)  # Another machine's clock may be ahead of ours.
+        length_s = self._step_s / (_FINE_PARTS if at < self._fine_until else 1)
+        start = at // length_s * length_s
+        return self._steps[start, start + length_s]
 
     def add(self, record: AuditRecord, now: float) -> None:
         step = self._step(record.at, now)
         if shared := step.tally.add_requests(record):
             step.hot.add(record, shared)
-        if record.action and self._duplicates.repeats(record):
-            step.reasons[record.unshared] += 1
-            step.unshared[record.unshared].add(record, 1)
+        step.tenants.add(record)
+        if record.action and (reason := self._duplicates.reason(record)):
+            step.reasons[reason] += 1
+            step.unshared[reason].add(record, 1)
+        if record.error:
+            self._add_failure(step, record, record.error)
         for attempt in record.attempts:
             step.tally.add_attempt(attempt)
             if attempt.at > now - 60 and attempt.result != "unsent":
@@ -111,11 +75,18 @@ class Window:
                 use.calls += attempt.first
                 use.tokens += attempt.tokens_in + attempt.tokens_out
 
-    def add_letter(self, letter: DeadLetter, now: float) -> None:
+    def _add_failure(self, step: _Step, record: AuditRecord, why: Fault) -> None:
+        if failed := sum(bool(failure_of(record, each)) for each in record.requests):
+            step.failures[why.code] += failed
+            latest = record.at, why.message
+            self._failures[why.code] = max(latest, self._failures.get(why.code, latest))
+
+    def add_letter(self, number: int, letter: DeadLetter, now: float) -> None:
+        """`number` is its offset, by which `carpool dlq` knows it."""
         self._step(letter.at, now).dead_letters += 1
         # Never its event, which holds the prompt.
         row: dict[str, Any] = {"at": letter.at, "kind": letter.kind, "reason": letter.reason}
-        row["tenant"] = letter.tenant
+        row |= {"number": number, "tenant": letter.tenant}
         if letter.waiters:
             row["caller"], row["id"] = letter.waiters[0].caller, letter.waiters[0].id
         self._letters = nlargest(_ROWS, [row, *self._letters], key=lambda each: each["at"])
@@ -131,20 +102,32 @@ class Window:
                 sums[route, model].tokens += use.tokens
         return sums
 
+    @property
+    def tenants(self) -> list[TenantFigures]:
+        return [step.tenants for step in self._steps.values()]
+
     def summary(self, now: float) -> dict[str, Any]:
         """What the page shows, ready to be encoded. Steps that have left the span are dropped."""
-        numbers, start = self._step_numbers(now), self.start(now)
-        for number in [each for each in self._steps if each < numbers[0]]:
-            del self._steps[number]
-        steps = [self._steps[number] for number in numbers]
-        total, reasons = Tally(), Counter[str]()
-        for step in steps:
+        edge, step_s = now - self._span_s, self._step_s
+        for start, end in [each for each in self._steps if each[1] <= edge]:
+            del self._steps[start, end]
+        since = self.since = max(self.since, min([edge, *(start for start, _ in self._steps)]))
+        first = int(edge // step_s)
+        series = [[0, 0] for _ in range(first, int(now // step_s) + 1)]
+        total, reasons, failures = Tally(), Counter[str](), Counter[str]()
+        for (start, end), step in self._steps.items():
+            bar = series[min(len(series) - 1, max(0, int((start + end) / 2 // step_s) - first))]
+            bar[0] += step.tally.requests.total()
+            bar[1] += step.tally.calls
             total.merge(step.tally)
             reasons.update(step.reasons)
+            failures.update(step.failures)
+        steps = self._steps.values()
         return {
-            "start": start,
-            "step_s": self._step_s,
-            "series": [(step.tally.requests.total(), step.tally.calls) for step in steps],
+            "since": since,
+            "start": first * step_s,
+            "step_s": step_s,
+            "series": series,
             "totals": {
                 "requests": total.requests.total(),
                 "results": total.requests,
@@ -162,15 +145,20 @@ class Window:
                 "unpriced_calls": total.unpriced_calls,
                 "dead_letters": sum(step.dead_letters for step in steps),
             },
-            "hot": _top((step.hot for step in steps), _ROWS),
+            "hot": top((step.hot for step in steps), _ROWS),
             "unshared": [
                 {
                     "reason": reason,
                     "why": REASONS.get(reason, ""),
                     "count": count,
-                    "keys": _top((step.unshared[reason] for step in steps), 3),
+                    "keys": top((step.unshared[reason] for step in steps), 3),
                 }
                 for reason, count in reasons.most_common()
             ],
-            "dead_letters": [letter for letter in self._letters if letter["at"] >= start],
+            "failures": [
+                {"code": code, "count": count, "at": at, "message": message}
+                for code, count in failures.most_common()
+                for at, message in [self._failures[code]]
+            ],
+            "dead_letters": [letter for letter in self._letters if letter["at"] >= since],
         }

@@ -138,6 +138,7 @@ def _blocks(data: Json) -> list[Json]:
 
 
 class Messages(Generation):
+    gen_ai_operation = "chat"
     path = "/v1/messages"
     cache_settings = ("speed", "thinking", "output_config", "tool_choice")
     marker_words = (b'"cache_control"',)

@@ -81,6 +81,7 @@ class RouteKind(NamedTuple):
     name: str
     base_url_hint: str = "has no version segment"  # Completes "Check base_url, which ...".
     lists_models: bool = True  # Its catalogue has the names that callers use.
+    gen_ai_name: str = ""  # In OpenTelemetry's conventions, if that is not `name`.
 
 
 class Service(NamedTuple):

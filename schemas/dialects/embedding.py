@@ -31,6 +31,7 @@ class Embedding(Endpoint):
     """
 
     shared_as = SharedAs.SPLIT
+    gen_ai_operation = "embeddings"
     # The shape in which vectors come as base64, if the API has one.
     base64_shape: ClassVar[str] = ""
 

@@ -47,6 +47,7 @@ class Endpoint(ABC):
     body_kind: BodyKind = BodyKind.JSON
     shared_as: ClassVar[SharedAs]
     default_model: ClassVar[str] = ""  # The one that the provider uses if a request names none.
+    gen_ai_operation: ClassVar[str] = ""  # Its name in OpenTelemetry's conventions, if any.
     uses_tokens: ClassVar[bool] = True  # Its input is billed, and counts against a limit on tokens.
     may_refer: ClassVar[bool] = True  # Its body may name something that the provider stores.
 

@@ -17,18 +17,23 @@ class Verdict(NamedTuple):
     unshared: str = ""  # A word for why not; empty if it may be shared.
 
 
+NOT_KEPT = "not-kept"
 # What each word means, and what would make such a request shareable.
 REASONS = {
     "never": "The request or its workload says share = never.",
     "changes-state": "It changes state at the provider, so it is never shared.",
     "passes-through": "Its endpoint passes through, so it is never shared.",
     "tools": "It reads live data or lets the model choose a tool. List the tools in "
-    "read_only_tools, or set share = always.",
+    "read_only_tools, or set share = always, with cache_ttl_s if "
+    "later requests may have its answer.",
     "sampled": "It is sampled (no temperature 0 and no seed). The workload ci would share it.",
     "sampled-schema": "It is sampled, with an output schema. The workload extraction would "
     "share it.",
     "sampled-snapshot": "It is sampled, with a retrieval snapshot. The workload rag would "
     "share it.",
+    NOT_KEPT: "It is shared only while its call runs, because its answer is not kept. Set "
+    "cache_ttl_s too, in its workload or as x-carpool-cache-ttl-s. An answer that is cut short, or "
+    "cannot be checked against its schema, is never kept.",
 }
 
 

@@ -13,6 +13,7 @@ from .answer import Answer
 # More outcomes than this start a new record, which keeps records small.
 _MAX_OUTCOMES = 2000
 SERVED = ("called", "joined", "cached")
+FAILED = ("error", "expired", "shed")
 
 
 class Attempt(msgspec.Struct, omit_defaults=True, gc=False):
@@ -57,6 +58,7 @@ class Outcome(msgspec.Struct, array_like=True, gc=False):
     traceparent: str = ""
     # How a gateway reshaped the answer (`text` or `array`), or the dialect of its own refusal.
     rendered: str | None = None
+    sent_at: float = 0  # 0 if it ended as soon as it came.
 
 
 class ColumnAudit(msgspec.Struct, omit_defaults=True, gc=False, kw_only=True):
@@ -121,6 +123,10 @@ class AuditRecord(msgspec.Struct, omit_defaults=True, gc=False):
         self.http_status, self.error = answer.http_status, answer.error
         self.tokens_in, self.tokens_out = answer.tokens_in, answer.tokens_out
         self.answer_hash, self.usd = answer.digest, answer.usd
+
+    def seconds_of(self, outcome: Outcome) -> float:
+        """From when the request was sent until it ended."""
+        return max(0, self.at - outcome.sent_at) if outcome.sent_at > 0 else 0
 
     def result_of(self, outcome: Outcome) -> str:
         """As `outcome.result`, except that sharing a failure counts as failing."""

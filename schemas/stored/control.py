@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
 from hashlib import sha256
@@ -24,6 +24,21 @@ class _Message(msgspec.Struct, tag=True, tag_field="kind", kw_only=True):
     v: Literal[1] = 1
 
 
+class Trouble(msgspec.Struct):
+    """Why a quota's calls are not flowing. `full`: they wait for a limit, with no 429."""
+
+    kind: Literal["down", "refused", "stalled", "throttled", "full"]
+    since: float
+    at: float  # When that was last seen to be so.
+
+
+class Progress(msgspec.Struct, array_like=True):
+    """How far a partition of `requests` has been read."""
+
+    next_offset: int
+    unfinished: int  # Of the requests before it.
+
+
 class QuotaReport(msgspec.Struct, omit_defaults=True):
     """One worker's use of one quota. Counts only grow, so a lost report loses nothing."""
 
@@ -42,7 +57,8 @@ class QuotaReport(msgspec.Struct, omit_defaults=True):
     refused_start: float = 0  # When the call began that brought the pause.
     crowd: int = 0  # Its admitted calls that were open at the latest refusal, be it anyone's.
     exhausted: bool = False  # The pause is for a spent quota, not for a rate.
-    down: bool = False
+    trouble: Trouble | None = None
+    answered_at: float = 0
     rpm: float = 0  # The limit in force, whether set or learnt.
     learnt: dict[str, float] = {}  # The limits in force that were not set, by setting.
 
@@ -66,6 +82,11 @@ class Report(_Message):
     tenants: list[QuotaReport] = []  # For those with limits of their own.
     held: dict[str, float] = {}  # By account: what its running calls may cost.
     backlog: dict[str, int] = {}  # By lane: requests that wait in Kafka for memory.
+    queued: dict[str, int] = {}  # By tenant: calls that wait for their quota.
+    progress: dict[int, Progress] = {}  # By partition.
+    # Provider calls of flights that have not ended.
+    unaudited_calls: int = 0
+    unaudited_429s: int = 0
     pipelines: dict[str, PipelineReport] = {}
     visits: list[Visit] = []  # Since its last report.
     flights: int = 0
@@ -207,6 +228,12 @@ def day_account(kind: str, route: str, model: str, timezone: str, now: float) ->
     return f"{kind} {route} {model} {datetime.fromtimestamp(now, ZoneInfo(timezone)).date()}"
 
 
+def quota_of(account: str) -> tuple[str, str] | None:
+    """The route and model of a `day_account`."""
+    kind, route, rest = account.split(" ", 2)
+    return None if kind == "budget" else (route, rest.rpartition(" ")[0])
+
+
 def is_closed(account: str, now: float) -> bool:
     """Whether the account's day or month has ended in every time zone."""
     period = account.rpartition(" ")[2]
@@ -225,7 +252,8 @@ class Cluster:
         self.lessons: dict[str, Lessons] = {}  # By route.
         self.tactics: dict[tuple[str, str, str], Tactic] = {}  # By route, model and topic.
         self.purges: dict[bytes, Purge] = {}
-        self.redrives: list[Redriven] = []
+        self.redrives: dict[int, float] = {}  # By dead letter: when it was last sent again.
+        self.progress: dict[int, Progress] = {}  # By partition. It outlives the worker.
         self.cancels: dict[tuple[str | None, ...], Cancel] = {}
         self.key_names: dict[str, set[str]] = {}  # By tenant.
         self.departure: Departure | None = None
@@ -238,6 +266,7 @@ class Cluster:
             case Report():
                 self.reports[message.worker] = message
                 self._heard[message.worker] = self.heard_at = heard_at
+                self.progress |= message.progress
             case Ledger():
                 before = self.ledgers.get(message.worker, {})
                 for account, total in message.totals.items():
@@ -257,7 +286,7 @@ class Cluster:
             case Purge():
                 self.purges[key_of(message)] = message
             case Redriven():
-                self.redrives.append(message)
+                self.redrives |= dict.fromkeys(message.letters, message.at)
             case Cancel():
                 self.cancels[message.whose] = message
             case KeyNames():
@@ -329,6 +358,20 @@ class Cluster:
 
     def serving(self, now: float, partitions: int) -> bool:
         return len({p for report in self.workers(now) for p in report.partitions}) >= partitions
+
+    def unserved(self, ends: Mapping[int, int], now: float) -> int:
+        """About how many requests wait on partitions with no worker, given where those end."""
+        held = {number for report in self.workers(now) for number in report.partitions}
+        waiting = 0
+        for number in ends.keys() - held:
+            left = self.progress.get(number, Progress(next_offset=0, unfinished=0))
+            waiting += left.unfinished + max(0, ends[number] - left.next_offset)
+        return waiting
+
+    def redriven_at(self, letter_id: int, written_at: float) -> float | None:
+        """A note from before the letter is about another, which Kafka has lost."""
+        at = self.redrives.get(letter_id, 0)
+        return at if at >= written_at else None
 
     def purged(self, answer: Answer) -> bool:
         return any(purge.covers(answer) for purge in self.purges.values())

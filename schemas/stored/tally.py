@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from ..events.wire import TICKET
 from ..planning.embeddings import read_input_id
-from .audit import SERVED, Attempt, AuditRecord, ColumnAudit, Outcome
+from ..planning.sharing import NOT_KEPT
+from .audit import FAILED, SERVED, Attempt, AuditRecord, ColumnAudit, Outcome
 
 FILE_CALLER = "file-"  # Begins the names of `carpool embed` and `carpool batch`.
 _SHARED = SERVED[1:]
@@ -118,6 +119,25 @@ def _part_of_a_call(outcome: Outcome) -> float:
     return 1 / (read_input_id(outcome.id)[2] or 1)
 
 
+def failure_of(record: AuditRecord, outcome: Outcome) -> str:
+    """The code of its error, if it counts as a request that failed."""
+    has_failed = record.result_of(outcome) in FAILED and not outcome.caller.startswith(TICKET)
+    return record.error.code if record.error and has_failed else ""
+
+
+def latencies(record: AuditRecord) -> list[tuple[float, int]]:
+    """The seconds that its callers' requests took, each with how many took that long."""
+    if record.kind == "hits":  # They are many, and alike.
+        own = [each for each in record.requests if not each.caller.startswith(TICKET)]
+        return [(record.seconds_of(own[0]), len(own))] if own else []
+    count = len(record.column.served) - record.column.served.count("-") if record.column else 1
+    return [
+        (record.seconds_of(each), count)
+        for each in record.requests
+        if not each.caller.startswith(TICKET)
+    ]
+
+
 class Duplicates:
     """Notices a flight that repeats a recent one only because it could not be shared.
 
@@ -130,13 +150,15 @@ class Duplicates:
     def __init__(self) -> None:
         self._new, self._old = set[int](), set[int]()
 
-    def repeats(self, record: AuditRecord) -> bool:
-        if not record.unshared or record.kind != "flight":
-            return False
+    def reason(self, record: AuditRecord) -> str:
+        """A key of `REASONS` if the record is of such a flight, and otherwise empty."""
+        reason = record.unshared or (NOT_KEPT if record.action == "answered" else "")
+        if not reason or record.kind != "flight":
+            return ""
         slot = int(record.at // self._SLOT_S)
         near = [hash((record.fingerprint, slot + step)) for step in (0, -1, 1)]
         found = not (self._new.isdisjoint(near) and self._old.isdisjoint(near))
         if len(self._new) >= self._REMEMBERED:
             self._new, self._old = set[int](), self._new
         self._new.add(near[0])
-        return found
+        return reason if found else ""

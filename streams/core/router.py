@@ -16,7 +16,7 @@ from ...schemas.planning.plan import Ownership, Plan
 from ...schemas.stored.audit import DeadLetter, Outcome
 from .flights.flight import Waiter, lane_of
 from .flights.jobs import Jobs
-from .flights.responder import CANCELLED, EXPIRED, Responder
+from .flights.responder import CANCELLED, Responder, expired_waiting_for
 from .flights.table import Flights
 from .sources.deliveries import Deliveries
 from .state.lanes import ParkingLane, Unready
@@ -24,6 +24,8 @@ from .state.partition_state import PartitionState
 from .state.publisher import PROBE
 
 LOST = fault("lost", "Kafka lost this request before it was answered. Send it again")
+_EXPIRED_UNREAD = expired_waiting_for("a worker to read it")
+_EXPIRED_PARKED = expired_waiting_for("its turn, in a backlog that was left in Kafka")
 _TICKET_CALLER = re.compile(rf"{TICKET}([0-9]{{1,6}}):([0-9a-f]{{64}})")
 _MAX_QUOTED_BYTES = 100_000
 _MAX_EARLY_CANCELS = 1000
@@ -137,9 +139,10 @@ class Router:
     ) -> None:
         responder, cancels, stops = self._responder, self._early_cancels, self._context.stops
         if waiter.deadline <= now:
+            why = _EXPIRED_PARKED if came_from else _EXPIRED_UNREAD
             if plan.resolved.options.job:
-                self.jobs.fail_unless_known(key, plan.resolved.tenant, EXPIRED, now)
-            responder.refuse(plan, waiter, EXPIRED, now)
+                self.jobs.fail_unless_known(key, plan.resolved.tenant, why, now)
+            responder.refuse(plan, waiter, why, now)
         elif cancels and cancels.pop(waiter.identity, -1) >= record.timestamp:
             responder.refuse(plan, waiter, CANCELLED, now)
         elif responder.answer_from_store(key, plan, waiter, now):

@@ -9,9 +9,19 @@ from collections.abc import Callable
 
 import msgspec
 
+from ...schemas.events.wire import TICKET
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
-from ...schemas.stored.control import Cluster, KeyNames, Message, Published, Report, policy_digest
+from ...schemas.stored.control import (
+    HEARTBEAT_S,
+    Cluster,
+    KeyNames,
+    Message,
+    Progress,
+    Published,
+    Report,
+    policy_digest,
+)
 from ...transport.connection import Connection, despite_outages
 from ...transport.control import publish
 from ...transport.outbox import Outbox
@@ -33,6 +43,8 @@ class Announcer:
         self._connection, self._outbox = connection, outbox
         self._cluster, self._holdings, self.policy = cluster, holdings, policy
         self.stopping = False
+        self._progress: dict[int, Progress] = {}
+        self._progress_at = 0.0
         self.disturbed = asyncio.Event()  # Set it when Kafka may have lost records.
 
     def publish(self, message: Message) -> None:
@@ -52,7 +64,25 @@ class Announcer:
         if not self.stopping and not self._cluster.policy_is_live(time.time()):
             self.publish_policy()
 
+    def stop(self) -> None:
+        """Its last reports say what it leaves unfinished."""
+        self.stopping, self._progress = True, self._count_progress()
+
+    def _count_progress(self) -> dict[int, Progress]:
+        return {
+            partition.number: Progress(
+                next_offset=partition.position.next_offset,
+                unfinished=partition.backlog.counts.total()
+                + sum(not caller.startswith(TICKET) for _, caller, _ in partition.flights.waiting),
+            )
+            for partition in self._holdings.owned
+        }
+
     def describe(self, report: Report) -> None:
+        # Reports may be far more frequent than heartbeats, and counting takes a walk.
+        if not self.stopping and report.at >= self._progress_at + HEARTBEAT_S:
+            self._progress, self._progress_at = self._count_progress(), report.at
+        report.progress = self._progress
         report.policy = "" if self.stopping else policy_digest(self.policy)
         backlog = Counter[str]()
         for partition in self._holdings.held.values():

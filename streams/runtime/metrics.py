@@ -13,7 +13,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from ...dispatch.dispatcher import Dispatcher
-from ...schemas.metrics import NO_ROUTE, Histogram, Reading, Requests, each, families
+from ...schemas.metrics import NO_ROUTE, NO_TENANT, Histogram, Reading, Requests, each, families
 from ...schemas.planning.plan import Lane
 from ...schemas.planning.sharing import REASONS
 from ...schemas.settings.models import Settings
@@ -21,6 +21,7 @@ from ...schemas.stored.audit import Attempt, AuditRecord
 from ...schemas.stored.tally import Duplicates
 from ..core.recovery.holdings import Holdings
 from ..core.state.context import WorkerContext
+from ..core.state.lanes import stored_form
 from .intake import Intake
 from .pipelines import Pipelines
 
@@ -75,7 +76,10 @@ class Metrics(Collector):
         if record.kind == "flight" or (record.column and record.attempts):
             _log_flight(record)
         route = self._routes.get(record.route)
-        self._requests.add(record.route if route else NO_ROUTE, record)
+        tenant = (
+            record.tenant if record.tenant in self._worker.context.reply_partitions else NO_TENANT
+        )
+        self._requests.add(record, route=record.route if route else NO_ROUTE, tenant=tenant)
         if route is None or not record.action:
             return
         route.joined += max(0, record.joined - 1)
@@ -87,14 +91,14 @@ class Metrics(Collector):
             route.actions[record.action] += 1
             if record.action != "abandoned":
                 route.flights.observe(record.took_s)
-            if self._duplicates.repeats(record):
-                route.unshared[record.unshared] += 1
-                _advise(route, record)
+            if reason := self._duplicates.reason(record):
+                route.unshared[reason] += 1
+                _advise(route, record, reason)
 
-    def attempt(self, attempt: Attempt) -> None:
+    def attempt(self, tenant: str, attempt: Attempt) -> None:
         """Counted as it ends, so that a run of 429s shows while its flights still wait."""
         route = self._routes[attempt.route]
-        self._requests.tallies[attempt.route].add_attempt(attempt)
+        self._requests.tallies[attempt.route, tenant].add_attempt(attempt)
         route.waits.observe(attempt.waited_s)
         if attempt.first and attempt.result != "unsent":
             route.calls.observe(attempt.took_s)
@@ -105,8 +109,11 @@ class Metrics(Collector):
         return families([*counters, *self._route_gauges(), *self._gauges()])
 
     def _counters(self) -> Iterator[Reading]:
+        by_route, by_tenant = self._requests.sums()
+        for name, tally in by_tenant.items():
+            yield "carpool_tenant_usd_total", (name,), tally.usd
         for name, route in self._routes.items():
-            tally, labels = self._requests.tallies[name], (name,)
+            tally, labels = by_route[name], (name,)
             yield "carpool_joined_callers_total", labels, route.joined
             yield from each("carpool_unshared_duplicates_total", name, route.unshared, REASONS)
             yield from each(
@@ -148,6 +155,12 @@ class Metrics(Collector):
 
     def _gauges(self) -> Iterator[Reading]:
         worker = self._worker
+        queued = worker.dispatcher.quotas.waiting_by_tenant()
+        for partition in worker.holdings.held.values():
+            for lane, count in partition.backlog.counts.items():
+                queued[stored_form(lane).tenant] += count
+        for tenant in worker.settings.all_tenants:
+            yield "carpool_tenant_queue_depth", (tenant,), queued[tenant]
         yield "carpool_consumer_lag", (), worker.intake.lag() if worker.intake else 0
         for name, report in worker.pipelines.reports().items():
             yield "carpool_pipeline_lag", (name, "unread"), report.unread
@@ -178,15 +191,15 @@ def _log_flight(record: AuditRecord) -> None:
         )
 
 
-def _advise(route: _Route, record: AuditRecord) -> None:
-    if record.at - route.advised_at.get(record.unshared, 0) >= _ADVICE_GAP_S:
-        route.advised_at[record.unshared] = record.at
+def _advise(route: _Route, record: AuditRecord, reason: str) -> None:
+    if record.at - route.advised_at.get(reason, 0) >= _ADVICE_GAP_S:
+        route.advised_at[reason] = record.at
         log.info(
             "duplicates are not being shared",
             tenant=record.tenant,
             route=record.route,
             model=record.model,
             fingerprint=record.fingerprint,
-            reason=record.unshared,
-            why=REASONS[record.unshared],
+            reason=reason,
+            why=REASONS[reason],
         )

@@ -14,7 +14,7 @@ from ..core.flights.call import FlightCall
 
 @dataclass(slots=True, kw_only=True)
 class Relay:
-    observe: Callable[[Attempt], None]
+    observe: Callable[[FlightCall, Attempt], None]
     checkpoint: Callable[[], Awaitable[bool]]
 
     def on_answer(self, call: FlightCall, answer: Answer) -> None:
@@ -24,7 +24,7 @@ class Relay:
         call.listener.on_part(call, attempt, data)
 
     def on_attempt(self, call: FlightCall, attempt: Attempt) -> None:
-        self.observe(attempt)
+        self.observe(call, attempt)
         call.listener.on_attempt(call, attempt)
 
     def on_delay(self, call: FlightCall, until: float, why: Fault) -> None:

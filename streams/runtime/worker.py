@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import secrets
 import time
+from collections.abc import Callable
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -14,9 +15,11 @@ import structlog
 from ...dispatch.dispatcher import Dispatcher
 from ...dispatch.ownership import Owners
 from ...dispatch.provider.memory import AnswerMemory
+from ...dispatch.waiting import waits_for
 from ...schemas.planning.planner import planner_for
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
+from ...schemas.stored.audit import Attempt, AuditRecord
 from ...schemas.stored.cache import Cache
 from ...schemas.stored.control import Cancel, Message, Purge, Report
 from ...transport import topic_setup
@@ -48,6 +51,7 @@ from .pipelines import Pipelines
 from .rebalance import Change, Rebalancer
 from .relay import Relay
 from .supervisor import Supervisor, run_steps
+from .unaudited import Unaudited
 
 log = structlog.get_logger()
 
@@ -74,10 +78,12 @@ class Worker:
             policy=self._policy,
         )
         self._heartbeat = Heartbeat(self.name, self._announcer.publish, self._describe)
-        self.metrics = Metrics(self)
+        self.metrics, self._unaudited = Metrics(self), Unaudited()
+        # It is given every audit record. It may be replaced until `start`.
+        self.observe: Callable[[AuditRecord], None] = self.metrics.observe
         self._owner_log = OwnerLog(connection, self._outbox, folder=data_dir / "index")
         owners = self._owners = Owners(settings, records=None, clock=time.time)
-        relay = Relay(observe=self.metrics.attempt, checkpoint=lambda: self._checkpoints.take())
+        relay = Relay(observe=self._on_attempt, checkpoint=lambda: self._checkpoints.take())
         self.dispatcher = Dispatcher[FlightCall](
             settings=settings,
             owner=relay,
@@ -126,7 +132,12 @@ class Worker:
 
     def _describe(self, report: Report) -> None:
         self._announcer.describe(report)
+        self._unaudited.describe(report)
         report.pipelines = self.pipelines.reports()
+
+    def _on_attempt(self, call: FlightCall, attempt: Attempt) -> None:
+        self.metrics.attempt(call.plan.lane.tenant, attempt)
+        self._unaudited.add(call, attempt)
 
     def _call_back(self, callback: Callback) -> None:
         (self.pipelines.write if callback.output else self._callbacks.post)(callback)
@@ -155,7 +166,7 @@ class Worker:
         self._join_group(Group(connection, row_outbox, self._data_dir / "faust"), index)
 
     async def stop(self) -> None:
-        self._announcer.stopping = True
+        self._announcer.stop()
         await self._session.aclose()
 
     async def reconfigure(self, settings: Settings) -> None:
@@ -232,7 +243,8 @@ class Worker:
             send_shared=self._outbox.send_shared,
             dispatcher=self._checked_calls,
             call_back=self._call_back,
-            observe=self.metrics.observe,
+            observe=self.observe,
+            waits_for=partial(waits_for, self.dispatcher.quotas),
             warn=log.warning,
             on_failure=self._on_partition_failed,
         )

@@ -148,7 +148,6 @@ class Letters:
     async def read(self, ids: Collection[int] = ()) -> AsyncGenerator[Entry]:
         """Oldest first: these, or else all. Letters that come meanwhile are left out."""
         topic, reader = self._topics.dead_letters, self._reader
-        redriven = {n: note.at for note in self._control.cluster.redrives for n in note.letters}
         await reader.partitions(topic)
         starts, ends = await reader.beginnings(topic, [0]), await reader.ends(topic, [0])
         for number in ids:
@@ -159,9 +158,7 @@ class Letters:
                 if not ids or record.offset in ids:
                     with suppress(msgspec.DecodeError, UnicodeDecodeError):  # Not Carpool's.
                         letter = read_dead_letter(record.value or b"")
-                        # A note from before the letter is about another, which Kafka has lost.
-                        at = redriven.get(record.offset, 0)
-                        redriven_at = at if at >= letter.at else None
+                        redriven_at = self._control.cluster.redriven_at(record.offset, letter.at)
                         yield Entry(id=record.offset, letter=letter, redriven_at=redriven_at)
 
     def _may_have_acted(self, letter: DeadLetter) -> bool:

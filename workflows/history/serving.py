@@ -27,6 +27,7 @@ from ...schemas.stored.answer import Answer
 from ...schemas.stored.audit import AuditRecord
 from ...transport.connection import Connection
 from .archive import PACKED, Archive, Entry, without_ticket
+from .nearest import nearest
 
 
 class Playback:
@@ -35,6 +36,7 @@ class Playback:
     def __init__(self, archive: Archive) -> None:
         self._archive, self._planner = archive, planner_for(archive.policy)
         self._turns: dict[tuple[str, str], deque[Entry]] = {}
+        self._asked: dict[str, Entry] = {}  # The first for each fingerprint.
         self.tenants: set[str] = set()
         self.size = 0
         for entry in archive.entries():
@@ -55,6 +57,7 @@ class Playback:
         rendered = answer.form != "vector" and not answer.error
         shape = entry.outcome.shape.removeprefix(PACKED) if rendered else ""
         self._turns.setdefault((plan.fingerprint, shape), deque()).append(entry)
+        self._asked.setdefault(plan.fingerprint, entry)
         self.tenants.add(entry.record.tenant)
         self.size += 1
 
@@ -66,11 +69,13 @@ class Playback:
         if plan.inputs > 1:
             replies = list(map(self.reply_to, embeddings.input_plans(self._planner, plan)))
             return embeddings.gather(plan, replies)
+        name = f"({plan.lane.model}, {plan.fingerprint[:12]})"
         if (plan.fingerprint, "") in self._turns:
             why = "Every recorded answer to this request has been given, and it may not be shared"
-        else:
-            why = "The recording has no answer to this request"
-        raise Refusal("not_found", f"{why} ({plan.lane.model}, {plan.fingerprint[:12]})")
+            raise Refusal("not_found", f"{why} {name}")
+        near = nearest(self._archive, self._planner, plan, self._asked.values())
+        why = f"The recording has no answer to this request {name}"
+        raise Refusal("not_found", f"{why}. {near}" if near else why)
 
     def _take(self, plan: Plan, shape: str) -> Answer | None:
         turns = self._turns.get((plan.fingerprint, shape))

@@ -66,10 +66,9 @@ async def carry_audit(old: Side, new: Side, counts: Counter[str]) -> None:
 
 async def carry_letters(old: Side, new: Side, counts: Counter[str]) -> None:
     """A letter is named by its offset, so those that were sent again are left behind."""
-    redriven = {offset for each in old.cluster.redrives for offset in each.letters}
     copier = await Copier.open(new, new.connection.topics.dead_letters)
     async for record in old.everything(old.connection.topics.dead_letters):
-        if record.offset not in redriven:
+        if record.offset not in old.cluster.redrives:
             await copier.copy(
                 Origin("letters", record.partition, record.offset),
                 partition=0,

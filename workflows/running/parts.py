@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import ssl
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -31,6 +31,7 @@ from ..disk.transient import delete_transient
 from .addresses import KAFKA_PORT, LOOPBACK
 from .config import need_routes
 from .embedded import Embedded, embedded_broker, make_private
+from .observing import Observer, to_all, traced
 
 if TYPE_CHECKING:
     from ...streams.runtime.worker import Worker
@@ -112,13 +113,18 @@ async def kafka(
 
 
 async def _start_worker(
-    stack: AsyncExitStack, parts: Parts, settings: Settings, data_dir: Path
+    stack: AsyncExitStack,
+    parts: Parts,
+    settings: Settings,
+    data_dir: Path,
+    observers: Sequence[Observer] = (),
 ) -> Worker:
     # Faust is slow to load, and only a worker needs it.
     from ...streams.runtime.worker import Worker
 
     make_private(data_dir)
     worker = parts.worker = Worker(settings, parts.connection, data_dir)
+    worker.observe = to_all([worker.observe, *observers])
     stack.push_async_callback(worker.stop)
     await worker.start()
     return worker
@@ -150,15 +156,17 @@ async def serving(
         await stack.enter_async_context(server.listening(host, port, tls, settings.grace_s))
         parts = await stack.enter_async_context(kafka(settings, data_dir, kafka_port, brief=False))
         parts.server, parts.url, parts.host, parts.tls = server, server.url, host, tls
+        tracing = traced(lambda: parts.worker.settings if parts.worker else settings)
+        observers = await stack.enter_async_context(tracing)
         if worker:
-            own = await _start_worker(stack, parts, settings, data_dir)
+            own = await _start_worker(stack, parts, settings, data_dir, observers)
             return_large_blocks()
             server.registry.register(own.metrics)
             server.checks.append(lambda: own.ready)
         if gateway:
             metrics = Metrics()
             server.registry.register(metrics)
-            front = Gateway(settings, parts.connection, metrics.observe)
+            front = Gateway(settings, parts.connection, to_all([metrics.observe, *observers]))
             metrics.gateway = parts.gateway = front
             await _start_gateway(stack, front)
             server.handler = front.handle

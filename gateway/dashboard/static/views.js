@@ -1,57 +1,38 @@
-// From the gateway's JSON to elements. Strings only ever become text nodes, never markup.
+// From the gateway's JSON to each part of the page.
 
-function el(name, ...children) {
-  const [tag, ...classes] = name.split(".");
-  const element = document.createElement(tag);
-  element.classList.add(...classes);
-  element.append(...children.flat().filter((child) => child || child === 0));
-  return element;
+import { clock, count, counted, duration, el, empty, joined, link } from "./elements.js";
+import { moment, money, plural, sum, table } from "./elements.js";
+
+export function cluster({ cluster: { workers, flights, waiters, unserved, kafka_is_down } }) {
+  if (kafka_is_down) return "Workers cannot be heard";
+  const counts = [plural(workers, "worker"), plural(flights, "flight"), plural(waiters, "waiter")];
+  return joined(...counts, unserved && `${count(unserved)} waiting in Kafka`);
 }
 
-const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 }).format;
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
-const count = (n) => (n < 1e6 ? whole(n) : compact.format(n));
-const counted = (n, word) => `${count(n)}\u00a0${word}`;
-const plural = (n, noun) => counted(n, n === 1 ? noun : `${noun}s`);
-const joined = (...parts) => parts.filter(Boolean).join(" · ");
-const sum = (numbers) => numbers.reduce((a, b) => a + (b ?? 0), 0);
-const date = (at) => new Date(at * 1000);
-const clock = (at, timeStyle = "medium") => date(at).toLocaleTimeString([], { timeStyle });
-export const empty = (text) => el("p.empty", text);
-
-function money(usd) {
-  const digits = usd > 0 && usd < 0.1 ? { maximumSignificantDigits: 2 } : {};
-  return usd.toLocaleString("en", { style: "currency", currency: "USD", ...digits });
+export function warning({ cluster, loading, behind_s, now }) {
+  if (cluster.kafka_is_down) {
+    const since = cluster.kafka_heard_at && ` for ${duration(now - cluster.kafka_heard_at)}`;
+    return `Kafka is down, or cannot be reached. Nothing has come from it${since || ""}.`;
+  }
+  if (!cluster.serving) {
+    const where = cluster.workers ? "Some partitions have no worker" : "No worker is running";
+    return `${where}. Requests and jobs waiting in Kafka: about ${count(cluster.unserved)}.`;
+  }
+  if (loading) return "Reading the audit topic. The figures are not complete yet.";
+  return behind_s > 10 ? `These figures are ${duration(behind_s)} behind.` : "";
 }
 
-export function duration(s) {
-  if (s < 1) return `${whole(s * 1000)} ms`;
-  if (s < 60) return `${Number(s.toFixed(s < 10 ? 1 : 0))} s`;
-  return s < 5400 ? `${whole(s / 60)} min` : `${whole(s / 3600)} h`;
-}
-
-// A click looks the value up.
-function link(by, value) {
-  const button = el("button.link", by === "fingerprint" ? value.slice(0, 10) : value);
-  Object.assign(button.dataset, { by, value });
-  return button;
-}
-
-// `columns` maps each heading to its class.
-function table(name, columns, rows) {
-  const headings = Object.keys(columns);
-  const cell = (tag, i, content) => {
-    const element = el([tag, columns[headings[i]]].filter(Boolean).join("."), content);
-    element.dataset.label = headings[i];
-    return element;
-  };
-  const line = (tag, cells) => el("tr", cells.map((content, i) => cell(tag, i, content)));
-  const body = el("tbody", rows.map((row) => line("td", row)));
-  return el(name, el("thead", line("th", headings)), body);
-}
-
-export function cluster({ cluster: { workers, flights, waiters } }) {
-  return joined(plural(workers, "worker"), plural(flights, "flight"), plural(waiters, "waiter"));
+// For a cluster that has had no request in this time.
+export function welcome({ totals, cluster, loading, needs_keys, model }) {
+  if (totals.requests || totals.calls || cluster.waiters || cluster.unserved || loading) return [];
+  const base = new URL(".", location.href).href;
+  const body = JSON.stringify({ model: model || "YOUR-MODEL", prompt: "Say hello" });
+  const key = needs_keys ? ' -H "Authorization: Bearer $YOUR_TENANT_KEY"' : "";
+  return [
+    el("h2", "Send a request"),
+    el("p", "The base URL for an OpenAI client is ", el("code", `${base}v1`), ". Or try:"),
+    el("pre", `curl '${base.replaceAll("'", "%27")}model'${key} -d '${body}'`),
+  ];
 }
 
 export function totals({ totals: t, priced }) {
@@ -69,10 +50,11 @@ export function totals({ totals: t, priced }) {
   const tile = (title, figure, note) =>
     el("div.card", el("dt", title), el("dd.figure", figure), el("dd.hint", note));
   const served = counted(called + together + cached, "answered");
+  const failures = link("failure", "*", counted(failed, "failed"));
   const shared = joined(counted(together, "joined"), counted(cached, "cached"));
   const merged = t.merged_calls >= 1 && `${count(t.merged_calls)} more by merging`;
   return [
-    tile("Requests", count(t.requests), joined(served, failed && counted(failed, "failed"))),
+    tile("Requests", count(t.requests), failed ? [served, " · ", failures] : served),
     tile("Provider calls", count(t.calls), `${count(t.throttled)} answered with 429`),
     tile("Calls avoided", count(t.avoided_calls), joined(shared, merged)),
     tile("Tokens avoided", count(t.avoided_tokens), `${count(tokens)} used`),
@@ -116,21 +98,37 @@ function usage(used, limit, format = count) {
   return el("div", `${format(used)} of ${format(limit)}`, el("div.meter", fill));
 }
 
-function state({ down, exhausted, paused_s, calls_today, usd_today }, limits) {
-  if (down) return el("span.state.bad", "Down");
-  if (calls_today >= (limits.rpd ?? Infinity) || usd_today >= (limits.usd_per_day ?? Infinity)) {
-    return el("span.state.bad", "Spent for today");
-  }
-  if (!paused_s) return el("span.state.good", "Open");
+const TROUBLES = {
+  down: ["bad", "Down"],
+  refused: ["bad", "Its key refused"],
+  stalled: ["bad", "Stalled"],
+  throttled: ["warn", "Throttled"],
+  full: ["warn", "At its limit"],
+};
+
+export function routeState({ trouble, spent, exhausted, paused_s, tried_at }, now) {
   const left = duration(Math.ceil(paused_s));
-  if (exhausted) return el("span.state.bad", `Spent; next try in ${left}`);
-  return el("span.state.warn", `Paused for ${left}`);
+  if (spent) return el("span.state.bad", "Spent for today");
+  if (exhausted && paused_s) return el("span.state.bad", `Spent; next try in ${left}`);
+  if (!trouble) return el(`span.state.${paused_s ? "warn" : "good"}`, paused_s ? "Paused" : "Open");
+  const [tone, name] = TROUBLES[trouble.kind];
+  const ago = (at) => duration(Math.max(1, Math.round(now - at)));
+  const details = joined(
+    `since ${clock(trouble.since)}`,
+    paused_s && `paused for ${left}`,
+    tone === "bad" && `last tried ${ago(tried_at)} ago`,
+  );
+  // With nothing to send, nobody knows whether it has recovered.
+  const isOld = trouble.kind !== "stalled" && now - trouble.at > 10;
+  const title = isOld ? `${name} when last tried` : `${name} for ${ago(trouble.since)}`;
+  return [el(`span.state.${tone}`, title), " ", el("span.hint", details)];
 }
 
-export function routes({ routes }) {
+export function routes({ routes, now, cluster }) {
   const daily = routes.some((each) => each.limits.rpd || each.limits.usd_per_day);
-  const columns = { Route: "long", State: "short", "Calls a minute": "", "Tokens a minute": "" };
+  const columns = { Route: "long", State: "", "Calls a minute": "", "Tokens a minute": "" };
   Object.assign(columns, daily && { Today: "" }, { Running: "", Waiting: "" });
+  const isHeard = cluster.workers && !cluster.kafka_is_down;
   const rows = routes.map(({ limits, ...each }) => {
     const against = (used, name) =>
       each.learnt.includes(name)
@@ -145,15 +143,42 @@ export function routes({ routes }) {
     ].filter(Boolean);
     return [
       [el("b", each.route), " ", el("span.hint", each.model)],
-      state(each, limits),
+      isHeard || each.spent ? routeState(each, now) : el("span.state.hint", "Not known"),
       against(each.calls, "rpm"),
       against(each.tokens, "tpm"),
       ...(daily ? [today.length ? today : "–"] : []),
       against(each.running, "max_concurrency"),
-      count(each.waiting),
+      isHeard ? count(each.waiting) : "–",
     ];
   });
   return table("table.stacked", columns, rows);
+}
+
+export function tenants({ tenants, tenant_count, priced }) {
+  const rows = tenants.map((each) => [
+    el("b", each.name),
+    count(each.waiting),
+    joined(count(each.requests), each.failed && counted(each.failed, "failed")),
+    ...[0, 1, 2].map((i) => (each.percentiles_s.length ? duration(each.percentiles_s[i]) : "–")),
+    ...[each.usd, each.saved_usd].map((usd) => (priced || usd ? money(usd) : "–")),
+    each.budget_usd === null ? "–" : usage(each.budget_used, each.budget_usd, money),
+  ]);
+  const names = ["Waiting", "Requests", "p50", "p95", "p99", "Spent", "Saved", "Budget"];
+  const columns = { Tenant: "long", ...Object.fromEntries(names.map((name) => [name, ""])) };
+  const hidden = tenant_count - tenants.length;
+  const rest = hidden ? [empty(`${count(hidden)} more have less waiting, or fewer requests.`)] : [];
+  return [table("table.stacked", columns, rows), ...rest];
+}
+
+export function failures({ failures }) {
+  if (!failures.length) return empty("None in this time.");
+  const rows = failures.map(({ code, count: n, at, message }) => [
+    link("failure", code),
+    count(n),
+    moment(at),
+    message,
+  ]);
+  return table("table.stacked", { Code: "", Requests: "", Latest: "", "Its reason": "long" }, rows);
 }
 
 export function pipelines({ pipelines }) {
@@ -166,7 +191,7 @@ export function pipelines({ pipelines }) {
     count(unread),
     count(unfinished),
   ]);
-  const columns = { Pipeline: "", State: "long", "Unread in the source": "", "In progress": "" };
+  const columns = { Pipeline: "text", State: "long", "Unread in the source": "", "In progress": "" };
   return table("table.stacked", columns, rows);
 }
 
@@ -177,7 +202,7 @@ export function hot({ hot }) {
     count(key.count),
     count(key.tokens),
   ]);
-  return table("table", { Fingerprint: "", Shared: "number", "Tokens avoided": "number" }, rows);
+  return table("table", { Fingerprint: "text", Shared: "number", "Tokens avoided": "number" }, rows);
 }
 
 export function unshared({ unshared }) {
@@ -194,52 +219,15 @@ export function unshared({ unshared }) {
 
 export function deadLetters({ dead_letters: letters, totals }) {
   if (!letters.length) return empty("None in this time.");
-  const rows = letters.map(({ at, kind, tenant, reason, caller, id }) => [
-    clock(at),
+  const rows = letters.map(({ number, at, kind, tenant, reason, caller, id, redriven_at }) => [
+    String(number),
+    [moment(at), redriven_at && el("div.good", `Redriven at ${clock(redriven_at)}`)],
     kind,
     joined(tenant, caller) || "–",
     id ? link("id", id) : "–",
     [el("code.bad", reason.code), " ", reason.message],
   ]);
-  const columns = { Time: "short", Kind: "short", Caller: "", Request: "", Reason: "long" };
-  const hint = `${count(totals.dead_letters)} in this time. To list them or send them again: `;
+  const columns = { Id: "", Time: "", Kind: "", Caller: "text", Request: "text", Reason: "long" };
+  const hint = `${count(totals.dead_letters)} in this time. To list them, or send one again by its id: `;
   return [el("p.hint", hint, el("code", "carpool dlq")), table("table.stacked", columns, rows)];
-}
-
-function story({ record: r, requests, more }) {
-  const request = ({ id, caller, result, key_name, traceparent }) => [
-    el(r.error ? "span.bad" : "span.good", result),
-    " ",
-    el("code", id),
-    ` from ${caller}`,
-    el("span.hint", key_name && ` · key ${key_name}`, traceparent && ` · trace ${traceparent}`),
-  ];
-  const attempt = (a) =>
-    joined(
-      `${a.result} ${a.status || ""}`,
-      a.route,
-      `waited ${duration(a.waited_s)}`,
-      `took ${duration(a.took_s ?? 0)}`,
-      a.inputs > 1 && `in a batch of ${count(a.inputs)}`,
-    );
-  const used = `${count(r.tokens_in ?? 0)} in, ${count(r.tokens_out ?? 0)} out`;
-  const facts = {
-    Requests: requests.length && [...requests.map(request), more && `and ${count(more)} more`],
-    Error: r.error && [`${r.error.code}: ${r.error.message}`],
-    Fingerprint: r.fingerprint && [link("fingerprint", r.fingerprint)],
-    Flight: r.flight && [joined(r.flight, r.action, r.action && plural(r.joined ?? 0, "waiter"))],
-    "Not shared": r.unshared && [r.unshared],
-    Attempts: r.attempts?.map(attempt),
-    Validation: r.validation && [r.validation],
-    Tokens: (r.tokens_in || r.tokens_out) && [joined(used, r.usd && money(r.usd))],
-  };
-  const lines = (values) => el("dd", values.filter(Boolean).map((value) => el("div", value)));
-  const about = el("span.hint", joined(r.tenant, r.route, r.model, r.url));
-  const known = Object.entries(facts).filter(([, values]) => values);
-  const list = el("dl", known.flatMap(([name, values]) => [el("dt", name), lines(values)]));
-  return el("article", el("p", el("b", date(r.at).toLocaleString()), " ", about), list);
-}
-
-export function found({ stories, note }) {
-  return [note && empty(note), ...stories.map(story)].filter(Boolean);
 }

@@ -46,7 +46,7 @@ _ACTIONS: dict[str, Endpoint] = {
 
 class Gemini(Dialect):
     name = "gemini"
-    kinds = (RouteKind(name="gemini"),)
+    kinds = (RouteKind(name="gemini", gen_ai_name="gcp.gemini"),)
     endpoints = (_GENERATE, _EMBED, _COUNT)
     passed = PASSED
     refusals = GeminiRefusals()

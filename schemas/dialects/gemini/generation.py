@@ -67,6 +67,7 @@ class CountTokens(TokenCount):
 
 
 class Generate(Generation):
+    gen_ai_operation = "generate_content"
     path = "generateContent"
     cache_settings = ("cachedContent", "cached_content", "toolConfig", "tool_config")
     tier_fields = ("serviceTier", "service_tier")

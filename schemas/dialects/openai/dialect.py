@@ -29,7 +29,7 @@ class OpenAI(Dialect):
     kinds = (
         RouteKind(name="openai", base_url_hint="usually ends in /v1"),
         # Azure's catalogue names models, while callers name deployments.
-        RouteKind(name="azure", lists_models=False),
+        RouteKind(name="azure", lists_models=False, gen_ai_name="azure.ai.openai"),
     )
     endpoints = (
         *(Chat(), Responses(), Embeddings(), Images(), Completions()),

@@ -58,6 +58,7 @@ def _choice_ran_a_tool(choice: Json) -> bool:
 class _Conversation(_OpenAIGeneration):
     """What chat completions and Responses have in common."""
 
+    gen_ai_operation = "chat"
     turns: ClassVar[str]  # The field that holds the conversation.
     text_type: ClassVar[str]  # Of a block of text in a turn.
     cache_settings = discounts.CACHE_SETTINGS
@@ -267,6 +268,7 @@ class Chat(_Conversation):
 
 class Completions(Chat):
     path = "/v1/completions"
+    gen_ai_operation = "text_completion"
     tier_fields = ()
 
     def blocks(self, body: Json) -> list[Block]:

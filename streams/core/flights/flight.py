@@ -78,6 +78,7 @@ class Waiter(Member, kw_only=True):
             shape=self.shape,
             traceparent=self.trace,
             rendered=options.rendered,
+            sent_at=self.sent_at,
         )
 
     def write(self, data: RowData) -> int:

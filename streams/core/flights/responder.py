@@ -10,7 +10,7 @@ from ....schemas.stored.answer import STREAM, Answer
 from ....schemas.stored.audit import AuditRecord, DeadLetter, Outcome
 from ....schemas.stored.cache import Cached
 from ..state.partition_state import PartitionState
-from .flight import Flight, Waiter
+from .flight import Flight, State, Waiter
 
 EXPIRED = fault("expired", "The deadline passed before there was an answer")
 CANCELLED = fault("cancelled", "The request was cancelled")
@@ -24,6 +24,7 @@ class Responder:
         self._number, self._store = state.number, state.context.store
         self._publisher, self._audit = state.publisher, state.audit
         self._position, self._checks = state.position, state.context.checks
+        self._state = state
 
     # Requests that have no flight
 
@@ -99,6 +100,18 @@ class Responder:
         answer.tenant, answer.at = plan.resolved.tenant, now
         answer.first, answer.joinable_before = flight.offset, self._position.next_offset
         answer.pinned = plan.changes_state or bool(plan.resolved.ticket)
+
+    def expiry_of(self, flight: Flight, now: float) -> Fault:
+        """For one whose deadline passes while it waits in this flight."""
+        if flight.state is State.LEASED:
+            awaited = "a worker that is leaving to finish its call"
+        elif flight.kept and not self._state.warm:
+            awaited = "its worker to load the stored answers"
+        else:
+            call = next(iter(flight.column.calls), None) if flight.column else flight.call
+            own = call if call and call.active else None
+            awaited = self._state.context.waits_for(flight.plan.lane, own, now)
+        return expired_waiting_for(awaited)
 
     def turn_away(self, flight: Flight, waiter: Waiter, why: Fault, now: float) -> None:
         outcome = self.refuse(flight.plan, waiter, why, now, flight=flight.id)
@@ -214,6 +227,10 @@ class Responder:
             offset=flight.offset,
         )
         self._publisher.dead_letter(letter)
+
+
+def expired_waiting_for(awaited: str) -> Fault:
+    return fault("expired", f"{EXPIRED.message}. It waited for {awaited}")
 
 
 def _served(flight: Flight, waiter: Waiter) -> str:

@@ -20,7 +20,7 @@ from .column import Column
 from .columns import Columns
 from .flight import Flight, Keeper, State, Waiter, lane_of
 from .following import Following, SharedInputs, wake_followers
-from .responder import CONFLICT, EXPIRED, Responder
+from .responder import CONFLICT, Responder
 from .reuse import reusable_s
 from .tickets import Tickets
 
@@ -254,7 +254,8 @@ class Flights:
             self._abandon(flight, now)
 
     def _expire(self, waiter: Waiter, now: float) -> None:
-        self.leave(waiter, EXPIRED, now)
+        assert waiter.flight is not None
+        self.leave(waiter, self._responder.expiry_of(waiter.flight, now), now)
 
     def _expire_keeper(self, keeper: Keeper, now: float) -> None:
         flight = keeper.flight
@@ -264,7 +265,7 @@ class Flights:
         elif flight.unstarted and not self._state.warm:  # It may turn out to have an answer.
             self._timers.add(now + 1, self._expire_keeper, keeper)
         else:
-            self.stop(flight, EXPIRED, now)
+            self.stop(flight, self._responder.expiry_of(flight, now), now)
 
     def _remove(self, flight: Flight, waiter: Waiter, *, urgent: bool = False) -> None:
         flight.remove(waiter)

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from ....dispatch.call import Call
 from ....schemas.events.records import Headers
 from ....schemas.events.topics import Topics
+from ....schemas.planning.plan import Lane
 from ....schemas.planning.planner import Planner
 from ....schemas.settings.models import Settings
 from ....schemas.sources.output import Output
@@ -81,6 +83,10 @@ class Callback(NamedTuple):
     output: Output | None = None  # A pipeline's, in place of an id and a payload.
 
 
+def _an_answer(lane: Lane, call: Call | None, now: float) -> str:
+    return "an answer"
+
+
 @dataclass(slots=True, kw_only=True)
 class WorkerContext:
     """What the partitions of one worker have in common."""
@@ -103,6 +109,8 @@ class WorkerContext:
     dispatcher: Dispatcher
     call_back: Callable[[Callback], None]
     observe: Callable[[AuditRecord], None]
+    # What a call waits for, or else what those of its lane do. Takes the time.
+    waits_for: Callable[[Lane, Call | None, float], str] = _an_answer
     warn: Warn
     # A record raised, so its partition is no longer `owned`, and must be taken over again.
     on_failure: Callable[[], None]

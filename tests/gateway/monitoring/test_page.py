@@ -1,64 +1,19 @@
 """The dashboard in headless Chromium."""
 
-import shutil
-from contextlib import asynccontextmanager
+import asyncio
+import signal
+import time
 
-import pytest
-import pytest_asyncio
-from playwright.async_api import async_playwright, expect
+from playwright.async_api import expect
 
+from carpool.schemas.events import wire
+from carpool.transport.broker import Broker
 from carpool.workflows.simulator import Simulator
-from tests.gateway.monitoring.traffic import MARKUP, SECRET
+from tests.gateway.monitoring.browser import IN_A_BROWSER, figure, find, opened
+from tests.gateway.monitoring.traffic import MARKUP, SECRET, flight, write_audit
 from tests.rigs.cluster import CHAT, Cluster, chat
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-FLAGS = [
-    *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),
-    *("--disable-background-networking", "--disable-component-update"),
-]
-pytestmark = [
-    pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH"),
-    pytest.mark.asyncio(loop_scope="module"),
-]
-expect.set_options(timeout=30_000)
-
-
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def browser():
-    async with async_playwright() as playwright:
-        browser = await playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
-        yield browser
-        await browser.close()
-
-
-def is_problem(line):
-    return line.type == "error" and "Failed to load" not in line.text  # As for a 401.
-
-
-@asynccontextmanager
-async def opened(browser, url, width=1280, **options):
-    """A page that must raise no error, break no policy, and ask only the gateway for anything."""
-    page = await browser.new_page(viewport={"width": width, "height": 800}, **options)
-    problems, asked = [], []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("console", lambda line: is_problem(line) and problems.append(line.text))
-    page.on("request", lambda request: asked.append(request.url))
-    response = await page.goto(url)
-    assert response.headers["content-security-policy"].startswith("default-src 'none'")
-    yield page
-    await page.close()
-    assert not problems
-    assert all(each.startswith(url) for each in asked)
-
-
-def figure(page, title):
-    return page.locator("#totals .card", has_text=title).locator(".figure")
-
-
-async def find(page, by, text):
-    await page.get_by_label("Look up by").select_option(by)
-    await page.get_by_label("What to find").fill(text)
-    await page.get_by_role("button", name="Find").click()
+pytestmark = IN_A_BROWSER
 
 
 async def test_it_shows_the_run_and_a_hot_key_leads_to_its_flight(browser, mixed):
@@ -127,4 +82,46 @@ async def test_from_the_admin_key_through_the_first_request_to_a_stopped_gateway
         await expect(page.locator("#routes")).to_contain_text("Spent for today")
 
         await cluster.gateways.pop().stop()
-        await expect(page.get_by_role("status")).to_have_text("The gateway is not answering.")
+        await expect(page.get_by_role("status")).to_contain_text("The gateway is not answering.")
+
+
+async def test_with_no_admin_key_it_says_what_to_set_and_offers_no_form(
+    browser, kafka, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("ACME_KEY", "acme-key")
+    tenants = {"acme": {"api_key_env": "ACME_KEY"}}
+    async with (
+        Simulator() as provider,
+        Cluster(kafka, provider.url, tmp_path, tenants=tenants) as cluster,
+        opened(browser, cluster.url) as page,
+    ):
+        await expect(page.get_by_role("status")).to_contain_text("Set gateway.admin_key_env")
+        await expect(page.get_by_label("Admin key")).to_be_hidden()
+
+
+async def test_a_day_is_what_audit_says_and_outlasts_a_reload_and_outages_are_told_apart(
+    browser, tmp_path
+):
+    with Broker(tmp_path / "kafka", auth=False) as broker:
+        async with (
+            Simulator() as provider,
+            Cluster(broker.address, provider.url, tmp_path, gateways=0) as cluster,
+        ):
+            gateway, now = await cluster.add_gateway(process=True), time.time()
+            ages_s = (86_400 + 300, 86_400 - 300, 86_400 - 1000, 100)
+            await write_audit(cluster, [wire.encode(flight(n, now - n)) for n in ages_s])
+            audited = await cluster.cli("audit", "--since", "24h", "--json")
+            await cluster.workers.pop().stop()
+            async with opened(browser, cluster.url) as page:
+                await page.get_by_label("Time span").select_option(label="Last 24 hours")
+                await page.reload()
+                await expect(page.locator("#step")).to_have_text("Each bar is 30 min")
+                await expect(figure(page, "Requests")).to_have_text("3")
+                assert len(audited.out.splitlines()) == 3
+
+                notice = page.get_by_role("status")
+                await expect(notice).to_contain_text("No worker is running")
+                await asyncio.to_thread(broker.stop, grace_s=0)
+                await expect(notice).to_contain_text("Kafka is down")
+                gateway.signal(signal.SIGSTOP)
+                await expect(notice).to_contain_text("not answering. These figures are from")

@@ -9,39 +9,9 @@ import pytest
 from carpool.gateway.dashboard import Dashboard, watch
 from carpool.gateway.dashboard.window import Window
 from carpool.schemas.events import wire
-from carpool.schemas.stored.audit import Attempt, AuditRecord, Outcome
-from carpool.transport.outbox import Outbox
 from carpool.transport.reader import Reader
-from tests.gateway.monitoring.traffic import state_until
+from tests.gateway.monitoring.traffic import flight, state_until, write_audit
 from tests.rigs.cluster import CHAT, chat, eventually
-
-
-def flight(number, at, waiters=1, **fields):
-    results = ["called", *["joined"] * (waiters - 1)]
-    told = [Outcome("c", f"{number}-{n}", result) for n, result in enumerate(results)]
-    attempt = Attempt(
-        id=f"a{number}", route="main", model="m", at=at, waited_s=0, result="answered", tokens_in=10
-    )
-    fields = {"fingerprint": f"{number:064x}", "flight": f"f{number}", "fan_out": waiters} | fields
-    return AuditRecord(
-        v=1,
-        kind="flight",
-        at=at,
-        tenant="default",
-        requests=told,
-        action="cached",
-        attempts=[attempt],
-        **fields,
-    )
-
-
-async def write_audit(cluster, values):
-    outbox = Outbox(cluster.connection)
-    await outbox.start()
-    for value in values:
-        outbox.send(cluster.topics.audit, 0, None, value)
-    await outbox.flush()
-    await outbox.close()
 
 
 @pytest.fixture
@@ -129,7 +99,7 @@ async def test_with_tenants_and_no_admin_key_nothing_opens_it(carpool, monkeypat
 
 
 def test_what_is_older_than_the_span_leaves_every_figure():
-    window, start = Window(300), 1_000_000
+    window, start = Window(300, 1_000_000), 1_000_000
     window.add(flight(1, start, waiters=3), start)
     window.add(flight(2, start + 200), start + 200)
     assert window.last_minute(start + 200)["main", "m"].calls == 1
@@ -141,7 +111,7 @@ def test_what_is_older_than_the_span_leaves_every_figure():
 
 
 def test_a_hot_key_stands_out_of_a_flood_in_flat_memory():
-    window, now = Window(300), 1_000_000
+    window, now = Window(300, 1_000_000), 1_000_000
 
     def flood(numbers):
         for n in numbers:
@@ -160,7 +130,7 @@ def test_a_hot_key_stands_out_of_a_flood_in_flat_memory():
 
 
 def test_unshared_flights_are_duplicates_only_when_close_in_time_in_whatever_order():
-    window, now = Window(3600), 1_000_020
+    window, now = Window(3600, 1_000_020), 1_000_020
     for number, age_s in enumerate((1, 2000, 0, 30)):
         window.add(flight(number, now - age_s, fingerprint="same", unshared="tools"), now)
 

@@ -7,6 +7,8 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
+from carpool.schemas.stored.audit import Attempt, AuditRecord, Outcome
+from carpool.transport.outbox import Outbox
 from carpool.workflows.simulator import Simulator, answer_body, error_for
 from tests.rigs.cluster import CHAT, Cluster, chat, eventually
 
@@ -76,6 +78,34 @@ async def state_until(cluster, check, span_s=300, gateway=0):
 
 def event(id, body, url=CHAT, **fields):
     return {"v": 1, "id": id, "caller": "script", "url": url, "body": body} | fields
+
+
+def flight(number, at, waiters=1, **fields):
+    results = ["called", *["joined"] * (waiters - 1)]
+    told = [Outcome("c", f"{number}-{n}", result) for n, result in enumerate(results)]
+    attempt = Attempt(
+        id=f"a{number}", route="main", model="m", at=at, waited_s=0, result="answered", tokens_in=10
+    )
+    fields = {"fingerprint": f"{number:064x}", "flight": f"f{number}", "fan_out": waiters} | fields
+    return AuditRecord(
+        v=1,
+        kind="flight",
+        at=at,
+        tenant="default",
+        requests=told,
+        action="cached",
+        attempts=[attempt],
+        **fields,
+    )
+
+
+async def write_audit(cluster, values):
+    outbox = Outbox(cluster.connection)
+    await outbox.start()
+    for value in values:
+        outbox.send(cluster.topics.audit, 0, None, value)
+    await outbox.flush()
+    await outbox.close()
 
 
 class MixedRun:
