@@ -13,6 +13,7 @@ _TROUBLES = {
     "down": "is down",
     "refused": "refuses its key",
     "stalled": "has stopped answering",
+    "failing": "is failing",
     "throttled": "is answering with 429",
     "full": "is at its limit",
 }

@@ -26,7 +26,7 @@ class Metrics(Collector):
         gateway = self.gateway
         # Until a worker has published its settings, there are no routes to report on.
         started = gateway and gateway.caller.control.cluster.policy
-        return families(self._readings(gateway) if gateway and started else ())
+        return families(self._readings(gateway) if gateway and started else (), part="gateway")
 
     def _readings(self, gateway: Gateway) -> Iterator[Reading]:
         caller, budget = gateway.caller, gateway.budget

@@ -134,23 +134,26 @@ class Histogram:
 Reading = tuple[str, tuple[str, ...], float | Histogram]  # A name, its labels' values, a value.
 
 
-def families(readings: Iterable[Reading]) -> Iterable[Metric]:
-    """The readings as Prometheus's metric families."""
-    histograms: dict[str, HistogramMetricFamily] = {}
-    found: dict[str, Metric] = {}
+def families(readings: Iterable[Reading], *, part: str) -> Iterable[Metric]:
+    """All of a part's metrics as Prometheus's families, also those that have no reading."""
+    found = {
+        name: _family(name, own) for name, own in METRICS.items() if own.part in (part, "both")
+    }
     for name, labels, value in readings:
-        definition = METRICS[name]
+        family = found[name]
         if isinstance(value, Histogram):
-            if name not in found:
-                family = HistogramMetricFamily(name, definition.help, labels=definition.labels)
-                found[name] = histograms[name] = family
+            assert isinstance(family, HistogramMetricFamily)
             buckets = list(zip(_BOUNDS, accumulate(value.counts), strict=True))
-            histograms[name].add_metric(labels, buckets=buckets, sum_value=value.sum)
+            family.add_metric(labels, buckets=buckets, sum_value=value.sum)
         else:
-            if name not in found:
-                found[name] = Metric(name.removesuffix("_total"), definition.help, definition.kind)
-            found[name].add_sample(name, dict(zip(definition.labels, labels, strict=True)), value)
+            family.add_sample(name, dict(zip(METRICS[name].labels, labels, strict=True)), value)
     return found.values()
+
+
+def _family(name: str, definition: Definition) -> Metric:
+    if definition.kind == "histogram":
+        return HistogramMetricFamily(name, definition.help, labels=definition.labels)
+    return Metric(name.removesuffix("_total"), definition.help, definition.kind)
 
 
 def each(name: str, owner: str, counts: Mapping[str, int], usual: Iterable[str]) -> list[Reading]:
@@ -179,7 +182,6 @@ class Requests:
     def sums(self) -> tuple[defaultdict[str, Tally], defaultdict[str, Tally]]:
         """By route, and by tenant. Only tenants that have had requests get series."""
         by_route, by_tenant = defaultdict[str, Tally](Tally), defaultdict[str, Tally](Tally)
-        by_tenant[NO_TENANT] = Tally()
         for (route, tenant), tally in self.tallies.items():
             by_route[route].merge(tally)
             by_tenant[tenant].merge(tally)

@@ -20,18 +20,20 @@ class Health:
         self.answered_at = 0.0
         self.has_streamed = False  # Since it was last asked.
         self._failed_at = self._throttled_at = 0.0
-        self._refused_since = self._throttled_since = 0.0
+        self._refused_since = self._failing_since = self._throttled_since = 0.0
         self._waiting_since = self._silent_since = 0.0
 
     def end(self, result: Result, now: float) -> None:
         if result.status:
             self._silent_since = now
+        if result.kind not in ("failed", "unsent"):
+            self._failing_since = 0
         if result.kind in ("answered", "violated"):
             self.answered_at, self._refused_since = now, 0
         elif result.kind == "throttled":
             self._throttled_since, self._throttled_at = self._throttled_since or now, now
         elif result.kind in ("failed", "unsent"):
-            self._failed_at = now
+            self._failing_since, self._failed_at = self._failing_since or now, now
         elif result.answer.error and result.answer.error.code == "provider_auth":
             self._refused_since, self._failed_at = self._refused_since or now, now
 
@@ -45,6 +47,8 @@ class Health:
         longest_s = max(STALLED_S, _STALLED_TIMES * quota.usual_s)
         if quota.running and now - self._silent_since > longest_s:
             return Trouble("stalled", since=self._silent_since, at=self._silent_since)
+        if self._failing_since:  # Too few for the breaker, as when a fallback takes each call.
+            return Trouble("failing", since=self._failing_since, at=self._failed_at)
         if self._throttled_since:
             return Trouble("throttled", since=self._throttled_since, at=now)
         if waiting and now - self._waiting_since > _LONG_WAIT_S:

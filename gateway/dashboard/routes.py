@@ -13,7 +13,7 @@ from .window import Use
 
 # Callers choose model names, so there may be any number of them.
 _MODELS_SHOWN = 10
-_WORST_FIRST = ("down", "refused", "stalled", "throttled", "full")
+_WORST_FIRST = ("down", "refused", "stalled", "failing", "throttled", "full")
 _WITH_ANSWERS = ("throttled", "full")
 
 

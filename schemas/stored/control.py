@@ -27,7 +27,7 @@ class _Message(msgspec.Struct, tag=True, tag_field="kind", kw_only=True):
 class Trouble(msgspec.Struct):
     """Why a quota's calls are not flowing. `full`: they wait for a limit, with no 429."""
 
-    kind: Literal["down", "refused", "stalled", "throttled", "full"]
+    kind: Literal["down", "refused", "stalled", "failing", "throttled", "full"]
     since: float
     at: float  # When that was last seen to be so.
 

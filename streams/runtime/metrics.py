@@ -106,7 +106,7 @@ class Metrics(Collector):
     def collect(self) -> Iterable[Metric]:
         self._worker.holdings.flush_audit()
         counters = [*self._requests.readings(self._routes), *self._counters()]
-        return families([*counters, *self._route_gauges(), *self._gauges()])
+        return families([*counters, *self._route_gauges(), *self._gauges()], part="worker")
 
     def _counters(self) -> Iterator[Reading]:
         by_route, by_tenant = self._requests.sums()

@@ -96,7 +96,7 @@ class Tracing:
         result = record.result_of(outcome)
         own = {"carpool.request.id": outcome.id, "carpool.caller": outcome.caller}
         span = self._requests.start_span(
-            "carpool request",
+            "carpool.request",
             context=_read_parent({"traceparent": outcome.traceparent}, Context()),
             kind=SpanKind.SERVER,
             attributes=_known(about | own | {"carpool.result": result}),
@@ -112,7 +112,7 @@ class Tracing:
     def _flight(self, record: AuditRecord, about: Attributes) -> None:
         self._ids.chosen = _context_of(record.flight)
         span = self._flights.start_span(
-            "carpool flight",
+            "carpool.flight",
             context=Context(),
             attributes=_known(about | {"carpool.waiters": record.joined}),
             start_time=_ns(record.at - record.took_s),
@@ -124,7 +124,7 @@ class Tracing:
 
     def _attempt(self, attempt: Attempt, *, parent: Context, about: Attributes) -> None:
         self._flights.start_span(
-            "carpool queue",
+            "carpool.queue",
             context=parent,
             attributes={"carpool.route": attempt.route},
             start_time=_ns(attempt.at - attempt.waited_s),

@@ -102,6 +102,7 @@ const TROUBLES = {
   down: ["bad", "Down"],
   refused: ["bad", "Its key refused"],
   stalled: ["bad", "Stalled"],
+  failing: ["bad", "Failing"],
   throttled: ["warn", "Throttled"],
   full: ["warn", "At its limit"],
 };

@@ -100,11 +100,10 @@ async def test_each_kind_of_trouble_is_named_with_its_time(run, page):
     await run.queue_jobs(120, "limited")
     await run.queue_jobs(1, "hanging")
     assert (await run.ask("hello", "keyless")).status == 502
-    answers = await asyncio.gather(*(run.ask(f"hello {n}", "backed") for n in range(20)))
-    assert {each.headers["x-carpool-route"] for each in answers} == {"main"}
+    assert (await run.ask("hello", "backed")).headers["x-carpool-route"] == "main"
 
     troubles = {"limited": "Throttled", "hanging": "Stalled", "keyless": "key refused"}
-    for name, word in (troubles | {"backed": "Down"}).items():
+    for name, word in (troubles | {"backed": "Failing"}).items():
         await expect(cell(page, "routes", name, "State")).to_contain_text(
             re.compile(rf"{word}.* since \d")
         )

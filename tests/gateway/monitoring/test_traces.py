@@ -66,14 +66,14 @@ async def test_each_callers_span_is_in_its_own_trace_and_linked_to_the_one_fligh
     await cluster.post(CHAT, chat(SECRET), traced(5))  # From the gateway's cache.
     await eventually(lambda: len(receiver.spans) >= 9)
 
-    (flight,), requests = receiver.named("carpool flight"), receiver.named("carpool request")
+    (flight,), requests = receiver.named("carpool.flight"), receiver.named("carpool.request")
     parents = [(span.trace_id.hex(), span.parent_span_id.hex()) for span in requests]
     assert sorted(parents) == [(f"{n:032x}", f"{n:016x}") for n in (1, 2, 3, 5)]
     for span in requests:
         assert [(to.trace_id, to.span_id) for to in span.links] == [
             (flight.trace_id, flight.span_id)
         ]
-    waits, (refused, answered) = receiver.named("carpool queue"), receiver.named("chat sim-chat")
+    waits, (refused, answered) = receiver.named("carpool.queue"), receiver.named("chat sim-chat")
     assert [span.parent_span_id for span in (*waits, refused, answered)] == [flight.span_id] * 4
     assert attributes(refused)["error.type"] == "throttled"
     assert attributes(answered)["gen_ai.provider.name"] == "openai"

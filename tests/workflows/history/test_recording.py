@@ -152,6 +152,9 @@ async def test_a_miss_is_an_error_and_tenants_keep_their_own_answers(run, record
 
     assert draws == [(200, run.got[f"sampled {n}"].body) for n in range(3)]
     assert all(status == 404 and b"record" in body for status, body in misses)
+    assert re.search(rb"nearest recorded .*: max_tokens was absent, and is now 5\"", misses[2][1])
+    # Only another tenant asked that, so the nearest is one of this tenant's own.
+    assert re.search(rb"content was .*held.*, and is now .*traced", misses[4][1])
     assert ran.code == 1 and ran.err.count("Miss: ") == 6 and "Misses: 6." in ran.err
 
 
