@@ -102,7 +102,8 @@ def test_a_histogram_counts_a_value_on_a_bound_as_within_it():
     histogram = Histogram()
     for seconds in (0.5, 0.6, 1e6):
         histogram.observe(seconds)
-    (family,) = families([("carpool_flight_seconds", ("main",), histogram)])
+    found = families([("carpool_flight_seconds", ("main",), histogram)], part="worker")
+    (family,) = (each for each in found if each.samples)
 
     within = {each.labels.get("le"): each.value for each in family.samples}
     assert [within[bound] for bound in ("0.25", "0.5", "1.0", "+Inf")] == [0, 1, 2, 3]

@@ -104,7 +104,7 @@ async def test_following_shows_requests_as_they_end(carpool):
         ran = await following.ended()
 
     assert ran.code == 0 and ran.out.count(earlier.headers["x-request-id"]) == 1
-    assert "Requests  2 (1 called, 1 cached)" in ran.out
+    assert "Requests   2 (1 called, 1 cached)" in ran.out
 
 
 async def test_the_data_folder_is_enough(home, provider):
