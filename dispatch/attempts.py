@@ -18,7 +18,6 @@ from ..schemas.settings.prices import Usage
 from ..schemas.settings.routes import Route
 from ..schemas.stored.answer import Answer, failed
 from ..schemas.stored.audit import Attempt
-from ..schemas.stored.tally import FULL_CALL
 from . import acting
 from .batching import batches
 from .batching.sizes import Size
@@ -181,7 +180,7 @@ class RunningAttempt(Generic[C]):
         if self._bill:
             self._usd = self._bill.settle(usage)
         if self._is_batch and result and result.kind == "answered":
-            requests = sum([1 / (call.request_inputs or FULL_CALL) for call in self.calls])
+            requests = sum([call.part_of_a_call for call in self.calls])
             attempt.merged_calls = max(0, round(requests - 1, 6))
         if usage:
             itemise(attempt, usage, self._bill)

@@ -153,6 +153,7 @@ class Call:
     soonest: float = inf  # No waiter's deadline is earlier.
     # For an input to embed: how many its request had. 0 if it is one row of many, as of a file.
     request_inputs: int = 0
+    part_of_a_call: float = 1  # What it would have been, unmerged. For the audit.
     urgent: bool = False  # Someone waits who did not ask for economy. Then it is submitted again.
     journal: BatchJournal | None = None  # Without one, it goes in no batch.
     key: str = ""  # Names it after a crash, if its fingerprint does not.

@@ -13,7 +13,7 @@ from .audit import FAILED, SERVED, Attempt, AuditRecord, ColumnAudit, Outcome
 FILE_CALLER = "file-"  # Begins the names of `carpool embed` and `carpool batch`.
 _SHARED = SERVED[1:]
 # A file's inputs belong to no request. To claim the least, take them as sent in full calls.
-FULL_CALL = 2048
+_FULL_CALL = 2048
 
 
 @dataclass(slots=True)
@@ -89,7 +89,7 @@ class Tally:
             del shared[:1]
         if not shared:
             return 0
-        self.avoided_calls += sum(map(_part_of_a_call, shared)) if shared[0].shape else len(shared)
+        self.avoided_calls += sum(map(part_of_a_call, shared)) if shared[0].shape else len(shared)
         self.avoided_tokens += len(shared) * (record.tokens_in + record.tokens_out)
         self.avoided_usd += len(shared) * record.usd
         return len(shared)
@@ -100,7 +100,7 @@ class Tally:
             if count := column.served.count(letter):
                 self.requests[way] += count
         shared = [index for index, letter in enumerate(column.served) if letter in "jh"]
-        self.avoided_calls += len(shared) * _part_of_a_call(outcome)
+        self.avoided_calls += len(shared) * part_of_a_call(outcome)
         self.avoided_tokens += sum([column.tokens[index] for index in shared])
         self.avoided_usd += sum([column.usd[index] for index in shared]) if column.usd else 0
         return len(shared)
@@ -110,12 +110,12 @@ class Tally:
             setattr(self, name, getattr(self, name) + getattr(other, name))
 
 
-def _part_of_a_call(outcome: Outcome) -> float:
+def part_of_a_call(outcome: Outcome) -> float:
     """A thousand embedding inputs in one request would have been one call, not a thousand."""
     if not outcome.shape.startswith("packed:"):
         return 1
     if outcome.caller.startswith(FILE_CALLER):
-        return 1 / FULL_CALL
+        return 1 / _FULL_CALL
     return 1 / (read_input_id(outcome.id)[2] or 1)
 
 

@@ -16,6 +16,7 @@ from ....schemas.planning.inputs import body_of
 from ....schemas.stored.answer import Answer
 from ....schemas.stored.audit import Attempt, Outcome, Trail
 from ....schemas.stored.blocks import Block, flight_in
+from ....schemas.stored.tally import part_of_a_call
 from ..state.partition_state import PartitionState
 from ..state.store import IndexLost
 from .call import FlightCall
@@ -95,6 +96,7 @@ class Columns:
         waiter = next(flight.waiters)
         assert plan.resolved.options.column is not None
         request_inputs = plan.resolved.options.column.of
+        part = part_of_a_call(waiter.outcome("called"))
         column.asking = True
         for index, doubted in due:
             if not flight.count:  # The dispatcher has said that it would wait in vain.
@@ -109,6 +111,7 @@ class Columns:
                 trace=waiter.trace,
                 soonest=waiter.deadline,
                 request_inputs=request_inputs,
+                part_of_a_call=part,
                 journal=self._state.batches,
                 listener=self,
                 flight=flight,

@@ -12,6 +12,7 @@ from ....schemas.planning.plan import Plan, Work
 from ....schemas.stored.answer import Answer, failed
 from ....schemas.stored.audit import Attempt
 from ....schemas.stored.cache import Cached
+from ....schemas.stored.tally import part_of_a_call
 from ..state.partition_state import PartitionState
 from ..state.store import IndexLost
 from .call import FlightCall
@@ -70,6 +71,7 @@ class Flights:
         )
         if plan.batch_key and flight.call:
             flight.call.request_inputs = request_inputs(plan, waiter.id)
+            flight.call.part_of_a_call = part_of_a_call(waiter.outcome("called"))
         if plan.changes_state:
             position = self._state.position
             flight.may_have_acted = position.may_have_handled(waiter.offset, waiter.sent_at)

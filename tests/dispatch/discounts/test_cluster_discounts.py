@@ -66,15 +66,16 @@ async def test_economy_requests_of_every_kind(carpool, provider):
         return await send_frames(call, request, frames, interval_s=0.05)
 
     provider.hook = refuse_in_the_stream
-    streamed = await cluster.post(CHAT, chat("streamed", stream=True), ECONOMY)
+    streamed = await cluster.post(
+        CHAT, chat("streamed", stream=True, stream_options={"include_usage": True}), ECONOMY
+    )
     assert b"[DONE]" in streamed.body and b"flex_unavailable" not in streamed.body
     assert [call.body["service_tier"] for call in provider.calls] == ["flex", "flex"]
 
     # An ordinary duplicate waits neither for flex,
-    provider.reset()
     provider.flex = "full"
     patient = asyncio.create_task(cluster.post(CHAT, chat("shared"), FOR_A_DAY))
-    await provider.wait_for_calls(1)
+    await provider.wait_for_calls(3)
     assert said((await cluster.post(CHAT, chat("shared"))).json) == answer_for("shared")
     assert said((await patient).json) == answer_for("shared")
 
@@ -95,3 +96,14 @@ async def test_economy_requests_of_every_kind(carpool, provider):
         floats_for(text, 8) for text in texts
     ]
     await eventually(lambda: not any(id.startswith("file") for id in provider.account.objects))
+    spent = provider.stats.usd
+
+    provider.reset()
+
+    # Merging is counted by the calls that the requests would have made.
+    before = await audited(cluster, spent)
+    await asyncio.gather(embed(["one", "request"]), *(embed(f"alone {n}") for n in range(20)))
+    after = await audited(cluster, spent + provider.stats.usd)
+    assert after.merged_calls - before.merged_calls == pytest.approx(
+        21 - provider.stats.calls, abs=1
+    )
