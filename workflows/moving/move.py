@@ -62,7 +62,7 @@ async def migrate(settings: Settings, data_dir: Path, to: Settings, to_data_dir:
         async with _side(parts.connection) as new:
             departure = await _check_pair(old, new, moved.to)
             moved.was_done = bool(new.cluster.arrival and new.cluster.arrival.done)
-            work = Unfinished(old)
+            work = Unfinished(old, to.kafka.partitions)
             if not moved.was_done:
                 await work.look()
                 same = old_cluster == new_cluster
@@ -73,7 +73,7 @@ async def migrate(settings: Settings, data_dir: Path, to: Settings, to_data_dir:
                 await old.announce(departure)
                 await _check_stopped(old)
                 # 2. Copy, from a new look: a worker may have come and gone since the first.
-                await (work := Unfinished(old)).look()
+                await (work := Unfinished(old, to.kafka.partitions)).look()
                 await _carry(
                     old, new, work, moved, index=data_dir / "index", cluster_id=old_cluster
                 )

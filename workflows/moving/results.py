@@ -103,7 +103,8 @@ class Results:
     def _rehomed(self, result: Result) -> Iterator[tuple[int, bytes, Result]]:
         """Each new partition that needs it, with its record's key and its form there."""
         if isinstance(result, Answer):
-            home = partition_of(result.key, self._count)
+            stays = self._count == self._old_count
+            home = result.partition if stays else partition_of(result.key, self._count)
             yield home, result.flight.encode(), _at(result, home)
         elif isinstance(result, Block):
             by_home: defaultdict[int, list[Answer]] = defaultdict(list)

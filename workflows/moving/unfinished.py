@@ -3,8 +3,9 @@
 What rows name is copied first, and the offsets are committed after it. The rows are then written
 with the new offsets. What was parked or never read follows the commit, as new requests.
 
-A child request names its ticket's partition, so children are left behind, and only their replies
-are carried. Each ticket then probes for the others, and sends them again.
+With the same number of partitions, everything keeps its partition. With another, children are left
+behind, since each names its ticket's partition, and only their replies are carried. Each ticket
+then probes for the others, and sends them again.
 """
 
 from __future__ import annotations
@@ -48,10 +49,11 @@ Place = tuple[int, int]  # An old partition and offset.
 class Unfinished:
     """What the old topics hold of it. `look` only reads."""
 
-    def __init__(self, old: Side) -> None:
+    def __init__(self, old: Side, new_count: int) -> None:
         self._old, self._topics = old, old.connection.topics
         self._planner = planner_for(old.cluster.policy)
         self._numbers = range(self._planner.policy.partitions)
+        self._new_count, self._in_place = new_count, new_count == len(self._numbers)
         self.ends: dict[int, int] = {}  # Of `requests`.
         self.tenants: set[str] = set()
         self.flight_ids: set[str] = set()
@@ -70,6 +72,7 @@ class Unfinished:
         self.ends = await self._old.reader.ends(self._topics.requests, self._numbers)
         await self._read_commits()
         await self._read_rows()
+        self._check_batches()
         answered = await self._read_answers()
         unread_tickets = await self._survey_unread()
         for entry in self._children:
@@ -82,6 +85,21 @@ class Unfinished:
         # Read as a new request, such a ticket would not wait for the reply that it has.
         if (unread_tickets - self._tickets) & {ticket for ticket, _ in self._replied}:
             raise SetupError(_NOT_CLEAN)
+
+    def _check_batches(self) -> None:
+        """A batch belongs to one partition, and finds its calls only there."""
+        batches = (each for row in self._rows.values() for each in row.batches)
+        waiting = {each.name for each in batches if each.step != "cleaning"}
+        if waiting and not self._in_place:
+            raise SetupError(
+                f"Providers still have {len(waiting)} of Carpool's batches, which cannot be "
+                f"divided. Keep kafka.partitions at {len(self._numbers)}, or take "
+                '"batch" out of the routes\' economy and run Carpool until they have ended.'
+            )
+
+    def _home(self, number: int, key: str) -> int:
+        """The new partition of what the old one, `number`, holds under this key."""
+        return number if self._in_place else partition_of(key, self._new_count)
 
     async def _read_commits(self) -> None:
         reader, topics = self._old.reader, self._topics
@@ -123,15 +141,13 @@ class Unfinished:
         """Leaves in the row only what is carried."""
         for flight_id, entry in list(row.flights.items()):
             self._in_rows.update((number, each.offset) for each in entry.waiters)
-            children = [each for each in entry.waiters if each.caller.startswith(wire.TICKET)]
-            if children:
+            if not self._in_place:
+                children = [each for each in entry.waiters if each.caller.startswith(wire.TICKET)]
                 self._children.append(replace(entry, waiters=children))
-            entry.waiters = [
-                each for each in entry.waiters if not each.caller.startswith(wire.TICKET)
-            ]
-            if not entry.waiters or _is_column(row.options[entry.options]):
-                del row.flights[flight_id]
-                continue
+                entry.waiters = [w for w in entry.waiters if not w.caller.startswith(wire.TICKET)]
+                if not entry.waiters or _is_column(row.options[entry.options]):
+                    del row.flights[flight_id]
+                    continue
             self.tenants.add(entry.tenant)
             self.flight_ids.add(entry.id)
             self._tickets.add(entry.key)
@@ -234,15 +250,14 @@ class Unfinished:
 
     async def carry(self, new: Side, counts: Counter[str]) -> None:
         copier = await Copier.open(new, new.connection.topics.requests)
-        count = new.connection.settings.partitions
         homes: defaultdict[Place, set[int]] = defaultdict(set)
         for (number, _), row in self._rows.items():
             for entry in row.flights.values():
                 for offset in (entry.first, *(each.offset for each in entry.waiters)):
-                    homes[number, offset].add(partition_of(entry.key, count))
+                    homes[number, offset].add(self._home(number, entry.key))
         held = {place: each for place, each in self._held.items() if each[1] in self._tickets}
         for place, (_, ticket) in held.items():
-            homes[place].add(partition_of(ticket, count))
+            homes[place].add(self._home(place[0], ticket))
         for number in self._numbers:
             named = [offset for own, offset in homes if own == number]
             async for record in self._fetch(self._old.reader, number, named):
@@ -260,7 +275,7 @@ class Unfinished:
         await new.commit(topics.group, topics.requests, after)
         deliveries = {ticket for _, ticket in held.values()} - self._flight_keys()
         counts["unfinished"] += len(self.flight_ids) + len(deliveries)
-        await self._carry_as_new(self._unread(), copier, count, counts)
+        await self._carry_as_new(self._unread(), copier, counts)
 
     async def carry_late(self, new: Side, read_to: list[int], counts: Counter[str]) -> bool:
         """What producers have written to the old topic since. Returns whether there was any."""
@@ -269,7 +284,7 @@ class Unfinished:
             return False
         copier = await Copier.open(new, new.connection.topics.requests)
         late = self._from(dict(enumerate(read_to)))
-        await self._carry_as_new(late, copier, new.connection.settings.partitions, counts)
+        await self._carry_as_new(late, copier, counts)
         return True
 
     def _flight_keys(self) -> set[str]:
@@ -278,8 +293,10 @@ class Unfinished:
     def _write_flights(self, new: Side, offsets: dict[tuple[int, int, int], int]) -> None:
         for (number, key), row in self._rows.items():
             rows: dict[int, RowData] = {}
+            if row.batches and self._in_place:
+                rows[number] = RowData(v=1, options=row.options, batches=row.batches)
             for flight_id, entry in row.flights.items():
-                home = partition_of(entry.key, new.connection.settings.partitions)
+                home = self._home(number, entry.key)
                 own = rows.setdefault(home, RowData(v=1, options=row.options))
                 waiters = [
                     replace(w, offset=offsets[home, number, w.offset]) for w in entry.waiters
@@ -297,7 +314,7 @@ class Unfinished:
     ) -> None:
         by_home: defaultdict[int, list[HeldEntry]] = defaultdict(list)
         for place, (entry, ticket) in sorted(held.items()):
-            home = partition_of(ticket, new.connection.settings.partitions)
+            home = self._home(place[0], ticket)
             by_home[home].append(replace(entry, offset=offsets[home, *place], value=None))
         for home, entries in by_home.items():
             for at in range(0, len(entries), _REPLIES_PER_ROW):
@@ -305,16 +322,19 @@ class Unfinished:
                 _write_row(new, home, b"held-%d" % at, row)
 
     async def _carry_as_new(
-        self, records: AsyncGenerator[Record], copier: Copier, count: int, counts: Counter[str]
+        self, records: AsyncGenerator[Record], copier: Copier, counts: Counter[str]
     ) -> None:
         """The worker that reads one forwards it, if its key has not already put it in its place."""
         async for record in records:
-            if record.key == FILLER.encode() or _is_left_behind(record):
+            if record.key == FILLER.encode() or child_reply_in(record):
                 continue
             resolved = self._options_of(record)
-            key = (resolved and resolved.ticket) or (record.key or b"").decode(errors="replace")
-            headers = [each for each in record.headers if each[0] != FORWARDED]
-            await _copy(copier, "unread", record, partition_of(key, count), headers)
+            if self._in_place:
+                await _copy(copier, "unread", record, record.partition, record.headers)
+            elif not _is_left_behind(record):
+                key = (resolved and resolved.ticket) or (record.key or b"").decode(errors="replace")
+                headers = [each for each in record.headers if each[0] != FORWARDED]
+                await _copy(copier, "unread", record, self._home(record.partition, key), headers)
             counts["unfinished"] += bool(resolved and resolved.options.kind in _WORK)
 
 
@@ -324,8 +344,6 @@ def _is_column(options: bytes) -> bool:
 
 
 def _is_left_behind(record: Record) -> bool:
-    if child_reply_in(record):
-        return True
     try:
         _, caller, options, _, _, _ = wire.read_event(record.value or b"")
     except Refusal:

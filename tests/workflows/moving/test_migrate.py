@@ -2,71 +2,22 @@
 
 import asyncio
 import json
-import signal
 
 import pytest
-import tomli_w
 
 from carpool.schemas.settings.environment import SetupError
 from carpool.workflows.disk.finished import delete_before
 from carpool.workflows.moving import copying, move
 from carpool.workflows.simulator import floats_for
 from tests.chaos.brokers import Brokers
-from tests.rigs.cluster import CARPOOL, CHAT, Cluster, Process, chat, eventually, said
-from tests.rigs.company import bearer, held, one_up, outcomes, prompts_of, put, submit
-from tests.rigs.pipelines import Piped
-from tests.rigs.webhooks import SECRET, signed
+from tests.rigs.cluster import CARPOOL, CHAT, Process, chat, eventually, said
+from tests.rigs.company import bearer, held, one_up, outcomes, prompts_of, submit
+from tests.workflows.moving.rig import deliver, serve, stop_with_calls_running, target
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(400)]
 
 TEXTS = {"model": "sim-embed", "input": [f"Row {n}" for n in range(300)]}
 KEYED = bearer("acme", **{"idempotency-key": "order-7"})
-
-
-@pytest.fixture
-def values(tmp_path):
-    tenants = {name: {"api_key_file": put(tmp_path / name, name)} for name in ("acme", "poor")}
-    tenants["poor"]["budget_usd"] = 1
-    hook = {
-        "scheme": "standard",
-        "tenant": "acme",
-        "body": chat("{{ payload.text }}", temperature=1),
-    }
-    hook |= {"secret_file": put(tmp_path / "hook", SECRET), "entity": "{{ payload.ticket }}"}
-    return {
-        "tenants": tenants,
-        "prices": {"*": {"call": 1}},
-        "webhooks": {"desk": hook},
-        "route": {"max_concurrency": 4},
-        "grace_s": 20,
-    }
-
-
-def target(kafka, provider, tmp_path, partitions, name="new", **values):
-    (folder := tmp_path / name).mkdir()
-    values |= {"workers": 0, "gateways": 0, "processes": True}
-    return Cluster(kafka, provider.url, folder, kafka_settings={"partitions": partitions}, **values)
-
-
-async def deliver(cluster, number, text=None, id=None):
-    body = json.dumps({"text": text or f"Hook {number}", "ticket": number}).encode()
-    headers = signed("standard", body, id=id or f"delivery-{number}")
-    assert (await cluster.post("/webhooks/desk", body, headers)).status == 202
-
-
-async def stop_with_calls_running(up, provider, release):
-    """They end after the last checkpoint, so their tickets have yet to read their replies."""
-    await eventually(lambda: provider.in_flight == 4)
-    up.signal(signal.SIGTERM)
-    await asyncio.sleep(3)
-    release.set()
-    assert await up.process.wait() == 0
-
-
-async def serve(cluster, workers=1):
-    await asyncio.gather(*(cluster.add_worker() for _ in range(workers)))
-    await cluster.add_gateway()
-    await cluster.balanced(workers)
 
 
 async def test_from_the_embedded_broker_to_three_with_48_partitions(provider, tmp_path, values):
@@ -152,11 +103,12 @@ async def test_from_the_embedded_broker_to_three_with_48_partitions(provider, tm
             assert [each["requests"][0][3] for each in first_call] == [-1]
 
 
-async def test_any_interruption_to_fewer_partitions(kafka, provider, tmp_path, values, monkeypatch):
+@pytest.mark.parametrize("partitions", [3, 4])
+async def test_any_interruption(kafka, provider, tmp_path, values, monkeypatch, partitions):
     values["worker"] = {"memory_mb": 8}
     async with (
         one_up(kafka, provider, tmp_path, **values) as (old, up),
-        target(kafka, provider, tmp_path, 3, **values) as new,
+        target(kafka, provider, tmp_path, partitions, **values) as new,
     ):
         await old.post("/v1/embeddings", TEXTS, bearer("acme"))
         await old.produce(b"Not an event")
@@ -299,56 +251,3 @@ async def test_vectors_that_only_the_index_has_are_carried(kafka, provider, tmp_
         again = await new.post("/v1/embeddings", TEXTS, bearer("acme"))
         assert again.json["data"][7]["embedding"] == pytest.approx(floats_for("Row 7", 256))
         assert provider.stats.inputs == 0
-
-
-@pytest.mark.parametrize("burst", ["latest", "each"])
-async def test_a_pipeline_goes_on_where_it_was(kafka, provider, tmp_path, values, burst):
-    async with (
-        one_up(kafka, provider, tmp_path, **values) as (old, up),
-        target(kafka, provider, tmp_path, 12, **values) as new,
-    ):
-        body = chat("{{ payload.text }}", temperature=1)
-        piped = await Piped(old, "docs").configure(tenant="acme", body=body, burst=burst).create()
-        new.configure(pipelines=old.values["pipelines"])
-        assert "reloaded" in await up.reload()
-
-        async def send(word, keys):
-            for key in keys:
-                piped.send(f"key-{key}", {"text": f"{word} {key}"})
-            await piped.flush()
-
-        await send("Done", range(20))
-        await piped.values(20)
-        release = held(provider)
-        await send("Open", range(10, 40))
-        await stop_with_calls_running(up, provider, release)
-        await send("Unread", range(40, 50))
-        ran = await old.cli("migrate", "--to", new.config)
-        assert ran.code == 0, ran.err
-
-        await serve(new, workers=2)
-        await piped.values(60)
-        await send("Unread", range(40, 50))  # Unchanged, which each key's mark knows.
-        await send("Later", range(20))
-        texts = [each["text"] for each in await piped.values(90)]
-        assert (len(texts), len(set(texts))) == (90, 80)
-        assert sorted(prompts_of(provider)) == sorted(set(texts))
-
-
-async def test_a_pipeline_is_not_moved_from_unread_records(kafka, provider, tmp_path, values):
-    async with one_up(kafka, provider, tmp_path, **values) as (old, up):
-        piped = Piped(old, "docs").configure(tenant="acme", body=chat("{{ payload.text }}"))
-        (await piped.create()).send("a", {"text": "Read"})
-        await up.reload()
-        await piped.values(1)
-        await up.stop()
-        piped.send("b", {"text": "Unread"})
-        await piped.flush()
-        (file := tmp_path / "embedded.toml").write_text(tomli_w.dumps(old.values | {"kafka": {}}))
-
-        ran = await old.cli("migrate", "--to", file)
-        assert "The pipeline docs has not read all" in ran.err
-        await up.start(old, "up")
-        await piped.values(2)
-        await up.stop()
-        assert (await old.cli("migrate", "--to", file)).code == 0
