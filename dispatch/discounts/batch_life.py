@@ -154,6 +154,7 @@ class BatchLife:
         batch_id, cancelled = self._entry.batch_id, False
         while True:
             state = await self._patiently(lambda api: api.state(batch_id))
+            await self._pause(0)  # If its calls have left for another owner, they still wait.
             status = state.get("status")
             if status == "failed":
                 self._note_failure(state.get("errors"), why=f"{batch_id} failed")

@@ -98,4 +98,4 @@ async def test_batches_are_carried_in_place_and_never_divided(kafka, provider, t
         await serve(new, workers=2)
         provider.batch_rules.takes_s = 0
         assert {each.status for each in await outcomes(new, "acme", jobs)} == {200}
-        assert (rows_sent(), posted(CHAT)) == (60, [])
+        assert (rows_sent(), posted(CHAT)) == (60, []), [each.path for each in provider.calls]
