@@ -8,7 +8,7 @@ from ...schemas.errors import Refusal
 from ...schemas.planning.plan import Plan
 from ...schemas.planning.planner import Planner
 from ...schemas.settings.models import Settings
-from .flights.flight import Flight
+from .flights.flight import Flight, State
 from .flights.table import Flights
 from .sources.deliveries import Deliveries
 from .state.partition_state import PartitionState
@@ -46,7 +46,11 @@ class Changes:
         if flight.children and flight.plan.resolved.ticket:
             # It belongs to the request that began it, whoever else has joined or left.
             caller = next((each.caller for each in waiters if each.offset == flight.offset), "")
-            if why := reason(flight.plan.resolved, caller=caller, sent_at=flight.sent_at):
+            resolved, sent_at = flight.plan.resolved, flight.sent_at
+            # Children have its tenant and key, and only their owners know whether they have begun.
+            if flight.state is State.DELEGATED and flight.children.reason_to_stop(sent_at):
+                return
+            if why := reason(resolved, caller=caller, sent_at=sent_at):
                 if self._state.warm:  # Until then it may turn out to have an answer.
                     self._flights.stop(flight, why, now)
                 return

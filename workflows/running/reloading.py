@@ -145,7 +145,7 @@ def _stamps(settings: Settings) -> _Stamps:
         try:
             found = path.stat()
             stamps[path] = found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
-        except OSError:
+        except (OSError, ValueError):  # Reading it says why.
             stamps[path] = ()
     return stamps
 

@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterator
 from io import BytesIO
 from typing import Protocol
 
-from ....schemas.errors import Refusal, fault
+from ....schemas.errors import Fault, Refusal, fault
 from ....schemas.events import wire
 from ....schemas.events.records import Record
 from ....schemas.events.topics import partition_of
@@ -96,6 +96,10 @@ class Children:
     @property
     def answered(self) -> bool:
         return len(self._replies) == self._count
+
+    def reason_to_stop(self, sent_at: float) -> Fault | None:
+        """Whether the tenant or key that they carry is stopped, for a ticket that was sent then."""
+        return self._state.context.stops.reason(self._plan.resolved, caller="", sent_at=sent_at)
 
     # Sending
 

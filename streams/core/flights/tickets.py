@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from ....schemas.errors import Fault
 from ....schemas.events.wire import WireReply
-from ....schemas.stored.answer import from_reply
+from ....schemas.stored.answer import failed, from_reply
 from .children import RESEND_AFTER_S
 from .flight import FlightTable
 
@@ -14,7 +15,16 @@ class Tickets:
     def __init__(self, table: FlightTable) -> None:
         self._table, self._by_key = table, table.by_key
 
+    def _reason_to_stop(self, ticket: str) -> Fault | None:
+        flight = self._by_key[ticket]
+        is_keyed = flight.plan.resolved.ticket
+        return (
+            flight.children.reason_to_stop(flight.sent_at) if flight.children and is_keyed else None
+        )
+
     def retry_after_s(self, ticket: str, code: str) -> float | None:
+        if self._reason_to_stop(ticket):
+            return None
         if code == "expired" and not self._by_key[ticket].plan.resolved.options.job:
             return 0  # A retry may have joined since. Waiters expire by their own timers.
         # Only a former owner can have cancelled a child, and it did not live to end the ticket.
@@ -32,6 +42,8 @@ class Tickets:
 
     def on_child_result(self, ticket: str, result: WireReply, at: float, now: float) -> None:
         flight, answer = self._by_key[ticket], from_reply(result)
+        if answer.error and answer.error.code == "lost" and (why := self._reason_to_stop(ticket)):
+            answer = failed(why)  # That is why it is not sent again.
         if flight.children and flight.children.gathered:
             answer.form, answer.body = "json", flight.children.gathered
         self._table.finish(flight, answer, now, result.served or "called")

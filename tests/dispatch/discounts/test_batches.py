@@ -163,6 +163,23 @@ async def test_a_batch_that_nobody_waits_for_is_cancelled():
 
 
 @simulated
+async def test_a_batch_whose_partition_moves_during_a_poll_is_left_running():
+    async with shop_with(takes_s=DAY_S) as shop:
+        asked, paths = embed(shop), []
+        await asyncio.sleep(100)
+
+        async def move_away(method, path):
+            paths.append(path)
+            shop.journal.owned = False
+            for each in asked:
+                shop.workers[0].dispatcher.abort(each)
+
+        shop.provider.after = move_away
+        await asyncio.sleep(300)
+        assert [path.startswith("/v1/batches/") for path in paths if "models" not in path] == [True]
+
+
+@simulated
 async def test_a_batch_stays_within_its_tenants_budget():
     async with shop_with(values={"tenants": {"default": {"budget_usd": FULL_USD / 10}}}) as shop:
         outcomes = [await each for each in embed(shop)]

@@ -28,18 +28,18 @@ def codes(responses):
     return {each.json["error"]["code"] if each.status != 200 else "ok" for each in responses}
 
 
-async def block(cluster, provider):
-    """Fill the route's only slot, so that all else is queued."""
+async def block(cluster, provider, key="ann"):
+    """Fill the route's only slot with a job, so that all else is queued."""
     release = held(provider)
-    await submit(cluster, "ann", ["Blocker"])
+    job = await submit(cluster, key, ["Blocker"])
     await provider.wait_for_calls(1)
-    return release
+    return release, job
 
 
 async def test_removed_keys_and_tenants_spend_no_more(kafka, provider, tmp_path, tenants):
-    async with one_up(kafka, provider, tmp_path, tenants=tenants, route=ONE_AT_A_TIME) as running:
-        cluster, up = running
-        release = await block(cluster, provider)
+    async with one_up(kafka, provider, tmp_path, tenants=tenants, route=ONE_AT_A_TIME) as both:
+        cluster, up = both
+        release, running = await block(cluster, provider, "bob")
         rotated = await submit(cluster, "ann", named("ann", 10))
         removed = await submit(cluster, "bob", named("bob", 150))
         cancelled = await submit(cluster, "cy", named("cy", 10))
@@ -58,7 +58,7 @@ async def test_removed_keys_and_tenants_spend_no_more(kafka, provider, tmp_path,
         later = await submit(cluster, "cy", ["cy later"])
         release.set()
 
-        assert codes(await outcomes(cluster, "ann-2", rotated + later)) == {"ok"}
+        assert codes(await outcomes(cluster, "ann-2", running + rotated + later)) == {"ok"}
         assert sorted(prompts_of(provider)) == ["Blocker", *named("ann", 10), "cy later"]
 
 
@@ -70,7 +70,7 @@ async def test_a_cancel_reaches_callers_webhooks_and_parked_work(
     hook["secret_file"] = put(tmp_path / "hook.key", SECRET)
     values = {"tenants": tenants, "webhooks": {"desk": hook}, "worker": {"memory_mb": 8}}
     async with one_up(kafka, provider, tmp_path, route=ONE_AT_A_TIME, **values) as (cluster, _):
-        release = await block(cluster, provider)
+        release, _ = await block(cluster, provider)
         event = {"v": 1, "tenant": "acme", "url": CHAT}
         await cluster.produce(
             *(event | {"id": n, "caller": "loop", "body": chat(f"loop {n}")} for n in range(5)),
@@ -102,7 +102,7 @@ async def test_what_is_removed_or_cancelled_while_carpool_is_down(
 ):
     async with one_up(kafka, provider, tmp_path, tenants=tenants, route=ONE_AT_A_TIME) as running:
         cluster, up = running
-        release = await block(cluster, provider)
+        release, _ = await block(cluster, provider)
         kept = await submit(cluster, "ann", named("ann", 3))
         ended = await submit(cluster, "bob", named("bob", 10))
         ended += await submit(cluster, "cy", named("cy", 10))
