@@ -43,23 +43,33 @@ async def test_removed_keys_and_tenants_spend_no_more(kafka, provider, tmp_path,
         rotated = await submit(cluster, "ann", named("ann", 10))
         removed = await submit(cluster, "bob", named("bob", 150))
         cancelled = await submit(cluster, "cy", named("cy", 10))
-        await submit(cluster, "dee", named("dee", 10))
-        waiting = asyncio.create_task(cluster.post(CHAT, chat("dee waits"), bearer("dee")))
 
         put(tmp_path / "ann.key", "ann-2")
         await logs(up, "secrets are read again")
-        del tenants["acme"]["key_files"]["bob"], tenants["bolt"]
+        del tenants["acme"]["key_files"]["bob"]
         cluster.configure(tenants=tenants)
         assert "reloaded" in await up.reload()
         ran = await cluster.cli("cancel", "--key", "cy")
         assert "the tenant acme and the key cy" in ran.out
         assert codes(await outcomes(cluster, "cy", removed + cancelled)) == {"cancelled"}
-        assert "Unknown tenant" in (await waiting).json["error"]["message"]
         later = await submit(cluster, "cy", ["cy later"])
         release.set()
 
         assert codes(await outcomes(cluster, "ann-2", running + rotated + later)) == {"ok"}
         assert sorted(prompts_of(provider)) == ["Blocker", *named("ann", 10), "cy later"]
+
+        provider.reset()
+        release, running = await block(cluster, provider, "cy")
+        waiting = asyncio.create_task(cluster.post(CHAT, chat("dee waits"), bearer("dee")))
+        await submit(cluster, "dee", named("dee", 10))
+        later = await submit(cluster, "cy", ["cy last"])
+        cluster.configure(tenants={"acme": tenants["acme"]})
+        assert "reloaded" in await up.reload()
+        assert "Unknown tenant" in (await waiting).json["error"]["message"]
+        release.set()
+
+        assert codes(await outcomes(cluster, "cy", running + later)) == {"ok"}
+        assert prompts_of(provider) == ["Blocker", "cy last"]
 
 
 @pytest.mark.long
