@@ -1,6 +1,7 @@
 """A topic of texts into a topic of vectors, beside Bento; and a long backlog in flat memory.
 
-python -m benchmarks.pipelines [--events N] [--backlog N] [--dimensions N]
+python -m benchmarks.pipelines [--events N] [--dimensions N]
+python -m benchmarks.pipelines --events 0 --backlog 1000000
 """
 
 import argparse
@@ -138,7 +139,7 @@ async def backlog(kafka, folder, seed, count):
     return [{"backlog": count} | figures]
 
 
-async def run(kafka, folder, seed, scale, events=50_000, waiting=1_000_000, dimensions=1536):
+async def run(kafka, folder, seed, scale, events=50_000, waiting=0, dimensions=1536):
     rows = []
     if events:
         rows += await beside_bento(kafka, folder, seed, round(events * scale), dimensions)
@@ -150,7 +151,7 @@ async def run(kafka, folder, seed, scale, events=50_000, waiting=1_000_000, dime
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--events", type=int, default=50_000, help="0 leaves that part out.")
-    parser.add_argument("--backlog", type=int, default=1_000_000, help="Likewise.")
+    parser.add_argument("--backlog", type=int, default=0, help="Also drain this many records.")
     parser.add_argument("--dimensions", type=int, default=1536)
     given = parser.parse_args()
     logging.disable()

@@ -24,7 +24,7 @@ from .policy import (
 )
 from .prices import Price
 from .routes import Route
-from .sources import EventSource, Pipeline, Webhook
+from .sources import EventSource, Pipeline, Webhook, check_topics
 from .tenants import Tenant
 
 
@@ -130,9 +130,7 @@ class Settings(BaseSettings):
         for setting, source in self._sources.items():
             known(f"{setting}.tenant", source.tenant, self.all_tenants)
             known(f"{setting}.workload", source.workload, workloads)
-        for name, pipeline in self.pipelines.items():
-            if Topics(self.kafka.topic_prefix).is_own(pipeline.to_topic):
-                raise ValueError(f"pipelines.{name}.to_topic is one of Carpool's own topics")
+        check_topics(self.pipelines, Topics(self.kafka.topic_prefix))
         return self
 
     def settings_of(self, source: Source) -> EventSource | None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from ..events.public import Tier
+from ..events.topics import Topics
 from .environment import Secret, secret_at, secret_of
 from .fields import DAY_S, Address, Files, Label, Positive, Variable, Variables
 from .policy import (
@@ -123,8 +126,22 @@ class Pipeline(EventSource):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.from_topic == self.to_topic:
-            raise ValueError("to_topic must not be from_topic, or it would read its own output")
         if self.context and self.into == "context":
             raise ValueError("into must not be context, which has those templates")
         return self
+
+
+def check_topics(pipelines: Mapping[str, Pipeline], own: Topics) -> None:
+    """Raises ValueError if one would read other tenants' data, or pay for its output for ever."""
+    flow = TopologicalSorter[str]()
+    for name, each in pipelines.items():
+        if own.is_own(each.to_topic):
+            raise ValueError(f"pipelines.{name}.to_topic is one of Carpool's own topics")
+        if own.is_own(each.from_topic) and each.from_topic != own.replies(each.tenant):
+            raise ValueError(f"pipelines.{name}.from_topic is one of Carpool's own topics")
+        flow.add(each.to_topic, each.from_topic)
+    try:
+        flow.prepare()
+    except CycleError as error:
+        circle = " to ".join(error.args[1])
+        raise ValueError(f"pipelines: one would read its own output, from {circle}") from None

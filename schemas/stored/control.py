@@ -69,6 +69,7 @@ class PipelineReport(msgspec.Struct):
     unread: int = 0  # Records of the source topic.
     unfinished: int = 0  # Events that Carpool has taken in.
     problem: str = ""  # Why it cannot go on, if it cannot.
+    refused: int = 0  # Those of `unfinished` that wait for a lasting refusal to end.
 
 
 class Report(_Message):
@@ -323,6 +324,7 @@ class Cluster:
                 total = totals.setdefault(name, PipelineReport())
                 total.unread += own.unread
                 total.unfinished += own.unfinished
+                total.refused += own.refused
                 total.problem = total.problem or own.problem
         return totals
 

@@ -79,7 +79,10 @@ class Dispatcher:
         sending.number = len(self._sent)
 
     def advance(self, sending, fails=False):
-        """Take an attempt one step: to the provider, through a chunk, or to its end."""
+        """Take an attempt one step: to the provider, through a chunk, or to its end.
+
+        `fails` may be the code to fail with.
+        """
         call = sending.call
         if sending.cancelled:
             self._end(sending, "cancelled")
@@ -97,7 +100,7 @@ class Dispatcher:
             self._end(sending, "rejected" if fails else "answered")
             call.active = False
             answer = (
-                failed(fault("provider_error", "Refused"))
+                failed(fault("provider_error" if fails is True else fails, "Refused"))
                 if fails
                 else _answer(sending, self._worker.model)
             )

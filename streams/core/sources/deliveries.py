@@ -25,6 +25,7 @@ from ..state.rows import HeldEntry
 from ..state.stops import Stops
 from .entity import SOURCE_LANE, Delivery, Entity, child_id_of
 from .marks import Marks, Place, Receipt
+from .refusals import Refusals, is_lasting
 from .rendering import plan_of, read_again
 from .results import Results
 
@@ -43,6 +44,7 @@ class Deliveries:
         self._state, self._context, self._timers = state, state.context, state.timers
         self._marks = Marks(state)
         self._results = Results(state, self._marks, on_delivered=self._advance)
+        self.refusals = Refusals(state, ask_again=self._ask_again)
         self.entities: dict[str, Entity] = {}
 
     # Arriving
@@ -229,7 +231,9 @@ class Deliveries:
         assert delivery.plan is not None
         delivery.child = delivery.child or Children(
             self._state,
-            _Parent(entity, delivery, self._results, self._context.stops, self._on_result),
+            _Parent(
+                entity, delivery, self._results, self._context.stops, self.refusals, self._on_result
+            ),
             ticket=entity.key,
             plan=delivery.plan,
             id=delivery.child_id,
@@ -253,7 +257,17 @@ class Deliveries:
             return
         if delivery.result:
             return self._advance(entity, now)
-        self._child_of(entity, delivery).on_reply(reply, record, now)
+        child = self._child_of(entity, delivery)
+        if reply.error and is_lasting(delivery, reply):
+            return self.refusals.add(entity, delivery, reply.error.message, now)
+        self.refusals.let_through(delivery, now)
+        child.on_reply(reply, record, now)
+
+    def _ask_again(self, entity: Entity, delivery: Delivery, now: float) -> None:
+        if delivery.child and not delivery.result:
+            delivery.child.close()
+            delivery.child = None
+            self._child_of(entity, delivery).send(now)
 
     def _on_result(self, entity: Entity, now: float) -> None:
         if entity.settling and entity.settling[0].is_kept:
@@ -308,6 +322,7 @@ class _Parent:
     delivery: Delivery
     results: Results
     stops: Stops
+    refusals: Refusals
     on_result: Callable[[Entity, float], None]
 
     def retry_after_s(self, ticket: str, code: str) -> float | None:
@@ -315,9 +330,11 @@ class _Parent:
         return _ASK_AGAIN_S if code in ("shed", "lost") else None
 
     def deadline_of(self, ticket: str, now: float) -> float | None:
-        why = _reason_to_stop(self.stops, self.delivery)
-        if not why and self.delivery.request.deadline > now:
-            return self.delivery.request.deadline
+        why, request = _reason_to_stop(self.stops, self.delivery), self.delivery.request
+        if not why and request.deadline > now:
+            return request.deadline
+        if not why and self.refusals.may_outlast_deadline(self.entity, self.delivery):
+            return now + request.resolved.timeout_s
         self.on_child_result(ticket, wire.failure(why or EXPIRED), at=now, now=now)
         return None
 

@@ -72,6 +72,11 @@ class Delivery:
         return [*self.earlier, self]
 
     @property
+    def is_copied(self) -> bool:
+        """Whether the journal has its record, and not just its offset."""
+        return bool(self.held and self.held.entry.value)
+
+    @property
     def is_tombstone(self) -> bool:
         return self.carried is not None and self.carried.is_tombstone
 
@@ -145,6 +150,7 @@ class Entity:
     deliveries: dict[str, Delivery] = field(default_factory=dict[str, Delivery])  # By record.
     places: Counter[Place] = field(default_factory=Counter[Place])  # Theirs.
     newest: list[Place] = field(default_factory=list[Place])  # By version, and by arrival.
+    uncopied: int = 0  # How many of them the journal knows only by their offsets.
     offset: int = -1  # Of the last to arrive.
     burst_began: float = 0
     settles_at: float = 0
@@ -155,6 +161,7 @@ class Entity:
         place = delivery.place
         self.deliveries[delivery.record], self.offset = delivery, delivery.offset
         self.places[place] += 1
+        self.uncopied += not delivery.is_copied
         latest, last = self.newest or (place, place)
         self.newest = [
             latest if place.precedes(latest) else place,
@@ -169,6 +176,7 @@ class Entity:
 
     def remove(self, delivery: Delivery) -> None:
         del self.deliveries[delivery.record]
+        self.uncopied -= not delivery.is_copied
         self.places[delivery.place] -= 1
         if not self.places[delivery.place]:
             del self.places[delivery.place]

@@ -12,15 +12,24 @@ from ....schemas.stored.control import Cluster, Report
 from ....transport.outbox import Outbox
 from ...core.recovery.holdings import Holdings
 from ...core.sources.entity import lane_of_source
+from ...core.sources.refusals import Refused
 from ...core.state.lanes import Unready, stored_form
 
 # The steps that other requests may find ahead of them. Another worker's progress shows only at
 # its checkpoints, so it is given more.
 _STEPS_HERE, _STEPS_ELSEWHERE = 1, 8
 _MAX_PARKED_ELSEWHERE = 1000
+# Fewer may each have a reason of their own, and must not stop the other keys.
+_MAX_REFUSED = 100
 _POLL_S, _COMMITS_POLL_S = 0.01, 0.05
 
 Offsets = Mapping[int, int]  # By partition of `requests`.
+
+
+def refused_in(holdings: Holdings, source: str) -> list[Refused]:
+    """`source` is a `Source.name`."""
+    found = (each.deliveries.refusals.by_source.get(source) for each in holdings.held.values())
+    return [each for each in found if each]
 
 
 class Pace:
@@ -34,7 +43,7 @@ class Pace:
         outbox: Outbox,
     ) -> None:
         self._holdings, self._cluster, self._outbox = holdings, cluster, outbox
-        self._name, self._partitions = renderer.name, partitions
+        self._name, self._caller, self._partitions = renderer.name, renderer.caller, partitions
         self._lane = lane_of_source(renderer.caller, renderer.source.tenant)
         self._steps: deque[Offsets] = deque(maxlen=_STEPS_ELSEWHERE + 1)
         self._committed: Offsets = {}
@@ -76,7 +85,7 @@ class Pace:
         return len(served) == self._partitions and not self.problem
 
     def _is_full(self) -> bool:
-        if self._outbox.congested:
+        if self._outbox.congested or self._refused() >= _MAX_REFUSED:
             return True
         for partition in self._holdings.held.values():
             lanes = partition.backlog.lanes
@@ -84,6 +93,11 @@ class Pace:
                 return True
         name = stored_form(self._lane).name
         return sum(each.backlog.get(name, 0) for each in self._others()) > _MAX_PARKED_ELSEWHERE
+
+    def _refused(self) -> int:
+        reports = (each.pipelines.get(self._name) for each in self._others())
+        here = sum(len(each.waiting) for each in refused_in(self._holdings, self._caller))
+        return here + sum(each.refused for each in reports if each)
 
     def _due(self, allowed: int) -> Offsets:
         return self._steps[-1 - allowed] if len(self._steps) > allowed else {}

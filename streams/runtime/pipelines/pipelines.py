@@ -17,7 +17,7 @@ from ...core.recovery.holdings import Holdings
 from ...core.state.context import Callback, WorkerContext
 from ..supervisor import Supervisor
 from .feeder import Feeder
-from .pace import Pace
+from .pace import Pace, refused_in
 from .writer import Writer
 
 _LOOK_S = 0.1
@@ -126,9 +126,13 @@ class Pipelines:
         for name, renderer in self._wanted.items():
             feeder, _ = self._feeders.get(name, (None, None))
             writer = self._writers.get(renderer.pipeline.to_topic)
+            refused = refused_in(self._holdings, renderer.caller)
+            problems = [each.problem for each in (feeder, writer) if each]
+            problems += [each.why for each in refused]
             reports[name] = PipelineReport(
                 unread=feeder.unread if feeder else 0,
                 unfinished=unfinished[renderer.caller],
-                problem=(feeder and feeder.problem) or (writer and writer.problem) or "",
+                problem=next(filter(None, problems), ""),
+                refused=sum(len(each.waiting) for each in refused),
             )
         return reports

@@ -194,6 +194,80 @@ def test_a_redriven_failure_never_follows_a_tombstone(burst, later, labels):
     assert driver.labels == labels
 
 
+def refuse(driver, code, seconds):
+    for _ in range(seconds):
+        driver.advance(1)
+        driver.answer(fails=code)
+
+
+@pytest.mark.parametrize("code", ["provider_auth", "budget_exhausted", "model_not_found"])
+@pytest.mark.parametrize("burst", ["latest", "each", "all"])
+def test_a_lasting_refusal_is_waited_out_with_few_calls_and_through_a_crash(code, burst):
+    driver = Piped(burst=burst)
+    for n in range(20):
+        driver.put(f"t{n}", key=b"%d" % n)
+    refuse(driver, code, seconds=20)
+    assert 20 < len(driver.asked) <= 24
+    driver.crash()
+    refuse(driver, code, seconds=5)
+    driver.advance(30 * 86_400)
+    refuse(driver, code, seconds=10)
+    driver.put(None, key=b"unrelated")
+    driver.advance(5)
+    driver.finish()
+    assert sorted(filter(None, driver.labels)) == sorted(f"T{n}" for n in range(20))
+    assert not driver.dead_letters()
+
+
+def test_an_event_log_keeps_its_order_through_a_refusal_that_outlasts_its_deadline():
+    driver = Piped(burst="each")
+    driver.put("a", "b", None, "c")
+    refuse(driver, "quota_exhausted", seconds=7)
+    driver.advance(86_400)
+    driver.crash()
+    refuse(driver, "quota_exhausted", seconds=7)
+    driver.advance(5)
+    driver.finish()
+    assert driver.labels == ["A", "B", None, "C"]
+
+
+def test_a_refused_event_that_the_journal_has_no_copy_of_ends_at_its_deadline():
+    driver = Piped()
+    driver.put({"text": "a", "padding": "x" * 5000})
+    refuse(driver, "provider_auth", seconds=2)
+    driver.advance(86_400)
+    driver.finish()
+    (letter,) = driver.dead_letters()
+    assert letter.reason.code == "expired" and "x" * 5000 in letter.event
+
+
+def test_a_model_that_one_record_names_is_that_records_fault():
+    driver = Piped(body=chat("{{ payload.text }}") | {"model": "{{ payload.text }}"})
+    driver.put("a")
+    refuse(driver, "model_not_found", seconds=2)
+    assert len(driver.dead_letters()) == 1
+
+
+@pytest.mark.parametrize(
+    ("flows", "why"),
+    [
+        (["a a"], "own output"),
+        (["a b", "b c", "c a"], "own output"),
+        (["carpool.results b"], "from_topic is one of"),
+        (["carpool.replies.other b"], "from_topic is one of"),
+        (["a carpool.requests"], "to_topic is one of"),
+    ],
+)
+def test_topics_that_would_loop_or_leak_are_refused(flows, why):
+    def pipelines(flows):
+        ends = (dict(zip(topic.TOPICS, each.split(), strict=True)) for each in flows)
+        return {f"p{n}": topic.EMBEDDING | each for n, each in enumerate(ends)}
+
+    Driver(pipelines=pipelines(["a b", "a c", "b c", "carpool.replies.default a"]))
+    with pytest.raises(ValueError, match=why):
+        Driver(pipelines=pipelines(flows))
+
+
 def test_a_webhooks_burst_outlasts_a_crash_and_counts_no_redelivery():
     own = hook(entity="{{ payload.room }}", burst="all", body=JOINED, callback_url="http://h/")
     driver = Running(webhooks={"w": own | {"context": {"room": "#{{ payload.room }}"}}})

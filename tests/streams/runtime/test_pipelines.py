@@ -8,6 +8,7 @@ import pytest
 
 from carpool.transport.pipeline_topics import committed_offsets
 from carpool.workflows.simulator import answer_for
+from carpool.workflows.simulator.openai_dialect import openai_error
 from tests.rigs.cluster import chat, eventually
 from tests.rigs.pipelines import EMBEDDING, Piped, Versions, is_vector_of
 
@@ -158,6 +159,32 @@ async def test_a_backlog_stays_in_the_source_and_shows_as_lag(carpool, provider)
     assert f'carpool_pipeline_lag{{pipeline="docs",stage="unread"}} {own["unread"]}' in metrics
     assert 'carpool_pipeline_blocked{pipeline="lost"} 1' in metrics
     held.set()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("cause", ["key", "model"])
+async def test_a_backlog_stays_in_the_source_while_every_call_is_refused(carpool, provider, cause):
+    async def refuse(call, request):
+        return openai_error(401 if cause == "key" else 404, "No")
+
+    provider.hook = refuse
+    cluster = await carpool(gateways=0)
+    docs = await pipeline(cluster, quiet_ms=0, **EMBEDDING)
+    for n in range(5000):
+        docs.send(f"k{n}", {"text": f"text {n}"})
+    await docs.flush()
+    await reload(cluster)
+    reports = cluster.workers[0].parts.worker.pipelines.reports
+
+    def is_stopped():
+        return (own := reports()["docs"]).refused == own.unfinished >= 100 and own
+
+    report = await eventually(is_stopped)
+    assert report.unread > 0 and "The route" in report.problem
+    provider.hook = None
+    assert len(await docs.values(5000)) == 5000
+    assert await cluster.records(cluster.topics.dead_letters) == []
+    assert not reports()["docs"].problem
 
 
 @pytest.mark.long

@@ -36,8 +36,8 @@ def certificate(path):
     return str(path)
 
 
-def table(heading):
-    section = MANUAL.read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
+def table(heading, manual=MANUAL):
+    section = manual.read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
     rows = [line.strip("| ").split(" | ") for line in section.splitlines() if line[:2] == "| "]
     return rows[1:]
 
@@ -113,6 +113,26 @@ class Secured:
                     if (user, operation, each) != leave_out:
                         rule = kind, f"{prefix}.{each}", "LITERAL", f"User:{user}", "*"
                         rules.append(admin.AclBinding(*rule, operation.upper(), "ALLOW"))
+        self._allow(rules)
+
+    def grant_pipeline(self, names, *, makes_output):
+        """`names` has what each word of the table in docs/pipelines.md stands for."""
+        rules = []
+        for operation, what, when in table("ACLs", MANUAL.with_name("pipelines.md")):
+            kind, name = names[what.strip("`")]
+            if makes_output or when == "Always":
+                rule = (
+                    kind,
+                    name,
+                    "LITERAL",
+                    "User:worker",
+                    "*",
+                    operation.replace("Configs", "_Configs"),
+                )
+                rules.append(admin.AclBinding(*rule, "ALLOW"))
+        self._allow(rules)
+
+    def _allow(self, rules):
         self._do("create_acls", rules)
         # The broker applies them a moment after the controller has.
         any_rule = admin.AclBindingFilter("ANY", None, "ANY", None, None, "ANY", "ANY")

@@ -11,9 +11,11 @@ from carpool.schemas.settings.environment import SetupError
 from carpool.schemas.settings.kafka import Kafka
 from carpool.schemas.settings.models import Settings
 from carpool.transport.connection import Connection, Unreachable
+from carpool.transport.pipeline_topics import committed_offsets, create_topic
 from carpool.transport.reader import Reader
 from carpool.workflows.simulator import answer_for
 from tests.rigs.cluster import CHAT, Cluster, chat, said
+from tests.rigs.pipelines import EMBEDDING, Piped, is_vector_of
 from tests.transport.clusters.secured import MANUAL, PASSWORD, Secured, certificate
 
 TENANTS = ["red", "blue"]
@@ -110,6 +112,31 @@ async def test_the_documented_topics_and_acls_are_enough(secured, provider, tmp_
             for topic in (cluster.topics.replies("blue"), cluster.topics.results):
                 with pytest.raises(SetupError, match="may not be read"):
                     await reader.partitions(topic)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("makes_output", [True, False])
+async def test_the_documented_acls_are_enough_for_a_pipeline(
+    secured, provider, tmp_path, makes_output
+):
+    async with administered(secured, provider, tmp_path) as cluster:
+        docs = await Piped(cluster, "docs").configure(tenant="red", **EMBEDDING).create()
+        if not makes_output:
+            async with cluster.connection.admin() as admin:
+                await create_topic(cluster.connection, admin, docs.sink, 1, {})
+        group = cluster.topics.pipeline_group("docs")
+        names = {"from_topic": ("TOPIC", docs.source), "to_topic": ("TOPIC", docs.sink)}
+        names["Group `<prefix>.pipelines.<name>"] = "GROUP", group
+        secured.grant_pipeline(names, makes_output=makes_output)
+        cluster.configure(kafka=cluster.values["kafka"] | {"create_topics": makes_output})
+        log_in(cluster, "worker")
+        await cluster.add_worker()
+        docs.send("k", {"text": "hello"})
+
+        (value,) = await docs.values(1)
+        assert is_vector_of("hello", value["embedding"])
+        async with cluster.connection.admin() as admin:
+            assert sum((await committed_offsets(admin, group, docs.source)).values()) == 1
 
 
 @pytest.mark.long
