@@ -8,7 +8,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import structlog
@@ -136,14 +136,14 @@ def _in_requests(topics: dict[str, Wanted]) -> Iterator[list[str]]:
         yield names
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     config: Config
     own: Config  # What is set on the topic itself.
 
 
 async def check_configs(admin: Any, wanted: dict[str, Wanted], *, change: bool) -> None:
     """With `change`, first put right what can be. Raises SetupError if a topic is not safe."""
-    found = await _describe(admin, wanted)
+    found = await describe(admin, wanted)
     if unread := sorted(wanted.keys() - found.keys()):
         log.warning("a topic's settings cannot be read, so they are not checked", topic=unread[0])
     if change:
@@ -157,15 +157,17 @@ async def check_configs(admin: Any, wanted: dict[str, Wanted], *, change: bool) 
         log.warning("Kafka keeps a topic for less time than asked", topic=names[0], retention_ms=ms)
 
 
-async def _describe(admin: Any, topics: dict[str, Wanted]) -> dict[str, _Found]:
-    found: dict[str, _Found] = {}
-    for names in _in_requests(topics):
-        (response,) = await admin.describe_configs([_resource(name) for name in names])
+async def describe(admin: Any, topics: Collection[str]) -> dict[str, Found]:
+    found: dict[str, Found] = {}
+    names = list(topics)
+    for at in range(0, len(names), _TOPICS_PER_REQUEST):
+        asked = map(topic_resource, names[at : at + _TOPICS_PER_REQUEST])
+        (response,) = await admin.describe_configs(list(asked))
         for code, _, _, name, entries in response.resources:
             if not code:
                 given = [each for each in entries if each[1] is not None]
                 own = {each[0]: each[1] for each in given if each[3] == _SET_ON_TOPIC}
-                found[name] = _Found(config={each[0]: each[1] for each in given}, own=own)
+                found[name] = Found(config={each[0]: each[1] for each in given}, own=own)
     return found
 
 
@@ -181,8 +183,8 @@ def _corrections(topic: Wanted, config: Config) -> Config:
 
 
 async def _correct(
-    admin: Any, wanted: dict[str, Wanted], found: dict[str, _Found]
-) -> dict[str, _Found]:
+    admin: Any, wanted: dict[str, Wanted], found: dict[str, Found]
+) -> dict[str, Found]:
     """Returns the settings of the topics that it has changed, as they are now."""
     changed: dict[str, Wanted] = {}
     for name, (config, own) in found.items():
@@ -192,15 +194,15 @@ async def _correct(
             continue
         for attempt in (topic.config | due, due, *({key: value} for key, value in due.items())):
             # This call replaces all of a topic's own settings, so the others are sent again.
-            (response,) = await admin.alter_configs([_resource(name, own | attempt)])
+            (response,) = await admin.alter_configs([topic_resource(name, own | attempt)])
             if not response.resources[0][0]:
                 changed[name], own = topic, own | attempt
                 if due.items() <= own.items():
                     break
     # A broker hears of a change a moment later, and a service may have quietly clamped it.
-    latest: dict[str, _Found] = {}
+    latest: dict[str, Found] = {}
     for _ in range(_SETTLING_TRIES if changed else 0):
-        latest = await _describe(admin, changed)
+        latest = await describe(admin, changed)
         if not any(_corrections(wanted[name], each.config) for name, each in latest.items()):
             break
         await asyncio.sleep(_SETTLING_S)
@@ -234,6 +236,6 @@ def _check_safety(name: str, topic: Wanted, config: Config) -> None:
         )
 
 
-def _resource(name: str, config: Config | None = None) -> Any:
+def topic_resource(name: str, config: Config | None = None) -> Any:
     kinds = admin_api.config_resource
     return kinds.ConfigResource(kinds.ConfigResourceType.TOPIC, name, config)

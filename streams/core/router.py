@@ -147,8 +147,10 @@ class Router:
             responder.refuse(plan, waiter, CANCELLED, now)
         elif responder.answer_from_store(key, plan, waiter, now):
             return
-        elif stops.any and (
-            why := stops.reason(plan.resolved, caller=waiter.caller, sent_at=waiter.sent_at)
+        elif (
+            stops.any
+            and not _is_probe(record)  # It starts nothing, and its call may be running.
+            and (why := stops.reason(plan.resolved, caller=waiter.caller, sent_at=waiter.sent_at))
         ):
             if plan.resolved.options.job:
                 self.jobs.fail_unless_known(key, plan.resolved.tenant, why, now)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import shutil
 import time
-from collections.abc import AsyncGenerator, Collection, Iterable
+from collections.abc import AsyncGenerator, Collection
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -16,9 +16,10 @@ from ...schemas.events import wire
 from ...schemas.events.records import FORWARDED
 from ...schemas.events.topics import Topics
 from ...schemas.stored.results import Release, write_result
-from ...transport.connection import Connection, admin_api, is_embedded
+from ...transport.connection import Connection, is_embedded
 from ...transport.outbox import Outbox
 from ...transport.reader import Reader
+from ...transport.topic_configs import describe, topic_resource
 from .finished import FILLER, Finished, delete_before
 from .usage import kind_of, segments
 
@@ -26,7 +27,6 @@ from .usage import kind_of, segments
 _SETTLE_S = 3
 # After this long, every open segment is older than a short one may be.
 _SHORT_SEGMENT_MS, _ROLL_S = "500", 1
-_SET_ON_TOPIC = 1  # Kafka's number for a setting's source, as against a broker's default.
 _FREEING_S = 60
 
 Cuts = dict[tuple[str, int], int]
@@ -78,24 +78,14 @@ async def erase_history(
 @asynccontextmanager
 async def _short_segments(connection: Connection, names: Collection[str]) -> AsyncGenerator[None]:
     """Kafka never deletes the file that it is writing, and starts another only for a new record."""
-    kinds = admin_api.config_resource
-
-    def resources(configs: Iterable[tuple[str, dict[str, str] | None]]) -> list[object]:
-        topic = kinds.ConfigResourceType.TOPIC
-        return [kinds.ConfigResource(topic, name, config) for name, config in configs]
-
     async with connection.admin() as admin:
-        (response,) = await admin.describe_configs(resources((name, None) for name in names))
-        usual = {
-            name: {entry[0]: entry[1] for entry in entries if entry[3] == _SET_ON_TOPIC}
-            for _, _, _, name, entries in response.resources
-        }
+        usual = {name: found.own for name, found in (await describe(admin, names)).items()}
         short = {"segment.ms": _SHORT_SEGMENT_MS}
         try:
-            await admin.alter_configs(resources((n, own | short) for n, own in usual.items()))
+            await admin.alter_configs([topic_resource(n, own | short) for n, own in usual.items()])
             yield
         finally:
-            await admin.alter_configs(resources(usual.items()))
+            await admin.alter_configs([topic_resource(n, own) for n, own in usual.items()])
 
 
 def _send_filler(outbox: Outbox, topics: Topics, name: str, number: int, tenant: str) -> None:

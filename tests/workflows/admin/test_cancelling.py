@@ -5,8 +5,11 @@ import json
 
 import pytest
 
+from carpool.schemas.events.records import FORWARDED, header
+from carpool.streams.core.state.publisher import PROBE
 from tests.rigs.cluster import CHAT, chat, eventually
 from tests.rigs.company import bearer, held, logs, one_up, outcomes, prompts_of, put, submit
+from tests.rigs.scenes import all_committed
 from tests.rigs.webhooks import SECRET, signed
 
 ONE_AT_A_TIME = {"max_concurrency": 1}
@@ -130,3 +133,27 @@ async def test_what_is_removed_or_cancelled_while_carpool_is_down(
         assert codes(await outcomes(cluster, "ann", ended)) == {"cancelled"}
         assert codes(await outcomes(cluster, "ann", kept)) == {"ok"}
         assert set(prompts_of(provider)) == {"Blocker", *named("ann", 3)}
+
+
+@pytest.mark.long
+async def test_a_removed_keys_running_jobs_get_their_answers_through_a_move(
+    kafka, provider, tmp_path, tenants
+):
+    async with one_up(kafka, provider, tmp_path, tenants=tenants, grace_s=60) as (cluster, up):
+        release = held(provider)
+        running = await submit(cluster, "bob", named("bob", 12))
+        await provider.wait_for_calls(12)
+        del tenants["acme"]["key_files"]["bob"]
+        cluster.configure(tenants=tenants)
+        assert "reloaded" in await up.reload()
+        await cluster.add_worker()
+
+        async def probes_are_read():
+            records = await cluster.records(cluster.topics.requests)
+            return any(header(each, FORWARDED) == PROBE for each in records)
+
+        await eventually(probes_are_read)
+        await all_committed(cluster)
+        release.set()
+        assert codes(await outcomes(cluster, "ann", running)) == {"ok"}
+        assert len(provider.calls) == 12
