@@ -68,7 +68,8 @@ class BatchLoad(Generic[C]):
     @property
     def has_money(self) -> bool:
         """Whether the budgets can bear another row."""
-        return not (self._held.must_wait() or self._held.refusal())
+        bill = self._held
+        return bill.may_hold_for_long() and not (bill.must_wait() or bill.refusal())
 
     def add(self, id: str, call: C) -> None:
         plan = call.plan

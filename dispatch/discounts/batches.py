@@ -156,10 +156,8 @@ class Batches(Generic[C]):
                 load.add(row_id(call), call)
                 del gathering.calls[call]
         if not load.calls:
-            if self._around.bill(
-                kind.step, kind.tenant
-            ).refusal():  # An ordinary call says so to its callers.
-                self._give_up(gathering)
+            if self._around.bill(kind.step, kind.tenant).refusal():
+                self._give_up(gathering)  # An ordinary call says so to its callers.
             return False
         entry.keys = bytes.fromhex("".join(load.calls))
         self._start(load, resumed=False)

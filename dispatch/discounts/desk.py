@@ -112,8 +112,14 @@ class Desk(Generic[C]):
         """It has a new waiter."""
         if call in self._thrifty and call.urgent:
             self._pay_in_full(call)
-        elif call in self._thrifty:
+        elif seeker := self._thrifty.get(call):
             self._review_soon()
+            leave_at = deadlines.leave_at(self._wait_of(call, seeker), expected_s=0)
+            if leave_at < seeker.leave_at:
+                seeker.leave_at = leave_at
+                # If it stayed, its whole batch would be cancelled, and too late to help it.
+                if not self._has_time_for(call, seeker, "batch") and self.batches.remove(call):
+                    self._seek(call, seeker)
         self.holding.look_again(call)
 
     def withdraw(self, call: C) -> bool:
@@ -139,13 +145,8 @@ class Desk(Generic[C]):
         if not call.wanted:
             return self._enqueue(call, False)
         quota, now = self._around.quota(call.step), self._clock()
-        min_s = quota.route.batch_min_s
-        in_time = {
-            "flex": now + _MIN_FLEX_S < seeker.leave_at,
-            "batch": now + min_s <= call.soonest
-            and now + 2 * CANCELLING_PART * min_s < seeker.leave_at,
-        }
-        usable = (t for t in seeker.tiers if in_time[t] and not self._tactics.get(quota, t, now))
+        in_time = (each for each in seeker.tiers if self._has_time_for(call, seeker, each))
+        usable = (each for each in in_time if not self._tactics.get(quota, each, now))
         tier = next(usable, None) if call in self._thrifty else None
         if tier == "batch":
             self.batches.add(call)
@@ -155,17 +156,26 @@ class Desk(Generic[C]):
             self._thrifty.pop(call, None)
             self._share_prefix(call, seeker)
 
+    def _has_time_for(self, call: C, seeker: _Seeker, tier: str) -> bool:
+        now = self._clock()
+        if tier == "flex":
+            return now + _MIN_FLEX_S < seeker.leave_at
+        min_s = self._around.settings.routes[call.step.route].batch_min_s
+        return now + min_s <= call.soonest and now + 2 * CANCELLING_PART * min_s < seeker.leave_at
+
     def _try_flex(self, call: C) -> None:
         seeker = self._seekers[call]
-        if self._clock() + _MIN_FLEX_S >= seeker.leave_at:
+        if not self._has_time_for(call, seeker, "flex"):
             return self._seek(call, seeker)
         seeker.deal.flex = True
         self._share_prefix(call, seeker)
 
     def _share_prefix(self, call: C, seeker: _Seeker) -> None:
         route, deal = self._around.settings.routes[call.step.route], seeker.deal
-        may_share = route.share_prefixes and _may_share_a_prefix(call.plan)
-        prefixes = prefixes_of(call.plan, flex=deal.flex) if may_share else None
+        prefixes = None
+        if route.share_prefixes and _may_share_a_prefix(call.plan):
+            salt = self._around.providers[call.step.route].salt
+            prefixes = prefixes_of(call.plan, flex=deal.flex, priority=call.priority, salt=salt)
         if prefixes is None:
             return self._enqueue(call, False)
         is_new, seeker.seen_as = seeker.seen_as != deal.flex, deal.flex

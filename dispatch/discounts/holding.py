@@ -33,6 +33,8 @@ _GATHER_S = 0.05
 _FRUITLESS_GATHERS = 8
 # Each further slot reads the prefix once more, which so many requests repay.
 _REQUESTS_PER_SLOT = 12
+# A prefix with more requests than so many slots would need is soon in every slot anyway.
+_MAX_SLOTS = 16
 # Providers take four markers, of which one may be their own.
 _MAX_MARKS = 3
 _VISITS_PER_REPORT = 500
@@ -50,6 +52,7 @@ class _Stay(Generic[C]):
     quota: Quota
     prefixes: Prefixes
     may_mark: bool
+    priority: int  # That of the others in its lines.
     since: float
     free_since: float  # Before then, it would have waited for its quota anyway.
     in_line: bool = False  # Everyone knows its place.
@@ -116,6 +119,7 @@ class Holding(Generic[C]):
             quota=self._around.quota(call.step),
             prefixes=prefixes,
             may_mark=may_mark and not prefixes.is_marked,
+            priority=call.priority,
             since=now,
             free_since=now,
         )
@@ -131,7 +135,7 @@ class Holding(Generic[C]):
         return stay is not None and stay.held_at is not None
 
     def look_again(self, call: C) -> None:
-        """Its deadline has changed."""
+        """Its deadline or its priority has changed."""
         if self.is_held(call):
             self._consider(self._stays[call])
 
@@ -250,7 +254,7 @@ class Holding(Generic[C]):
             at_once = 2 - prefix.times_served(now) if choice.order == "two" else 1
             if choice.order == "serial":
                 at_once += (prefix.times_served(now) + len(prefix.line)) // _REQUESTS_PER_SLOT
-            if not prefix.is_among_first(stay.id, at_once):
+            if at_once <= _MAX_SLOTS and not prefix.is_among_first(stay.id, at_once):
                 stay.has_waited = True
                 return point.key, math.inf
         # It may be the first of a burst, and then its place in line and its markers matter.
@@ -266,6 +270,8 @@ class Holding(Generic[C]):
     def _latest(self, stay: _Stay[C], choice: _Choice, now: float) -> float:
         """When it goes, whatever the others do."""
         call = stay.call
+        if call.priority > stay.priority:
+            return now
         left_s = min(call.soonest - stay.since, 1e6)
         spare_s = left_s - max(_RESERVE_S, _RESERVE_TIMES * self._around.expected_s(call))
         if not stay.follows:

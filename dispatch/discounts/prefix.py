@@ -38,14 +38,18 @@ class Prefixes(NamedTuple):
         return [point.key for point in (*self.cuts, *self.boundaries)]
 
 
-def prefixes_of(plan: Plan, *, flex: bool) -> Prefixes | None:
-    """None if the prompt is too short to matter. No key is the same for two tenants."""
+def prefixes_of(plan: Plan, *, flex: bool, priority: int, salt: bytes) -> Prefixes | None:
+    """None if the prompt is too short to matter.
+
+    No key is the same for two tenants. Nor for two priorities, or the higher would have to wait
+    for a leader that is far back in the queue.
+    """
     if len(plan.body) < MIN_BYTES:
         return None
     endpoint, lane, body = plan.target.generation, plan.lane, fingerprint.parse(plan.body)
     settings = [body.get(name) for name in endpoint.cache_settings]
     scope = lane.tenant, lane.route, lane.model, plan.target.path, plan.headers, flex, settings
-    hashed = sha256(msgspec.json.encode(scope))
+    hashed = sha256(salt + msgspec.json.encode((scope, priority)))
     cuts: list[Point] = []
     boundaries: list[Point] = []
     size, next_cut = 0, MIN_BYTES

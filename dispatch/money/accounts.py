@@ -86,6 +86,11 @@ class Accounts:
         reported = report.held.get(account, 0) if report else 0
         return self._unechoed(account) + self.held.get(account, 0) - reported
 
+    def all_held(self, account: str) -> float:
+        """By every worker, as far as this one knows."""
+        others = (each for each in self._cluster.reports.values() if each.worker != self._worker)
+        return self.held.get(account, 0) + sum(each.held.get(account, 0) for each in others)
+
     def share_used(self, account: str, cap: float) -> float:
         """How much of our part of what is left is spent or held. At 1, no more calls may start.
 

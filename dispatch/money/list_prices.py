@@ -21,6 +21,8 @@ _RATES = {
     "cache_write": "cache_write_mtok",
     "cache_write_1h": "cache_write_1h_mtok",
 }
+# These cost many times as much as text, and a `Usage` does not tell them from it.
+_OTHER_OUTPUTS = ("output_audio_mtok", "output_image_mtok")
 # Its flex tier has more capacity, at the ordinary price.
 _FULL_PRICE_FLEX = ("groq",)
 
@@ -39,7 +41,7 @@ def provider_at(base_url: str) -> Provider | None:
 
 
 def list_price(base_url: str, model: str, now: float) -> Price | None:
-    """None for a model that is not listed, or is not priced by its input tokens."""
+    """None for a model that is not listed, or is not priced by tokens of text."""
     provider = provider_at(base_url)
     return _list_price(base_url, model, int(now // 3600)) if provider else None
 
@@ -56,7 +58,7 @@ def _list_price(base_url: str, model: str, hour: int) -> Price | None:
         return None
     usual = listed.get_prices(at)
     rates = _rates(usual, tokens=0)
-    if "input" not in rates:
+    if "input" not in rates or any(getattr(usual, name, None) for name in _OTHER_OUTPUTS):
         return None
     factors = {"flex": 1.0} if provider.id in _FULL_PRICE_FLEX else {}
     for tier, field in (

@@ -28,15 +28,16 @@ class Bill:
         self._accounts = accounts
         self._tenant = tenant
         self._model = quota.step.model
-        self.price = accounts.price(self._model) or list_price(
-            quota.route.base_url, self._model, now
-        )
         self._budget_account = budget_account(tenant, rules.budget_period, now)
         self._caps: dict[str, float] = {}  # In dollars, by account.
         if rules.budget_usd is not None:
             self._caps[self._budget_account] = rules.budget_usd
         if quota.limits.usd_per_day:
             self._caps[quota.account("usd", now)] = quota.limits.usd_per_day
+        self.price = accounts.price(self._model)
+        # A list price may be out of date or leave fees out, so no limit rests on one.
+        if self.price is None and not self._caps:
+            self.price = list_price(quota.route.base_url, self._model, now)
         if self.price and is_free(self.price):
             self._caps.clear()
         self._held_usd = 0.0
@@ -54,6 +55,14 @@ class Bill:
     def must_wait(self) -> bool:
         """Whether the calls that are running, here or elsewhere, may use up what is left."""
         return self._share_used() >= 1 and not self.refusal()
+
+    def may_hold_for_long(self) -> bool:
+        """Whether under half of what is left is held. The rest is for calls that cannot wait."""
+        accounts = self._accounts
+        return all(
+            2 * accounts.all_held(account) < cap - accounts.total(account)
+            for account, cap in self._caps.items()
+        )
 
     def _cost(self, usage: Usage) -> float:
         return self.price.cost(usage) if self.price else 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
+from hashlib import sha256
 
 import msgspec
 
@@ -46,6 +47,8 @@ class Provider:
         self._http, self._owners = http, owners
         self._forwarded = route.passed_headers
         self._key = (secret := route.api_key(name)) and secret.read()
+        # For hashes of prompts that every tenant can read, and must not be able to guess at.
+        self.salt = sha256(f"carpool salt {self._key}".encode()).digest()
         self._headers = {"content-type": "application/json", "user-agent": "carpool", "via": via}
         if self._key:
             self._headers |= self.dialect.credentials(route, self._key)

@@ -26,7 +26,8 @@ from ...schemas.settings.models import Settings
 from ...streams.runtime.memory import return_large_blocks
 from ...transport.broker import running_address
 from ...transport.connection import Connection, Unreachable
-from ...transport.session import read_cluster
+from ...transport.control import Control
+from ...transport.session import Session
 from ..disk.transient import delete_transient
 from .addresses import KAFKA_PORT, LOOPBACK
 from .config import need_routes
@@ -208,10 +209,17 @@ async def calling(settings: Settings, data_dir: Path, tenant: str) -> AsyncGener
 
 
 async def _has_worker(connection: Connection) -> bool:
-    try:
-        cluster = await read_cluster(connection)
-    except Unreachable:
-        raise
-    except SetupError:  # The topics do not exist yet.
+    """A killed worker's last heartbeat looks alive for a while, so only a new one counts."""
+    async with Session() as session:
+        try:
+            cluster = (await session.open(Control(connection))).cluster
+        except Unreachable:
+            raise
+        except SetupError:  # The topics do not exist yet.
+            return False
+        stored = dict(cluster.reports)
+        while serving := [each for each in cluster.workers(time.time()) if each.partitions]:
+            if any(each is not stored.get(each.worker) for each in serving):
+                return True
+            await asyncio.sleep(0.02)
         return False
-    return any(report.partitions for report in cluster.workers(time.time()))

@@ -115,7 +115,8 @@ class Shop(Rig):
         return self._submit(plan, key=key, soonest=self.clock() + timeout_s, worker=worker)
 
     def _submit(self, plan, *, worker, **fields):
-        request = Request(id="r", plan=plan, priority=5, journal=self.journal, **fields)
+        priority = plan.resolved.priority
+        request = Request(id="r", plan=plan, priority=priority, journal=self.journal, **fields)
         self.sent.append(request)
         self.workers[worker % len(self.workers)].dispatcher.submit(request)
         return request

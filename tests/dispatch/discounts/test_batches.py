@@ -217,3 +217,26 @@ async def test_no_row_is_paid_for_twice_through_crashes_and_lost_replies(seed):
         assert shop.simulator.stats.usd == pytest.approx(FULL_USD / 2)
         assert len(stored(shop, "batch")) == 1
         assert not shop.journal.written
+
+
+@simulated
+async def test_batches_leave_ordinary_calls_a_part_of_the_budget():
+    values = {"tenants": {"default": {"budget_usd": FULL_USD / 4}}}
+    async with shop_with(values=values, takes_s=20_000) as shop:
+        embed(shop)
+        await asyncio.sleep(5000)
+        assert not (await shop.post("/v1/embeddings", {"model": "sim-embed", "input": "a"})).error
+        assert now() < 5010
+
+
+@simulated
+async def test_a_duplicate_with_little_time_leaves_without_cancelling_the_batch():
+    async with shop_with(takes_s=5000) as shop:
+        first, *rest = embed(shop)
+        await asyncio.sleep(100)
+        first.soonest = shop.clock() + 600
+        shop.workers[0].dispatcher.submit(first)
+        await first
+        assert now() < 700
+        await check_answers(rest, TEXTS[1:])
+        assert len(stored(shop, "batch")) == 1

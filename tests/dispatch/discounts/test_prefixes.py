@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from carpool.schemas.stored.control import read_message
 from carpool.workflows.simulator import Simulator, error_for
 from tests.dispatch.rig import now, simulated
 from tests.rigs.documents import APIS, NO_CACHE, answers, document, questions, request_for
@@ -233,3 +234,41 @@ async def test_in_a_backlog_a_documents_questions_stay_together():
         await shop.measure(ask, work, clients=len(work))
         # In the order of arrival, each document's turn would come after its cache had expired.
         assert sum(call.cached_tokens > 0 for call in shop.simulator.calls) == 70
+
+
+@pytest.mark.parametrize("is_raised_later", [False, True])
+@simulated
+async def test_nobody_waits_for_a_leader_of_lower_priority(is_raised_later):
+    async with shop_for(OLD_OPENAI, workers=1, route={"rpm": 6}) as shop:
+        ask = partial(shop.question, OLD_OPENAI, timeout_s=3600)
+        for n in range(50):
+            ask(document(f"other {n}", 1000), "q")
+        ask(document("a"), "leader")
+        began, urgent = now(), ask(document("a"), "urgent", priority=5 if is_raised_later else 9)
+        if is_raised_later:
+            urgent.priority = 9
+            shop.workers[0].dispatcher.submit(urgent)
+        await urgent
+        assert now() - began < 30
+
+
+@simulated
+async def test_a_long_line_for_a_server_with_slots_is_not_held(monkeypatch):
+    """Each answer has all that are held considered again, which must not grow with a backlog."""
+    monkeypatch.setattr("carpool.dispatch.discounts.tactics.Tactics.order", lambda *_: "serial")
+    async with shop_for(OLD_OPENAI, workers=1) as shop:
+        asked = [shop.question(OLD_OPENAI, document("a", 700), f"q{n}") for n in range(600)]
+        assert 0 < sum(map(shop.workers[0].dispatcher.desk.holding.is_held, asked)) < 200
+
+
+@simulated
+async def test_the_hashes_on_control_cannot_be_made_without_the_routes_key(monkeypatch):
+    async def published(key):
+        monkeypatch.setenv("MAIN_KEY", key)
+        async with shop_for(OLD_OPENAI, route={"api_key_env": "MAIN_KEY"}) as shop:
+            await burst(shop, OLD_OPENAI, document("a"), size=1)
+            visits = (getattr(read_message(data), "visits", ()) for _, data in shop.log)
+            return {key for each in visits for visit in each for key in visit.keys}
+
+    first, again, other = [await published(key) for key in ("one", "one", "two")]
+    assert first and first == again and first.isdisjoint(other)

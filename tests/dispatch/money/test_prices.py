@@ -108,3 +108,23 @@ def test_a_reports_rows_add_up_to_what_was_spent_and_saved():
     assert total.saved_usd == {"shared": 4, "merged": 0, "prefix": 0, "tier": 2}
     with pytest.raises(ValueError, match="'colour'"):
         Report("key,colour")
+
+
+@pytest.mark.parametrize(
+    ("url", "model"),
+    [
+        (OPENAI, "gpt-audio"),
+        ("https://generativelanguage.googleapis.com", "gemini-2.5-flash-image"),
+    ],
+)
+def test_a_model_whose_sound_or_pictures_cost_more_than_its_text_has_no_list_price(url, model):
+    assert list_price(url, model, datetime(2026, 12, 15, tzinfo=UTC).timestamp()) is None
+
+
+@simulated
+async def test_a_list_price_is_reported_but_opens_no_budget(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "key")
+    values = {"prices": {"m": PRICE}, "tenants": {"capped": {"budget_usd": 1}, "free": {}}}
+    async with Rig(Provider(), main={"base_url": OPENAI}, **values) as rig:
+        assert (await rig.send({"model": "gpt-5.4"}, tenant="free")).usd
+        assert (await rig.send({"model": "gpt-5.4"}, tenant="capped")).error.code == "forbidden"

@@ -93,16 +93,12 @@ async def test_the_command_itself_is_killed_with_its_own_worker(carpool, provide
     provider.batch_rules = BatchRules(takes_s=2)
     cluster = await start(carpool, workers=0)
 
-    async def is_known_to_be_dead():
-        return not await cluster.reports()
-
     async def kill():
         first_run.cancel()  # That sends SIGKILL.
         await asyncio.wait([first_run])
 
     killing, first_run = at(step, provider, kill, acted=acted), asyncio.create_task(embed(cluster))
     await (await killing)
-    await eventually(is_known_to_be_dead)
     await embed(cluster)
     await check_half_price_and_no_file(provider)
 
