@@ -23,6 +23,7 @@ class Wait(NamedTuple):
     deadline: float
     quota_s: float = 0  # How much of its quota's time it would take as an ordinary call.
     has_parked: bool = False
+    is_running: bool = False  # As a flex call, which is billed even if it is abandoned.
 
 
 def leave_at(wait: Wait, *, expected_s: float) -> float:
@@ -35,9 +36,24 @@ def leave_at(wait: Wait, *, expected_s: float) -> float:
 
 
 def leave_times(waits: Sequence[Wait], *, expected_s: float) -> list[float]:
-    """For all the calls of one quota, each of which must leave it time for those that follow."""
-    alone = [leave_at(wait, expected_s=expected_s) for wait in waits]
+    """For all the calls of one quota, each of which must leave it time for those that follow.
+
+    One that is running goes to the front of the queue if it is abandoned. So it need leave time
+    only for the others that are running, and may take that from its reserve.
+    """
+    alone = {n: leave_at(wait, expected_s=expected_s) for n, wait in enumerate(waits)}
+    times = _spaced(alone, waits)
+    reserve_s = max(_MIN_RESERVE_S, _TIMES_EXPECTED * expected_s)
+    running = {n: wait.deadline - reserve_s for n, wait in enumerate(waits) if wait.is_running}
+    for index, latest in _spaced(running, waits).items():
+        times[index] = min(alone[index], latest)
+    return [times[index] for index in alone]
+
+
+def _spaced(latest: dict[int, float], waits: Sequence[Wait]) -> dict[int, float]:
+    """These times, by index of `waits`, made early enough for the quota to serve each in turn."""
+    times: dict[int, float] = {}
     next_at = math.inf
-    for index in sorted(range(len(waits)), key=alone.__getitem__, reverse=True):
-        next_at = alone[index] = min(alone[index], next_at) - _TIMES_QUOTA * waits[index].quota_s
-    return alone
+    for index in sorted(latest, key=latest.__getitem__, reverse=True):
+        next_at = times[index] = min(latest[index], next_at) - _TIMES_QUOTA * waits[index].quota_s
+    return times

@@ -36,8 +36,6 @@ from .tactics import Tactics
 from .terms import blames_flex, lacks_capacity
 
 _REFUSED_S = 3600
-# A flex call that is abandoned may be billed, so none begins with less time than this.
-_MIN_FLEX_S = 10
 _REVIEW_S, _LONGEST_REVIEW_S, _REVIEW_S_PER_CALL = 0.25, 30, 1e-4
 
 
@@ -159,7 +157,7 @@ class Desk(Generic[C]):
     def _has_time_for(self, call: C, seeker: _Seeker, tier: str) -> bool:
         now = self._clock()
         if tier == "flex":
-            return now + _MIN_FLEX_S < seeker.leave_at
+            return now + self._flex.needs_s(call.step) < seeker.leave_at
         min_s = self._around.settings.routes[call.step.route].batch_min_s
         return now + min_s <= call.soonest and now + 2 * CANCELLING_PART * min_s < seeker.leave_at
 
@@ -197,6 +195,7 @@ class Desk(Generic[C]):
                 self._tactics.set(quota, seeker.suspect, "refused", now, _REFUSED_S)
             if deal.runs_flex:
                 self._flex.answered(call)
+                self._flex.note_time(call.step, record.took_s, abandoned=False)
             if is_own:
                 self.holding.on_answer(call, result.usage)
             self.holding.forget(call)
@@ -205,6 +204,9 @@ class Desk(Generic[C]):
         if not is_declined or call.streamed:
             return False
         self.holding.forget(call)
+        if result is None:
+            seeker.first = True  # It has had its turn in the queue.
+            self._flex.note_time(call.step, record.took_s, abandoned=True)
         if result is None or (deal.runs_flex and lacks_capacity(result)):
             deal.fell_back, deal.flex = True, False
             if result and call in self._thrifty:
@@ -261,7 +263,10 @@ class Desk(Generic[C]):
             deadline = seeker.since + plan.resolved.timeout_s
         report = self._around.cluster.reports.get(self._around.worker)
         has_parked = bool(report and report.backlog and report.backlog.get(plan.memory_lane.name))
-        return deadlines.Wait(seeker.since, deadline, quota_s=quota_s, has_parked=has_parked)
+        is_running = call.running is not None and seeker.deal.runs_flex
+        return deadlines.Wait(
+            seeker.since, deadline, quota_s=quota_s, has_parked=has_parked, is_running=is_running
+        )
 
     def _review_soon(self) -> None:
         self._review_in(_REVIEW_S + _REVIEW_S_PER_CALL * len(self._thrifty), unless_sooner=True)
@@ -282,13 +287,17 @@ class Desk(Generic[C]):
         for calls in by_step.values():
             for call, leave_at in zip(calls, self._leave_times(calls), strict=True):
                 self._thrifty[call].leave_at = leave_at
-        for call in sorted(self._thrifty, key=lambda each: self._thrifty[each].leave_at):
-            if (seeker := self._thrifty.get(call)) and seeker.leave_at > now:
-                return self._review_in(
-                    min(max(seeker.leave_at - now, _REVIEW_S), _LONGEST_REVIEW_S)
-                )
-            if seeker:
+        due = {call: self._due_at(call, seeker) for call, seeker in self._thrifty.items()}
+        for call in sorted(due, key=due.__getitem__):
+            if due[call] > now:
+                return self._review_in(min(max(due[call] - now, _REVIEW_S), _LONGEST_REVIEW_S))
+            if call in self._thrifty:
                 self._pay_in_full(call)
+
+    def _due_at(self, call: C, seeker: _Seeker) -> float:
+        """One that is queued as flex gives that up once it could no longer finish as such."""
+        is_queued = seeker.deal.flex and not call.running
+        return seeker.leave_at - (self._flex.needs_s(call.step) if is_queued else 0)
 
     def _leave_times(self, calls: list[C]) -> list[float]:
         rates: dict[tuple[Lane, int], float] = {}
@@ -311,7 +320,7 @@ def _fits(call: Call, tier: str) -> bool:
     """A request that names a tier of the provider's is sent as it is."""
     plan, endpoint = call.plan, call.plan.target.endpoint
     fields = endpoint.tier_fields if isinstance(endpoint, Generation) else ()
-    if fields and not fingerprint.parse(plan.body).keys().isdisjoint(fields):
+    if fields and any(map(fingerprint.parse(plan.body).get, fields)):
         return False
     if tier == "flex":
         return bool(fields) and not plan.changes_state

@@ -14,6 +14,10 @@ from ..call import C, Step
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1, 60
 # A refusal comes at once and an answer may take minutes, so this much silence means admitted.
 _ADMITTED_S = 1
+# A flex call that is abandoned may be billed, so none begins with less time than this.
+_LEAST_S = 10
+# How much one call counts in the usual time, and for how long that is trusted with no other.
+_WEIGHT, _TRUSTED_S = 0.2, 3600
 
 
 @dataclass(slots=True, eq=False)
@@ -31,6 +35,7 @@ class FlexGate(Generic[C]):
         self._release = release
         self._loop = asyncio.get_running_loop()
         self._shortages: dict[Step, _Shortage[C]] = {}
+        self._usual: dict[Step, tuple[float, float]] = {}  # Seconds, and until when that holds.
 
     def close(self) -> None:
         for shortage in self._shortages.values():
@@ -62,6 +67,19 @@ class FlexGate(Generic[C]):
         """There is some capacity, so the next pause is a short one."""
         if shortage := self._shortages.get(call.step):
             shortage.pauses = 0
+
+    def needs_s(self, step: Step) -> float:
+        """The time without which a flex call is not worth beginning."""
+        usual_s, until = self._usual.get(step, (0, 0))
+        return max(_LEAST_S, usual_s if self._loop.time() < until else 0)
+
+    def note_time(self, step: Step, took_s: float, *, abandoned: bool) -> None:
+        """One that was abandoned is taken to have been halfway."""
+        now, usual_s = self._loop.time(), self.needs_s(step)
+        if step not in self._usual:  # Callers choose model names.
+            self._usual = {each: known for each, known in self._usual.items() if now < known[1]}
+        usual_s += _WEIGHT * (took_s * (2 if abandoned else 1) - usual_s)
+        self._usual[step] = usual_s, now + _TRUSTED_S
 
     def _try_in(self, wait_s: float, step: Step) -> None:
         shortage = self._shortages[step]

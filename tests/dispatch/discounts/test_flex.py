@@ -30,7 +30,8 @@ async def test_only_economy_requests_that_name_no_tier_ask_for_flex():
         half = await shop.post(CHAT, chat("a"), tier="economy")
         whole = await shop.post(CHAT, chat("b"))
         await shop.post(CHAT, chat("c", service_tier="default"), tier="economy")
-        assert tiers(shop) == ["flex", None, "default"]
+        await shop.post(CHAT, chat("d", service_tier=None), tier="economy")
+        assert tiers(shop) == ["flex", None, "default", "flex"]
         assert half.usd == pytest.approx(whole.usd / 2)
 
 
@@ -128,3 +129,42 @@ async def test_a_call_on_a_fallback_without_flex_is_never_abandoned():
         shop.simulator.latency_s = 400
         assert not (await shop.post(CHAT, chat("a"), tier="economy")).error
         assert len(shop.simulator.calls) == 2
+
+
+async def backlog(shop, size):
+    """They come one after another, so the first, which are running, have the first deadlines."""
+    asked = []
+    for n in range(size):
+        asked.append(shop.post(CHAT, chat(f"q{n}"), tier="economy"))
+        await asyncio.sleep(0.005)
+    assert not any([(await each).error for each in asked])
+    return [attempt.result for each in asked for attempt in each.attempts]
+
+
+@pytest.mark.parametrize("size", [300, 500])
+@simulated
+async def test_a_backlog_abandons_no_flex_call_that_will_be_in_time(size):
+    async with shop_with("open", {"rpm": 120}) as shop:
+        shop.simulator.latency_s = 30
+        assert await backlog(shop, size) == ["answered"] * size
+        assert "flex" in tiers(shop)
+
+
+@pytest.mark.parametrize("size", [100, 300, 500, 1000])
+@simulated
+async def test_a_backlog_is_in_time_when_every_flex_call_hangs(size):
+    async with shop_with("open", {"rpm": 120}, hook=never_answer_flex) as shop:
+        await backlog(shop, size)
+        assert now() < 600
+
+
+@simulated
+async def test_flex_that_is_too_slow_is_left_to_requests_with_more_time_and_tried_again_later():
+    async with shop_with("open", hook=never_answer_flex) as shop:
+        assert "cancelled" in await backlog(shop, 10)
+        shop.simulator.hook = None
+        await shop.post(CHAT, chat("soon"), tier="economy")
+        await shop.post(CHAT, chat("patient"), tier="economy", timeout_s=86_400)
+        await asyncio.sleep(3601)
+        await shop.post(CHAT, chat("later"), tier="economy")
+        assert tiers(shop)[-3:] == [None, "flex", "flex"]
