@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 from io import BytesIO
 from typing import Protocol
 
@@ -164,6 +165,9 @@ class Children:
 
     def _plans(self, timeout_s: float) -> Iterator[Plan]:
         context, plan, split = self._state.context, self._plan, self._count > 1
+        shape = plan.shape
+        if self._packed:  # It is wanted as float32 either way, and base64 needs no parsing.
+            shape = plan.target.embedding.base64_shape or shape
         options = wire.change_options(
             plan.resolved.raw,
             idempotency_key=None,
@@ -171,8 +175,11 @@ class Children:
             source=None,
             grouped=None,
             timeout_s=min(max(1, math.ceil(timeout_s)), context.settings.retention_s),
-            **({"packed": plan.shape} if split or self._packed else {}),
+            **({"packed": shape} if split or self._packed else {}),
         )
+        if self._is_source_event and not plan.resolved.ticket:
+            # The worker rendered it, so its plan is already that of an ordinary request.
+            return iter([replace(plan, resolved=context.planner.resolve_options(options))])
         bodies = embeddings.split(plan) if split else [plan.body]
         return (context.planner.plan(options, body) for body in bodies)
 

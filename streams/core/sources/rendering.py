@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ....schemas.errors import Refusal
 from ....schemas.events import wire
 from ....schemas.events.topics import partition_of
-from ....schemas.planning.plan import Plan, Work
+from ....schemas.planning.plan import Plan
 from ....schemas.settings.environment import SetupError
 from ....schemas.sources.rendering import Renderer
 from ....schemas.sources.topic import TopicRenderer
@@ -31,11 +30,7 @@ def plan_of(context: WorkerContext, burst: Sequence[Delivery]) -> Plan:
         body = renderer.render_burst([each.carried for each in burst if each.carried])
     except (ValueError, TypeError, LookupError, RecursionError):
         raise Refusal("invalid_request", "body: The event has no payload of JSON") from None
-    plan = context.planner.plan(wire.write_options(renderer.options), body)
-    if burst[-1].source.pipeline and plan.work is Work.ONE_INPUT:
-        # The output has float32 either way, and base64 needs no parsing.
-        return replace(plan, shape=plan.target.embedding.base64_shape or plan.shape)
-    return plan
+    return context.planner.plan(wire.write_options(renderer.options), body)
 
 
 def read_again(state: PartitionState, delivery: Delivery, now: float) -> None:

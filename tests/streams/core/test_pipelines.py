@@ -194,6 +194,18 @@ def test_a_redriven_failure_never_follows_a_tombstone(burst, later, labels):
     assert driver.labels == labels
 
 
+def test_equal_texts_of_different_keys_and_partitions_are_one_call_in_base64():
+    driver = Running(partitions=4, pipelines=topic.settings())
+    source = topic.Topic(driver)
+    for n in range(20):
+        source.add(b"%d" % n, wire.encode({"text": f"t{n % 2}"}))
+    source.feed()
+    driver.settle()
+    driver.finish()
+    assert (sorted(driver.asked), len(source.output)) == (["t0", "t1"], 20)
+    assert {each.call.plan.shape for each in driver.calls} == {"packed:base64"}
+
+
 def refuse(driver, code, seconds):
     for _ in range(seconds):
         driver.advance(1)

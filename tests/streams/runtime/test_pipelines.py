@@ -170,19 +170,19 @@ async def test_a_backlog_stays_in_the_source_while_every_call_is_refused(carpool
     provider.hook = refuse
     cluster = await carpool(gateways=0)
     docs = await pipeline(cluster, quiet_ms=0, **EMBEDDING)
-    for n in range(5000):
-        docs.send(f"k{n}", {"text": f"text {n}"})
-    await docs.flush()
     await reload(cluster)
     reports = cluster.workers[0].parts.worker.pipelines.reports
+    for n in range(100):
+        docs.send(f"k{n}", {"text": f"text {n}"})
+    await eventually(lambda: reports()["docs"].refused == 100)
+    for n in range(100, 600):
+        docs.send(f"k{n}", {"text": f"text {n}"})
+    await docs.flush()
 
-    def is_stopped():
-        return (own := reports()["docs"]).refused == own.unfinished >= 100 and own
-
-    report = await eventually(is_stopped)
-    assert report.unread > 0 and "The route" in report.problem
+    report = await eventually(lambda: (own := reports()["docs"]).unread == 500 and own)
+    assert report.unfinished == 100 and "The route" in report.problem
     provider.hook = None
-    assert len(await docs.values(5000)) == 5000
+    await docs.output(lambda records: len({each.key for each in records}) == 600)
     assert await cluster.records(cluster.topics.dead_letters) == []
     assert not reports()["docs"].problem
 
