@@ -22,10 +22,11 @@ class Health:
         self._failed_at = self._throttled_at = 0.0
         self._refused_since = self._failing_since = self._throttled_since = 0.0
         self._waiting_since = self._silent_since = 0.0
+        self._heard_at = 0.0  # Anything at all from the provider, a refusal too.
 
     def end(self, result: Result, now: float) -> None:
         if result.status:
-            self._silent_since = now
+            self._heard_at = now
         if result.kind not in ("failed", "unsent"):
             self._failing_since = 0
         if result.kind in ("answered", "violated"):
@@ -59,14 +60,13 @@ class Health:
         self._waiting_since = (self._waiting_since or now) if waiting else 0
         if not waiting and now > max(quota.paused_until, self._throttled_at + _THROTTLED_S):
             self._throttled_since = 0
+        if self.has_streamed:
+            self._heard_at, self.has_streamed = now, False
         # Callers who give up do not end a silence, but having nothing to ask does.
-        is_idle = not quota.running and (
-            self._silent_since <= self.answered_at or now - quota.used_at > STALLED_S
-        )
-        if is_idle:
+        oldest = next(iter(quota.parallelism.open.values()), None)
+        if oldest and self._silent_since <= self._heard_at:
+            self._silent_since = max(self._heard_at, oldest.started)
+        elif not oldest and (
+            self._silent_since <= self._heard_at or now - quota.used_at > STALLED_S
+        ):
             self._silent_since = 0
-        elif self.has_streamed:
-            self._silent_since, self.has_streamed = now, False
-        elif quota.running and self._silent_since <= self.answered_at:
-            oldest = next(iter(quota.parallelism.open.values()))
-            self._silent_since = max(self._silent_since, oldest.started)
