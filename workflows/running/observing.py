@@ -37,11 +37,29 @@ async def traced(settings: Callable[[], Settings]) -> AsyncGenerator[list[Observ
             tracing = Tracing(settings)
         except ModuleNotFoundError as error:  # The variables may be meant for other programs.
             log.warning("no traces are sent: install carpool[otel]", reason=str(error))
+        except Exception as error:  # The SDK raises many kinds, and none is worth a request.
+            log.warning("no traces are sent: check the OTEL_* variables", reason=repr(error))
     try:
-        yield [tracing.observe] if tracing else []
+        yield [_harmless(tracing.observe)] if tracing else []
     finally:
         if tracing:
             await asyncio.to_thread(tracing.close)
+
+
+def _harmless(observer: Observer) -> Observer:
+    """An exception would stop the record's partition, and again under each later owner."""
+    has_failed = False
+
+    def observe(record: AuditRecord) -> None:
+        nonlocal has_failed
+        try:
+            observer(record)
+        except Exception:
+            if not has_failed:
+                log.exception("a span was lost; later losses are not logged")
+            has_failed = True
+
+    return observe
 
 
 def to_all(observers: Sequence[Observer]) -> Observer:

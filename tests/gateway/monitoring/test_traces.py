@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as Server
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from carpool.workflows.running import observing, tracing
 from carpool.workflows.running.observing import wants_traces
 from carpool.workflows.simulator import answer_for, error_for
 from tests.gateway.monitoring.traffic import SECRET, scrape_until
@@ -82,6 +83,20 @@ async def test_each_callers_span_is_in_its_own_trace_and_linked_to_the_one_fligh
     assert refused.end_time_unix_nano < answered.start_time_unix_nano
     for content in (SECRET, answer_for(SECRET)):
         assert content.encode() not in b"".join(receiver.bodies)
+
+
+async def test_a_variable_that_the_sdk_refuses_stops_only_the_traces(receiver, monkeypatch):
+    monkeypatch.setenv("OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT", "nonsense")
+    async with observing.traced(lambda: None) as observers:
+        assert observers == []
+
+
+async def test_a_span_that_cannot_be_made_costs_no_request(receiver, carpool, monkeypatch):
+    monkeypatch.setattr(tracing, "_operation", lambda url: 1 / 0)
+    cluster = await carpool()
+    for prompt in ("one", "two", "one"):
+        assert (await cluster.post(CHAT, chat(prompt))).status == 200
+    await scrape_until(cluster, lambda found: found.total("requests_total") == 3)
 
 
 @pytest.mark.parametrize(
