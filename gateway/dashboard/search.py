@@ -27,6 +27,7 @@ _LONGEST_S = 30
 _MAX_RECORDS = 20
 _MAX_REQUESTS = 5
 _MAX_CHARS = 300
+_MAX_ENDED = 50_000  # More than one request's inputs.
 _FURTHER = "The command carpool audit has no such limit."
 _MAY_NOT_READ = "To find requests that still wait, the gateway must be allowed to read requests."
 
@@ -52,6 +53,7 @@ class Search:
         self._records: list[AuditRecord] = []
         self._waiting: list[dict[str, Any]] = []
         self._count = 0
+        self._ended: set[str] = set()  # Ids.
         self._may_be_waiting = bool(wanted.id)
         self._notes: list[str] = []
 
@@ -77,12 +79,15 @@ class Search:
         for name, span_s in _SPANS.items():
             recent = replace(self._wanted, since=max(0, time.time() - span_s))
             await self._read(recent)
+            for children in children_of(self._records, since=recent.since):
+                await self._read(children)
+            # Other inputs may still wait, or a retry under the caller's own id.
+            if self._may_be_waiting and self._wanted.id not in self._ended and span_s < inf:
+                await self._find_waiting(recent)
+            if self._waiting:
+                return "Part of it has not ended." if self._records else "It has not ended."
             if self._records:
-                for children in children_of(self._records, since=recent.since):
-                    await self._read(children)
                 return f"From {name or 'all that is kept'}."
-            if self._may_be_waiting and span_s < inf and await self._is_waiting(recent):
-                return "It has not ended."
         return "Nothing found."
 
     async def _read(self, wanted: Filter) -> None:
@@ -91,6 +96,9 @@ class Search:
             async for run in runs:
                 self._count += len(run)
                 self._records = nlargest(_MAX_RECORDS, [*self._records, *run], key=self._rank)
+                if self._may_be_waiting:
+                    self._ended.update(each.id for record in run for each in record.requests)
+                    self._may_be_waiting = len(self._ended) <= _MAX_ENDED
 
     def _rank(self, record: AuditRecord) -> tuple[int, float]:
         if not (self._wanted.id and record.error):
@@ -98,16 +106,15 @@ class Search:
         # A request's other inputs are cancelled because of the one that failed.
         return 1 if record.error.code == "cancelled" else 2, record.at
 
-    async def _is_waiting(self, wanted: Filter) -> bool:
+    async def _find_waiting(self, wanted: Filter) -> None:
         caller = self._caller
         try:
             self._waiting = await find_waiting(
-                caller.connection, caller.planner, wanted, self._pace
+                caller.connection, caller.planner, wanted, self._pace, ended=self._ended
             )
         except (SetupError, KafkaError):
             self._may_be_waiting = False
             self._notes.append(_MAY_NOT_READ)
-        return bool(self._waiting)
 
 
 def _story(record: AuditRecord) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Container
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -10,6 +11,7 @@ from ...client.history import Filter, Pace
 from ...schemas.errors import Refusal
 from ...schemas.events import wire
 from ...schemas.events.records import Record
+from ...schemas.planning.embeddings import read_input_id
 from ...schemas.planning.planner import Planner
 from ...transport.connection import Connection
 from ...transport.reader import Reader
@@ -19,9 +21,9 @@ _RUN_BYTES = 2**20
 
 
 async def find_waiting(
-    connection: Connection, planner: Planner, wanted: Filter, pace: Pace
+    connection: Connection, planner: Planner, wanted: Filter, pace: Pace, *, ended: Container[str]
 ) -> list[dict[str, Any]]:
-    """The requests with this id that are within their deadlines. Never their bodies."""
+    """Those with this id that are within their deadlines, and not `ended`. Never their bodies."""
     topic, needle, found = connection.topics.requests, wanted.needle, dict[str, dict[str, Any]]()
     async with Reader(connection, max_bytes=_RUN_BYTES) as reader:
         numbers = await reader.partitions(topic)
@@ -32,24 +34,28 @@ async def find_waiting(
                 for record in run:
                     if record.value and needle in record.value:
                         with suppress(Refusal):
-                            found |= _waiting(record, planner, wanted)
+                            found |= _waiting(record, planner, wanted, ended)
                 if len(found) >= _MOST:
                     break
     return list(found.values())[:_MOST]
 
 
-def _waiting(record: Record, planner: Planner, wanted: Filter) -> dict[str, dict[str, Any]]:
-    """By id, since a request that was forwarded is in the topic twice."""
+def _waiting(
+    record: Record, planner: Planner, wanted: Filter, ended: Container[str]
+) -> dict[str, dict[str, Any]]:
+    """By id, since a request that was split or forwarded is in the topic more than once."""
     request_id, caller, options, body, deadline, _ = wire.read_event(record.value or b"")
     resolved, sent_at = planner.resolve_options(options), record.timestamp / 1000
     deadline = deadline or sent_at + resolved.timeout_s
     is_request = resolved.options.kind in ("request", "event")
-    if not is_request or not wanted.is_wanted_id(request_id) or deadline < time.time():
+    is_over = request_id in ended or deadline < time.time()
+    if is_over or not is_request or not wanted.is_wanted_id(request_id):
         return {}
     lane = planner.plan(options, body).lane if resolved.options.kind == "request" else None
+    whole_id = read_input_id(request_id)[0]
     return {
-        request_id: {
-            "id": request_id,
+        whole_id: {
+            "id": whole_id,
             "caller": caller,
             "tenant": resolved.tenant,
             "sent_at": sent_at,

@@ -42,13 +42,13 @@ function story({ record: r, requests, more }) {
 
 function waiting({ id, caller, tenant, route, model, sent_at, deadline }, state) {
   const own = state?.routes.find((each) => each.route === route && each.model === model);
-  const queue = own && ` · ${count(own.running)} running, ${count(own.waiting)} waiting`;
   const isServed = state?.cluster.serving ?? true;
+  const queue = own && isServed ? ` · ${count(own.running)} running, ${count(own.waiting)} waiting` : "";
   return article(sent_at, joined(tenant, route, model), {
     Request: [[el("span.warn", "still waiting"), " ", el("code", id), ` from ${caller}`]],
     Deadline: [moment(deadline)],
     Workers: !isServed && ["Some partitions have no worker"],
-    "Its route": own && [[routeState(own, state.now), queue].flat()],
+    "Its route": own && [[routeState(own, state), queue].flat()],
   });
 }
 

@@ -107,9 +107,13 @@ const TROUBLES = {
   full: ["warn", "At its limit"],
 };
 
-export function routeState({ trouble, spent, exhausted, paused_s, tried_at }, now) {
+// Only workers know what waits, and how the routes are.
+const isHeard = (cluster) => cluster.workers && !cluster.kafka_is_down;
+
+export function routeState({ trouble, spent, exhausted, paused_s, tried_at }, { now, cluster }) {
   const left = duration(Math.ceil(paused_s));
   if (spent) return el("span.state.bad", "Spent for today");
+  if (!isHeard(cluster)) return el("span.state.hint", "Not known");
   if (exhausted && paused_s) return el("span.state.bad", `Spent; next try in ${left}`);
   if (!trouble) return el(`span.state.${paused_s ? "warn" : "good"}`, paused_s ? "Paused" : "Open");
   const [tone, name] = TROUBLES[trouble.kind];
@@ -129,7 +133,6 @@ export function routes({ routes, now, cluster }) {
   const daily = routes.some((each) => each.limits.rpd || each.limits.usd_per_day);
   const columns = { Route: "long", State: "", "Calls a minute": "", "Tokens a minute": "" };
   Object.assign(columns, daily && { Today: "" }, { Running: "", Waiting: "" });
-  const isHeard = cluster.workers && !cluster.kafka_is_down;
   const rows = routes.map(({ limits, ...each }) => {
     const against = (used, name) =>
       each.learnt.includes(name)
@@ -144,21 +147,21 @@ export function routes({ routes, now, cluster }) {
     ].filter(Boolean);
     return [
       [el("b", each.route), " ", el("span.hint", each.model)],
-      isHeard || each.spent ? routeState(each, now) : el("span.state.hint", "Not known"),
+      routeState(each, { now, cluster }),
       against(each.calls, "rpm"),
       against(each.tokens, "tpm"),
       ...(daily ? [today.length ? today : "–"] : []),
       against(each.running, "max_concurrency"),
-      isHeard ? count(each.waiting) : "–",
+      isHeard(cluster) ? count(each.waiting) : "–",
     ];
   });
   return table("table.stacked", columns, rows);
 }
 
-export function tenants({ tenants, tenant_count, priced }) {
+export function tenants({ tenants, tenant_count, priced, cluster }) {
   const rows = tenants.map((each) => [
     el("b", each.name),
-    count(each.waiting),
+    isHeard(cluster) ? count(each.waiting) : "–",
     joined(count(each.requests), each.failed && counted(each.failed, "failed")),
     ...[0, 1, 2].map((i) => (each.percentiles_s.length ? duration(each.percentiles_s[i]) : "–")),
     ...[each.usd, each.saved_usd].map((usd) => (priced || usd ? money(usd) : "–")),
@@ -225,7 +228,7 @@ export function deadLetters({ dead_letters: letters, totals }) {
     [moment(at), redriven_at && el("div.good", `Redriven at ${clock(redriven_at)}`)],
     kind,
     joined(tenant, caller) || "–",
-    id ? link("id", id) : "–",
+    id ? link("id", id, id.length > 64 ? `${id.slice(0, 63)}…` : id) : "–",
     [el("code.bad", reason.code), " ", reason.message],
   ]);
   const columns = { Id: "", Time: "", Kind: "", Caller: "text", Request: "text", Reason: "long" };

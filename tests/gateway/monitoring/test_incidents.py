@@ -82,6 +82,25 @@ async def test_the_one_refused_input_of_a_hundred_comes_first(run, page):
     await expect(first).to_contain_text("#61/100")
 
 
+async def test_what_has_ended_does_not_hide_what_still_waits_under_the_same_id(run, page):
+    provider, release = run.providers["main"], asyncio.Event()
+    own, usual = {"x-request-id": "tried-again"}, provider.hook
+    await run.post(EMBED, {"model": "sim-embed", "input": "known"}, headers=own)
+    await found(page, "id", "tried-again", "called")
+
+    async def hold(call, _):
+        await release.wait()
+
+    provider.hook = hold
+    body = {"model": "sim-embed", "input": ["known", *(f"new {n}" for n in range(200))]}
+    retry = asyncio.create_task(run.post(EMBED, body, headers=own))
+    await found(page, "id", "tried-again", "still waiting")
+    await expect(page.locator("#found article", has_text="still waiting")).to_have_count(1)
+    provider.hook = usual
+    release.set()
+    await found(page, "id", (await retry).headers["x-request-id"], "Fingerprint")
+
+
 async def test_a_hot_key_or_a_caller_gives_the_latest_records(run, page):
     for n in range(30):  # Each is a flight of its own.
         last = await run.ask("hot", headers={"x-request-id": f"order-{n}"}, temperature=1)
@@ -198,12 +217,14 @@ async def test_jobs_wait_with_no_worker_and_a_spent_day_outlasts_the_restart(run
     assert (await run.ask("dear", "capped")).status == 200
     assert (await run.cluster.cli("cancel", "--tenant", "acme")).code == 0
     async with run.page(browser, width=660) as page:
-        await expect(page.locator("#cluster")).to_contain_text(re.compile(r"\b14\swaiters"))
+        # Seven jobs on `single`, and the one on `hanging`: a cancel spares a call that is running.
+        await expect(page.locator("#cluster")).to_contain_text(re.compile(r"\b16\swaiters"))
         await run.stop_workers()
         (job, *_) = await run.queue_jobs(5)
         await expect(page.get_by_role("status")).to_contain_text(
-            re.compile(r"No worker is running.* about 12\.")
+            re.compile(r"No worker is running.* about 13\.")
         )
+        await expect(cell(page, "tenants", "zeta", "Waiting")).to_have_text("\N{EN DASH}")
         await found(page, "id", job, "still waiting")
 
         await run.start_workers()
