@@ -36,8 +36,8 @@ export function welcome({ totals, cluster, loading, needs_keys, model }) {
 }
 
 export function totals({ totals: t, priced }) {
-  const { called = 0, joined: together = 0, cached = 0, ...rest } = t.results;
-  const failed = sum([rest.error, rest.expired, rest.shed]);
+  const { called = 0, joined: together = 0, cached = 0, error, expired, shed, ...rest } = t.results;
+  const failed = sum([error, expired, shed]);
   const tokens = t.tokens_in + t.tokens_out;
   const known = priced || t.usd || t.avoided_usd;
   const causes = Object.entries(t.saved_usd).filter(([, usd]) => usd);
@@ -49,7 +49,8 @@ export function totals({ totals: t, priced }) {
   );
   const tile = (title, figure, note) =>
     el("div.card", el("dt", title), el("dd.figure", figure), el("dd.hint", note));
-  const served = counted(called + together + cached, "answered");
+  const others = Object.entries(rest).map(([result, n]) => n && counted(n, result));
+  const served = joined(counted(called + together + cached, "answered"), ...others);
   const failures = link("failure", "*", counted(failed, "failed"));
   const shared = joined(counted(together, "joined"), counted(cached, "cached"));
   const merged = t.merged_calls >= 1 && `${count(t.merged_calls)} more by merging`;
