@@ -23,6 +23,7 @@ from ...gateway.server import Server, tls_context
 from ...schemas.events.topics import Topics
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
+from ...schemas.stored.control import HEARTBEAT_S
 from ...streams.runtime.memory import return_large_blocks
 from ...transport.broker import running_address
 from ...transport.connection import Connection, Unreachable
@@ -210,6 +211,8 @@ async def calling(settings: Settings, data_dir: Path, tenant: str) -> AsyncGener
 
 async def _has_worker(connection: Connection) -> bool:
     """A killed worker's last heartbeat looks alive for a while, so only a new one counts."""
+    # It may be from while this command was loading, which took at least its processor time.
+    began = time.time() - min(time.thread_time(), HEARTBEAT_S)
     async with Session() as session:
         try:
             cluster = (await session.open(Control(connection))).cluster
@@ -219,7 +222,7 @@ async def _has_worker(connection: Connection) -> bool:
             return False
         stored = dict(cluster.reports)
         while serving := [each for each in cluster.workers(time.time()) if each.partitions]:
-            if any(each is not stored.get(each.worker) for each in serving):
+            if any(each.at > began or each is not stored.get(each.worker) for each in serving):
                 return True
             await asyncio.sleep(0.02)
         return False
