@@ -99,10 +99,12 @@ async def check_demo(installed):
     assert "Warning" not in ran.err
     report = json.loads(ran.out)
     assert report["simulated"]
-    for burst in report["bursts"].values():
+    for name, burst in report["bursts"].items():
         direct, shared = burst["direct"], burst["carpool"]
         assert (shared["answered"], shared["wrong"]) == (burst["requests"], 0)
-        assert shared["calls"] < burst["requests"] <= direct["calls"]
+        assert shared["usd_per_1000"] < direct["usd_per_1000"]
+        # No two questions about the documents are equal, so those save money and no calls.
+        assert name == "documents" or shared["calls"] < burst["requests"] <= direct["calls"]
     assert report["bursts"]["duplicates"]["carpool"]["calls"] == 10
 
 
