@@ -33,6 +33,8 @@ _BASE_S, _INPUT_S = 0.2, 0.01
 _BACKLOG = 2000
 # The providers share their process with the callers, so they see a call up to this late.
 _JITTER_S = 0.02
+# Beside all the others it sees calls later still, and refuses even the direct client's.
+_ALONE = "no burst"
 
 
 def _path(body):
@@ -121,8 +123,10 @@ async def _row(labels, figures):
     return labels | await figures()
 
 
-def _limits(zoo, carpools, seed, spans):
+def _limits(zoo, carpools, seed, spans, *, alone):
     for name, scenario in scenarios(jitter_s=_JITTER_S).items():
+        if (name == _ALONE) != alone:
+            continue
         make = partial(scenario.provider, seed=seed)
         provider = make()
         fronts = [("direct", "told", told_the_limit(zoo.directly(provider), provider), provider)]
@@ -195,7 +199,8 @@ async def run(kafka, folder, seed, scale=1):
         carpools = [Carpool(zoo, workers) for workers in (1, 2)]
         # The measurements of one stage run together. The later ones keep the processors busy.
         stages = [
-            [*_limits(zoo, carpools, seed, spans), *_pools(carpools, seed, spans)],
+            [*_limits(zoo, carpools, seed, spans, alone=True)],
+            [*_limits(zoo, carpools, seed, spans, alone=False), *_pools(carpools, seed, spans)],
             *([each] for size in _SIZES for each in _embeddings(zoo, carpools, size, scale)),
             *([_urgent(carpool, scale)] for carpool in carpools),
         ]
