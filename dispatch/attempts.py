@@ -21,7 +21,7 @@ from ..schemas.stored.audit import Attempt
 from . import acting
 from .batching import batches
 from .batching.sizes import Size
-from .call import C, Call, Half, Halved, Owner, Result, Suspects
+from .call import C, Call, Half, Halved, Owner, Result, Suspects, credit
 from .contracts.checkers import Checkers
 from .contracts.violations import violation
 from .discounts.terms import Terms
@@ -305,7 +305,7 @@ class RunningAttempt(Generic[C]):
                 if own.first:
                     own.tokens_in, own.tokens_out = answer.tokens_in, answer.tokens_out
             if answer:
-                answer.provider_request_id = own.provider_request_id
+                credit(answer, own)
             add_to_history(call, own)
             yield call, own, answer
 

@@ -56,6 +56,13 @@ class Result:
     written: int = 0  # Characters of answer, to guess from if the provider reports no usage.
 
 
+def credit(answer: Answer, attempt: Attempt) -> Answer:
+    """Note on an answer which attempt it came from."""
+    answer.route, answer.model, answer.attempt = attempt.route, attempt.model, attempt.id
+    answer.provider_request_id = attempt.provider_request_id
+    return answer
+
+
 @dataclass(slots=True)
 class Suspects:
     """The inputs of one refused batch, while the bad ones among them are sought."""

@@ -23,7 +23,7 @@ from ..schemas.stored.answer import Answer, failed
 from ..schemas.stored.control import Catalogue, Cluster, Lessons, Report, Tactic
 from . import routing
 from .attempts import CallOutcome, RunningAttempt
-from .call import C, Call, Owner, Result
+from .call import C, Call, Owner, Result, credit
 from .contracts.checkers import Checkers
 from .discounts.desk import Desk
 from .discounts.surroundings import Surroundings, never_durable
@@ -403,7 +403,6 @@ class Dispatcher(Generic[C]):
             elif record.result in routing.SEARCHING:
                 self._placement.enqueue(call, first=True)
             else:
-                answer.route, answer.model, answer.attempt = record.route, record.model, record.id
                 if result.in_doubt and self._waits_for_probe(
                     call, used=quota_queue, result=result, answer=answer
                 ):
@@ -429,9 +428,7 @@ class Dispatcher(Generic[C]):
             return False
 
         def go_on() -> None:
-            known = self._verdicts.as_known(used, answer)
-            known.route, known.model, known.attempt = answer.route, answer.model, answer.attempt
-            known.provider_request_id = answer.provider_request_id
+            known = credit(self._verdicts.as_known(used, answer), call.attempts[-1])
             self._retries.decide(call, used=used, result=result, answer=known, now=self.clock())
 
         probe.waiting.append(go_on)

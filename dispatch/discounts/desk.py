@@ -22,7 +22,7 @@ from ...schemas.planning.plan import Lane, Plan
 from ...schemas.stored.audit import Attempt
 from ...schemas.stored.control import Tactic
 from .. import routing
-from ..call import C, Call, Deal, Result, Step
+from ..call import C, Call, Deal, Result, Step, credit
 from ..placement import finish
 from . import deadlines
 from .batch_load import CANCELLING_PART, Handlers
@@ -230,8 +230,7 @@ class Desk(Generic[C]):
     def _on_row(self, call: C, record: Attempt, result: Result) -> None:
         around, answer = self._around, result.answer
         around.owner.on_attempt(call, record)
-        answer.route, answer.model, answer.attempt = record.route, record.model, record.id
-        answer.provider_request_id = record.provider_request_id
+        credit(answer, record)
         if result.checked:
             call.validation = "failed" if result.kind == "violated" else "passed"
         if routing.may_try_again(around.settings, call, call.step, result):
