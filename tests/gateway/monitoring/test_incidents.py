@@ -104,6 +104,12 @@ async def test_what_has_ended_does_not_hide_what_still_waits_under_the_same_id(r
 async def test_a_hot_key_or_a_caller_gives_the_latest_records(run, page):
     for n in range(30):  # Each is a flight of its own.
         last = await run.ask("hot", headers={"x-request-id": f"order-{n}"}, temperature=1)
+
+    async def all_are_audited():  # Each worker writes its own in its own time.
+        records = await run.cluster.records(run.cluster.topics.audit)
+        return sum(b'"order-' in each.value for each in records) == 30
+
+    await eventually(all_are_audited)
     for by, text in (
         ("fingerprint", last.headers["x-carpool-fingerprint"]),
         ("caller", "gateway-*"),
