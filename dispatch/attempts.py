@@ -219,7 +219,7 @@ class RunningAttempt(Generic[C]):
         if result is None:
             record.result = "cancelled"
             return
-        record.status = result.status
+        record.status, record.resent = result.status, result.resent
         if result.may_have_acted and result.kind != "violated":
             # The journal and `dlq redrive` take a refusal as proof that nothing ran.
             record.result = "failed"

@@ -63,6 +63,7 @@ class Encodings:
             if tried.kind not in ("answered", "violated") and tried.status not in _REFUSALS:
                 return tried
             result = await post(floats)
+            result.resent = True
             if result.vectors:  # Otherwise the encoding was not at fault.
                 works = False
                 result.answer.tokens_in += tried.answer.tokens_in

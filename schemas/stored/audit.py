@@ -29,6 +29,7 @@ class Attempt(msgspec.Struct, omit_defaults=True, gc=False):
     result: str = ""  # A `dispatch.call.Kind`.
     provider_request_id: str = ""
     inputs: int = 1
+    resent: bool = False  # It took two calls, since the first asked for base64 in vain.
     first: bool = True  # True on exactly one of the flights that shared the call.
     # This flight's part of what the provider billed.
     tokens_in: int = 0

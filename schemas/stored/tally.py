@@ -60,6 +60,8 @@ class Tally:
     def add_attempt(self, attempt: Attempt) -> None:
         if attempt.first:
             self.attempts[attempt.result] += 1
+            if attempt.resent:
+                self.attempts["probe"] += 1
             self.throttled += attempt.status == 429 and attempt.result != "declined"
             self.merged_calls += attempt.merged_calls
             self.merged_usd += attempt.merged_usd

@@ -59,4 +59,5 @@ def _add_calls(record: _Record, caller: str, calls: set[str]) -> int:
     if any(each.result not in ("joined", "cached") for each in own):
         for each in (record, *(column.failed if column else ())):
             calls.update(attempt.id for attempt in each.attempts)
+            calls.update(f"{attempt.id} again" for attempt in each.attempts if attempt.resent)
     return len(own) * (len(column.served) if column else 1)

@@ -15,7 +15,7 @@ from aiohttp import web
 from carpool.schemas.events import wire
 from carpool.schemas.planning.planner import Planner
 from carpool.workflows.ingest import BatchJob, EmbedJob, run_job
-from carpool.workflows.simulator import answer_body, answer_for, vector_for
+from carpool.workflows.simulator import answer_body, answer_for, error_for, vector_for
 from tests.rigs.cluster import CHAT, Cluster, chat, said
 from tests.workflows.ingest.rig import (
     EMBEDDINGS,
@@ -175,6 +175,18 @@ async def test_calls_that_are_refused_are_counted_too(rig, tmp_path, model):
     summary = (await run(rig, EmbedJob(source, out, model=model))).summary
     assert (summary.failed, len(jsonl(out))) == (5, 634)
     assert summary.calls == rig.provider.stats.calls > 20
+
+
+async def test_a_call_that_asks_for_base64_in_vain_is_counted_too(rig, tmp_path):
+    async def only_floats(call, _):
+        return error_for(call, 400) if call.body.get("encoding_format") == "base64" else None
+
+    await rig.embed(texts(1), model="sim-floats-only")
+    rig.provider.reset()
+    rig.provider.hook = only_floats
+    source, out = corpus(tmp_path, texts(1))
+    summary = (await run(rig, EmbedJob(source, out, model="sim-floats-only"))).summary
+    assert summary.calls == rig.provider.stats.calls == 2
 
 
 async def test_a_resume_never_mixes_in_a_replaced_models_vectors(rig, kafka, tmp_path):
