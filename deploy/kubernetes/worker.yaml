@@ -25,7 +25,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: worker
-          image: carpool:0.1.0 # Build the Dockerfile, and push it where the cluster can pull it.
+          image: carpool:0.2.0 # Build the Dockerfile, and push it where the cluster can pull it.
           args: [worker, --config, /etc/carpool/carpool.toml, --host, 0.0.0.0, --port, "8401"]
           ports:
             - {name: http, containerPort: 8401}

@@ -16,7 +16,7 @@ jobs:
         env:
           CARPOOL_URL: ${{ vars.CARPOOL_URL }}
           CARPOOL_API_KEY: ${{ secrets.CARPOOL_API_KEY }}
-          CARPOOL_MODEL: gpt-4o-mini
+          CARPOOL_MODEL: gpt-5.4-mini
           BASE: ${{ github.event.pull_request.base.sha }}
         run: |
           git diff "$BASE...HEAD" > change.diff

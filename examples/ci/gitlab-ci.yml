@@ -4,7 +4,7 @@ review:
   rules:
     - if: $CI_PIPELINE_SOURCE == "merge_request_event"
   variables:
-    CARPOOL_MODEL: gpt-4o-mini
+    CARPOOL_MODEL: gpt-5.4-mini
     GIT_DEPTH: "0"
   before_script:
     - apk add --no-cache curl git jq

@@ -29,7 +29,7 @@ def settings(upstream):
         "aliases": {"fast": "sim-chat"},
         "tenants": {
             "acme": {"api_key_env": "TEST_KEY_acme", "keys": {"ci": "TEST_KEY_acme_ci"}},
-            "bolt": {"api_key_env": "TEST_KEY_bolt", "models": ["sim-chat", "gemini-2*"]},
+            "bolt": {"api_key_env": "TEST_KEY_bolt", "models": ["sim-chat", "gemini-3*"]},
         },
     }
 

@@ -15,7 +15,7 @@ from tests.gateway.conftest import ACME, KEYS
 from tests.rigs.cluster import eventually
 
 ROOT = Path(__file__).parents[2]
-FLASH = "gemini-2.5-flash"
+FLASH = "gemini-3.5-flash"
 
 
 def closed_with(cluster, sdk):

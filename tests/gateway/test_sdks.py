@@ -256,7 +256,7 @@ async def test_models_are_listed_for_each_tenant_and_dialect(cluster, sim):
     assert (await bolt.models.get(model=FLASH)).supported_actions == ["generateContent"]
     assert (await openai_sdk(cluster).models.retrieve("fast")).owned_by == "sim"
     with pytest.raises(openai.NotFoundError):
-        await openai_sdk(cluster, key=KEYS["bolt"]).models.retrieve("gpt-4o-mini")
+        await openai_sdk(cluster, key=KEYS["bolt"]).models.retrieve("gpt-5.4-mini")
     assert sim.stats.listings == listings
 
 

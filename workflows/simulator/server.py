@@ -30,11 +30,11 @@ _BACKLOG = 8192
 _MODELS = (
     "sim-chat",
     "sim-embed",
-    "gpt-4o-mini",
+    "gpt-5.4-mini",
     "gpt-image-1",
     "text-embedding-3-small",
     "text-embedding-ada-002",
-    "gemini-2.5-flash",
+    "gemini-3.5-flash",
     "gemini-embedding-001",
     "claude-sonnet-5",
 )

@@ -23,7 +23,7 @@ def settings(upstream):
             "gemini": {"kind": "gemini", "base_url": upstream, **common},
             "claude": {"kind": "anthropic", "base_url": upstream, **common},
         },
-        "aliases": {"ears": "sim-whisper", "flash": "gemini-2.5-flash"},
+        "aliases": {"ears": "sim-whisper", "flash": "gemini-3.5-flash"},
         "prices": {"sim-*": {"input": 1000, "output": 2000}},
         "tenants": {
             name: {"api_key_env": f"TEST_KEY_{name}", **limits.get(name, {})}
