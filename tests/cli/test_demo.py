@@ -4,6 +4,10 @@ import re
 import aiohttp
 import pytest
 
+from carpool.schemas.dialects.anthropic import Anthropic
+from carpool.schemas.dialects.base import Service
+from carpool.workflows.demo.bursts import bursts_for
+from carpool.workflows.demo.comparison import comparing
 from tests.rigs.cluster import eventually
 from tests.rigs.commands import free_port, invoke, run, running
 from tests.rigs.commands import home as home
@@ -63,6 +67,18 @@ async def test_a_real_provider_gets_a_small_burst_and_the_users_settings_are_not
     assert sum(side["tokens"] for side in sides) == billed.prompt_tokens + billed.completion_tokens
     assert not (home / "data").exists()
     assert not list((home / "tmp").iterdir())
+
+
+async def test_a_provider_of_another_api_gets_the_headers_that_it_needs(provider, monkeypatch):
+    provider.api_key = "sk-for-the-demo"
+    monkeypatch.setenv("CARPOOL_UPSTREAM_KEY", provider.api_key)
+    monkeypatch.setattr(Anthropic, "service", Service("127.0.0.1", provider.url, key_variables=()))
+
+    async with comparing(bursts_for(4, "claude", None), upstream=provider.url) as comparison:
+        ((_, direct, shared),) = comparison.results
+
+    assert (direct["answered"], shared["answered"], shared["calls"]) == (4, 4, 2)
+    assert {call.headers["x-api-key"] for call in provider.calls} == {provider.api_key}
 
 
 async def test_a_wrong_key_ends_the_demo_before_kafka_starts_and_is_not_shown(provider):

@@ -14,6 +14,7 @@ import aiohttp
 from aiohttp import web
 
 from ...client.history import Filter
+from ...schemas.dialects import DIALECTS
 from ...schemas.errors import Refusal
 from ...schemas.settings.environment import Secret, SetupError
 from ...schemas.settings.routes import Route
@@ -33,7 +34,10 @@ _CALLS_PER_S = 50
 _LATENCY_S = 0.3
 _PRICES = {"*": PRICE}
 _AUDIT_S = 10  # It is written at each checkpoint, a moment after the answers.
-_RELAYED = ("authorization", "x-goog-api-key", "content-type", "retry-after")
+_RELAYED = {
+    *("authorization", "content-type", "retry-after"),
+    *(name for each in DIALECTS.values() for name in (*each.key_headers, *each.own_headers)),
+}
 
 
 class Result(NamedTuple):
