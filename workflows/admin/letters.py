@@ -15,11 +15,12 @@ import msgspec
 
 from ...schemas.errors import Refusal
 from ...schemas.events import wire
+from ...schemas.events.records import Record
 from ...schemas.planning.planner import planner_for
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
 from ...schemas.stored.audit import DeadLetter, Outcome, read_dead_letter
-from ...schemas.stored.control import Redriven
+from ...schemas.stored.control import Cluster, Redriven
 from ...transport.connection import Connection
 from ...transport.control import Control, publish
 from ...transport.outbox import Outbox
@@ -53,6 +54,16 @@ class Entry(NamedTuple):
 
     def matches(self, *, tenant: str | None, code: str | None) -> bool:
         return tenant in (None, self.letter.tenant) and code in (None, self.letter.reason.code)
+
+
+def entry_in(record: Record, cluster: Cluster) -> Entry | None:
+    """None for a record that is not Carpool's."""
+    try:
+        letter = read_dead_letter(record.value or b"")
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+    redriven_at = cluster.redriven_at(record.offset, letter.at)
+    return Entry(id=record.offset, letter=letter, redriven_at=redriven_at)
 
 
 @dataclass
@@ -155,11 +166,9 @@ class Letters:
                 raise _no_such_letter(number)
         async for run in reader.scan(topic, starts, ends):
             for record in run:
-                if not ids or record.offset in ids:
-                    with suppress(msgspec.DecodeError, UnicodeDecodeError):  # Not Carpool's.
-                        letter = read_dead_letter(record.value or b"")
-                        redriven_at = self._control.cluster.redriven_at(record.offset, letter.at)
-                        yield Entry(id=record.offset, letter=letter, redriven_at=redriven_at)
+                is_wanted = not ids or record.offset in ids
+                if is_wanted and (entry := entry_in(record, self._control.cluster)):
+                    yield entry
 
     def _may_have_acted(self, letter: DeadLetter) -> bool:
         """Whether it changes state, and is not known to have been turned down."""

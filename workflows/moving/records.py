@@ -17,6 +17,7 @@ from ...schemas.stored.control import (
     Report,
     read_message,
 )
+from ..admin.letters import entry_in
 from .copying import Copier, Origin, Side
 
 # These speak of the old topics' workers and offsets.
@@ -68,7 +69,8 @@ async def carry_letters(old: Side, new: Side, counts: Counter[str]) -> None:
     """A letter is named by its offset, so those that were sent again are left behind."""
     copier = await Copier.open(new, new.connection.topics.dead_letters)
     async for record in old.everything(old.connection.topics.dead_letters):
-        if record.offset not in old.cluster.redrives:
+        entry = entry_in(record, old.cluster)
+        if not (entry and entry.redriven_at):
             await copier.copy(
                 Origin("letters", record.partition, record.offset),
                 partition=0,
