@@ -3,7 +3,7 @@
 import pytest
 
 from carpool.dispatch.provider.signals import classify, rate_headers
-from carpool.schemas.dialects.anthropic import Messages
+from carpool.schemas.dialects.anthropic.generation import Messages
 from carpool.workflows.running.config import routes_from_keys
 from tests.schemas.planning import plan, planner
 
