@@ -92,6 +92,9 @@ class Service(NamedTuple):
     key_variables: tuple[str, ...]  # Where the makers' SDKs look for the key, in order.
     day_timezone: str = "UTC"  # Where its daily quotas begin again.
 
+    def is_at(self, base_url: str) -> bool:
+        return base_url.startswith(f"https://{self.host}")
+
 
 class Alias(NamedTuple):
     """The usual path for one that an SDK spells otherwise, and the model if that named it."""
@@ -214,6 +217,10 @@ class Dialect(ABC):
     @abstractmethod
     def credentials(self, route: RouteAddress, key: str) -> dict[str, str]:
         """The headers that carry the route's key."""
+
+    def headers(self, route: RouteAddress, key: str | None) -> dict[str, str]:
+        """Those of a call that has no caller's own."""
+        return dict(self.default_headers) | (self.credentials(route, key) if key else {})
 
     def bad_key_statuses(self, route: RouteAddress) -> tuple[int, ...]:
         """The statuses with which the route's catalogue turns down a key."""

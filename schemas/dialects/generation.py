@@ -11,6 +11,8 @@ from .endpoint import Endpoint, SharedAs
 from .prompts import Block
 from .values import invalid
 
+ACTING_TOOL = "a hosted tool that may act"  # A value of `Traits.changes_state`.
+
 
 @dataclass(slots=True)
 class Traits:

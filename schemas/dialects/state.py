@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from typing import NamedTuple, cast
 
 from ..bodies.fingerprint import Json
-from .values import objs
+from .values import obj, objs
 
 _PLAIN_ADDRESS = re.compile(
     r"https?://([a-z0-9._-]+)(?::\d+)?(?:[/?]|\Z)", re.IGNORECASE | re.ASCII
@@ -36,6 +36,11 @@ def referring(field: str, value: object) -> Iterator[Reference]:
     for each in cast(list[object], value) if isinstance(value, list) else [value]:
         if each is not None and each != "":
             yield Reference(field=field, id=each if isinstance(each, str) else "")
+
+
+def referring_or_holding(field: str, value: object) -> Iterator[Reference]:
+    """The same, for a field that may instead hold an object with an `id`."""
+    return referring(field, obj(value).get("id") if obj(value) else value or None)
 
 
 def fields_in(body: object, opaque: Container[str]) -> Iterator[tuple[str, object]]:

@@ -44,6 +44,14 @@ def trim(holder: Json, key: str) -> None:
         holder[key] = trim_edges(text)
 
 
+def trim_content(holder: Json, key: str) -> None:
+    """The same, for a field that may also be a list of blocks."""
+    trim(holder, key)
+    # Whitespace between two blocks is inside the text, so only a lone block is trimmed.
+    if len(blocks := objs(holder.get(key))) == 1:
+        trim(blocks[0], "text")
+
+
 def error_in(body: bytes) -> Json:
     """The error object, wherever this server puts it."""
     try:

@@ -102,7 +102,7 @@ class Route(RouteRules, Limits):
     def _use_the_services_day(cls, given: object) -> object:
         values = obj(given)
         for service in (dialect.service for dialect in DIALECTS.values()):
-            if service and str(values.get("base_url")).startswith(f"https://{service.host}"):
+            if service and service.is_at(str(values.get("base_url"))):
                 return {"day_timezone": service.day_timezone} | values
         return given
 

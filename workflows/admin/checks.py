@@ -153,8 +153,7 @@ async def _webhook(settings: Settings, name: str, http: Http) -> str:
 
 async def _route(name: str, route: Route, http: Http) -> str:
     dialect, secret = DIALECTS[route.dialect], route.api_key(name)
-    key = secret and secret.read()
-    headers = dict(dialect.default_headers) | (dialect.credentials(route, key) if key else {})
+    headers = dialect.headers(route, secret and secret.read())
     url = dialect.catalogue_address(route, "")
     try:
         async with http.open(url, headers, None, _TIMEOUT_S, _TIMEOUT_S) as response:

@@ -6,18 +6,18 @@ import json
 from collections.abc import Iterator
 
 from ...bodies.fingerprint import Json
-from ..generation import Contract, Generation, Reading, Traits
+from ..generation import ACTING_TOOL, Contract, Generation, Reading, Traits
 from ..lookups import TokenCount
 from ..prompts import Block, blocks_in, blocks_of_turns
 from ..state import Made, ids_at
-from ..values import count_of, is_zero, obj, objs, text_of, trim
+from ..values import count_of, is_zero, obj, objs, text_of, trim_content
 from .strict import SCHEMA_RULES, as_accepted
 from .tools import CALLER_TOOLS, READING_TOOLS, kind_of, tools_in
 
 _STATE_FIELDS = {
     "container": "a container",
     "thread": "a conversation",
-    "mcp_servers": "a hosted tool that may act",
+    "mcp_servers": ACTING_TOOL,
     "fallback_credit_token": "a credit that can be spent once",
 }
 # Fields that are known to fetch nothing, or whose tools are looked at one by one.
@@ -85,18 +85,16 @@ class Messages(Generation):
             if kind in READING_TOOLS:
                 traits.tools.append(kind)
             elif kind not in CALLER_TOOLS:
-                traits.changes_state = "a hosted tool that may act"
+                traits.changes_state = ACTING_TOOL
             elif not forced and choice != "none":
                 traits.tools.append(text_of(tool.get("name")) or kind)
         return traits
 
     def trim_prompts(self, body: Json) -> None:
-        turns = [each for each in objs(body.get("messages")) if each.get("role") != "assistant"]
-        for holder, name in [(body, "system"), *((each, "content") for each in turns)]:
-            trim(holder, name)
-            # Whitespace between two blocks is inside the text, so only a lone block is trimmed.
-            if len(blocks := objs(holder.get(name))) == 1:
-                trim(blocks[0], "text")
+        trim_content(body, "system")
+        for turn in objs(body.get("messages")):
+            if turn.get("role") != "assistant":
+                trim_content(turn, "content")
 
     def with_schema(self, body: Json, schema: Json) -> Json:
         wanted = {"type": "json_schema", "schema": as_accepted(schema)}

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...bodies.fingerprint import Json
-from ..state import Reference, fields_in, host_of, miscased, referring
-from ..values import obj, objs, text_of
+from ..state import Reference, fields_in, host_of, miscased, referring, referring_or_holding
+from ..values import objs, text_of
 
 _ID_FIELDS = {
     *("file_id", "file_ids", "previous_message_id", "scope_id", "container_id", "tunnel_id"),
@@ -25,7 +25,7 @@ def references(body: Json) -> Iterator[Reference]:
         elif _is_miscased(name):
             yield Reference(field=name)
         elif name == "container":
-            yield from referring(name, obj(value).get("id") if obj(value) else value or None)
+            yield from referring_or_holding(name, value)
         elif name == "skills":
             for skill in objs(value):
                 if skill.get("type") != "anthropic":  # Those are public.

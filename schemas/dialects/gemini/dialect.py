@@ -121,7 +121,7 @@ class Gemini(Dialect):
 
     def usual_tiers(self, route: RouteAddress) -> tuple[str, ...]:
         assert self.service is not None
-        return self.tiers if route.base_url.startswith(f"https://{self.service.host}") else ()
+        return self.tiers if self.service.is_at(route.base_url) else ()
 
     def max_batch_inputs(self, route: RouteAddress) -> int:
         return 100

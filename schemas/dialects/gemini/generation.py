@@ -6,7 +6,7 @@ import json
 from typing import cast
 
 from ...bodies.fingerprint import Json
-from ..generation import Contract, Generation, Reading, SchemaRules, Traits
+from ..generation import ACTING_TOOL, Contract, Generation, Reading, SchemaRules, Traits
 from ..lookups import TokenCount
 from ..prompts import Block
 from ..values import count_of, is_zero, obj, objs, text_of, trim
@@ -94,7 +94,7 @@ class Generate(Generation):
                 if kind in _READING_TOOLS or kind == "computerUse":
                     traits.tools.append(kind)
                 elif kind != "functionDeclarations":
-                    traits.changes_state = "a hosted tool that may act"
+                    traits.changes_state = ACTING_TOOL
         calling = obj(field(obj(field(body, "toolConfig")), "functionCallingConfig"))
         mode = text_of(calling.get("mode")).upper()
         names = [text_of(function.get("name")) for function in _functions(body)]

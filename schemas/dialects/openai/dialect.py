@@ -71,7 +71,7 @@ class OpenAI(Dialect):
         return discounts.tiers_at(route)
 
     def max_batch_inputs(self, route: RouteAddress) -> int:
-        return 100 if is_google(route) else 2048
+        return 100 if is_google(route) else super().max_batch_inputs(route)
 
     def address(self, route: RouteAddress, path: str, model: str, stream: bool) -> str:
         base, tail = route.base_url.rstrip("/"), path.removeprefix("/v1")

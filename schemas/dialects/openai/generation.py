@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from ...bodies.fingerprint import Json
-from ..generation import Contract, Generation, Reading, SchemaRules, Traits
+from ..generation import ACTING_TOOL, Contract, Generation, Reading, SchemaRules, Traits
 from ..prompts import Block, blocks_in, blocks_of_turns
 from ..state import Made, ids_at
-from ..values import count_of, is_zero, obj, objs, text_of, trim
+from ..values import count_of, is_zero, obj, objs, text_of, trim, trim_content
 from . import discounts, live_data, state, strict
 from . import tools as declared
 
@@ -35,11 +35,7 @@ _STRICT_MODE = SchemaRules(
 def _trim_messages(messages: object) -> None:
     for message in objs(messages):
         if message.get("role") in ("system", "developer", "user"):
-            trim(message, "content")
-            # Whitespace between two parts is inside the text, so only a lone part is trimmed.
-            parts = objs(message.get("content"))
-            if len(parts) == 1:
-                trim(parts[0], "text")
+            trim_content(message, "content")
 
 
 class _OpenAIGeneration(Generation):
@@ -114,7 +110,7 @@ class _Conversation(_OpenAIGeneration):
         traits.has_schema |= forced
         members = declared.members(tools)
         if any(map(declared.may_act, tools + members)):
-            traits.changes_state = "a hosted tool that may act"
+            traits.changes_state = ACTING_TOOL
         for tool in tools + members:
             kind = text_of(tool.get("type"))
             if kind.startswith(declared.READING_TOOLS):

@@ -6,7 +6,16 @@ from collections.abc import Iterator
 
 from ...bodies.fingerprint import Json
 from ..gemini.state import google_file, is_elsewhere
-from ..state import Made, Reference, fields_in, ids_at, miscased, referring, texts_at
+from ..state import (
+    Made,
+    Reference,
+    fields_in,
+    ids_at,
+    miscased,
+    referring,
+    referring_or_holding,
+    texts_at,
+)
 from ..values import obj, objs, text_of
 from .tools import CALLER_TOOLS
 
@@ -44,7 +53,7 @@ def references(body: Json) -> Iterator[Reference]:
         if name in _ID_FIELDS:
             yield from referring(name, value)
         elif name in _ID_OR_OBJECT_FIELDS:
-            yield from referring(name, obj(value).get("id") if obj(value) else value or None)
+            yield from referring_or_holding(name, value)
         elif name in _OBJECT_FIELDS:
             for holder in objs(value):
                 yield from referring(name, holder.get("id"))
