@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from fnmatch import fnmatchcase
-from functools import lru_cache
 
 from ...schemas.settings.models import Settings
-from ...schemas.settings.prices import Price
+from ...schemas.settings.prices import price_finder
 from ...schemas.stored.control import Cluster, Ledger, day_account, is_closed
 from ..call import Step
 
@@ -26,7 +24,6 @@ class Accounts:
     """
 
     def __init__(self, settings: Settings, cluster: Cluster, worker: str) -> None:
-        self._prices = settings.prices
         self._cluster = cluster
         self._worker = worker
         self._own: defaultdict[str, float] = defaultdict(float)
@@ -34,17 +31,10 @@ class Accounts:
         self._caps: dict[str, float] = {}  # Of those accounts.
         self.changed = False  # Since the last ledger.
         self.urgent = False  # An account is so near its cap that others should hear from us now.
-        self.price = lru_cache(maxsize=1024)(self._price)
+        self.reconfigure(settings)
 
     def reconfigure(self, settings: Settings) -> None:
-        self._prices = settings.prices
-        self.price.cache_clear()
-
-    def _price(self, model: str) -> Price | None:
-        if not model:  # The call runs none, as when a file is read.
-            return Price()
-        matching = (price for name, price in self._prices.items() if fnmatchcase(model, name))
-        return self._prices.get(model) or next(matching, None)
+        self.price = price_finder(settings.prices)
 
     def of_day(self, kind: str, step: Step, timezone: str, now: float) -> str:
         """The name of today's total of `calls` or `usd` for one quota."""

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Annotated, NamedTuple
 
 from pydantic import Field
@@ -78,3 +81,16 @@ class Price(Rates):
     def of(self, tokens_in: int, tokens_out: int) -> float:
         """With no discount."""
         return self.cost(Usage(tokens_in=tokens_in, tokens_out=tokens_out))
+
+
+def price_finder(prices: Mapping[str, Price]) -> Callable[[str], Price | None]:
+    """Gives a model's entry: that of its name, or else of the first pattern that matches."""
+
+    @lru_cache(maxsize=1024)
+    def price_of(model: str) -> Price | None:
+        if not model:  # The call runs none, as when a file is read.
+            return Price()
+        matching = (price for name, price in prices.items() if fnmatchcase(model, name))
+        return prices.get(model) or next(matching, None)
+
+    return price_of

@@ -14,7 +14,6 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from ...dispatch.money.accounts import Accounts
 from ...schemas.dialects.embedding import unpack
 from ...schemas.dialects.generation import Generation
 from ...schemas.errors import Refusal
@@ -22,8 +21,8 @@ from ...schemas.planning import embeddings
 from ...schemas.planning.plan import Plan
 from ...schemas.planning.planner import Planner
 from ...schemas.settings.models import Settings
+from ...schemas.settings.prices import price_finder
 from ...schemas.stored.answer import Answer
-from ...schemas.stored.control import Cluster
 from ...schemas.stored.tally import Tally
 from ...transport.connection import Connection
 from .archive import Archive, Entry, without_ticket
@@ -106,7 +105,7 @@ class Resend:
 
     def quote(self) -> Quote:
         """It sends nothing."""
-        quote, price_of = Quote(), Accounts(self._settings, Cluster(), "").price
+        quote, price_of = Quote(), price_finder(self._settings.prices)
         for _, answer, plan, _ in self._flights(quote):
             if plan.embeds:
                 quote.inputs += plan.inputs or 1

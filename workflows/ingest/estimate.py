@@ -10,13 +10,12 @@ from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ...dispatch.money.accounts import Accounts
 from ...dispatch.money.list_prices import list_price
 from ...dispatch.money.spending import ASSUMED_OUTPUT_TOKENS
 from ...schemas.bodies import fingerprint
 from ...schemas.planning.plan import Plan
 from ...schemas.settings.models import Settings
-from ...schemas.settings.prices import Price
+from ...schemas.settings.prices import Price, price_finder
 from ..running.config import choose_tenant
 from .asking import missing_requests, read_input, request_options
 from .formats.blocks import Block
@@ -88,7 +87,7 @@ async def estimate_job(
                 store.planner, tenant=tenant, workload=workload, priority=0, fresh=fresh
             )
             await asyncio.shield(reading)
-            price_of = Accounts(settings, store.cluster, worker="").price
+            price_of = price_finder(settings.prices)
             for awaited, missing in missing_requests(
                 job,
                 blocks,
