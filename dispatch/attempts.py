@@ -19,7 +19,7 @@ from ..schemas.settings.routes import Route
 from ..schemas.stored.answer import Answer, failed
 from ..schemas.stored.audit import Attempt
 from . import acting
-from .batching import batches
+from .batching.blame import blamed_size, harmless, may_blame_an_input
 from .batching.sizes import Size
 from .call import C, Call, Half, Halved, Owner, Result, Suspects, credit
 from .contracts.checkers import Checkers
@@ -74,7 +74,7 @@ class RunningAttempt(Generic[C]):
         self._probing = False
         if suspects and len(suspects.refusals) >= _SUSPICIOUS_REFUSALS and not suspects.tested:
             # These inputs give up their turn to one that any model takes.
-            self._plans = [batches.harmless(self._plans[0])]
+            self._plans = [harmless(self._plans[0])]
             self._probing = suspects.tested = True
         self._is_batch = bool(self._plans[0].batch_key)
         self._stream_events = 0
@@ -275,9 +275,9 @@ class RunningAttempt(Generic[C]):
         crashed_again = result.status == 500 and any(
             earlier.status == 500 for earlier in calls[0].attempts
         )
-        if not (batches.may_blame_an_input(result) or (crashed_again and not quota.down)):
+        if not (may_blame_an_input(result) or (crashed_again and not quota.down)):
             return ""
-        if blamed := batches.blamed_size(self._size, result):
+        if blamed := blamed_size(self._size, result):
             quota.ceilings.told(blamed, self._record.at)
         else:
             suspects = suspects or Suspects()

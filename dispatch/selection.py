@@ -6,8 +6,7 @@ import math
 from typing import Generic
 
 from ..schemas.settings.models import Settings
-from .batching.batches import BatchLimits
-from .batching.sizes import BULK_INPUTS, Room
+from .batching.sizes import BULK_INPUTS, BatchLimits, Room
 from .call import C, Call
 from .limits.quota import Quota
 from .limits.quotas import QuotaQueue, Quotas

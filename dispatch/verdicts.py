@@ -13,7 +13,7 @@ from ..schemas.bodies import fingerprint
 from ..schemas.errors import fault
 from ..schemas.planning.plan import Plan
 from ..schemas.stored.answer import Answer
-from .batching import batches
+from .batching.blame import harmless
 from .call import C, Call, Result
 from .limits.quotas import QuotaQueue
 from .provider.failures import key_refused
@@ -146,7 +146,7 @@ def _harmless(like: Plan) -> Plan | None:
     options = like.resolved.options.model_copy(update={"headers": {}})
     like = replace(like, resolved=replace(like.resolved, options=options))
     if like.batch_key:
-        return batches.harmless(like)
+        return harmless(like)
     request = like.target.dialect.refusals.harmless_request(
         path=like.target.path, refused=fingerprint.parse(like.body)
     )

@@ -1,71 +1,22 @@
-"""Many embedding inputs in one call: how many fit, the body, and whose vector is whose."""
+"""Many embedding inputs in one call: its body, and whose vector is whose."""
 
 from __future__ import annotations
 
-import re
 import time
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import msgspec
 
 from ...schemas.bodies import fingerprint
 from ...schemas.bodies.fingerprint import Json
-from ...schemas.dialects import DIALECTS
 from ...schemas.dialects.embedding import Embedding
-from ...schemas.dialects.refusals import message_of
-from ...schemas.dialects.values import error_in, text_of
 from ...schemas.planning.plan import Plan
-from ...schemas.settings.routes import Limits, Route
+from ...schemas.settings.routes import Route
 from ...schemas.stored.answer import Answer
-from ..call import Result
-from .sizes import Size
 
-_TOO_MANY_INPUTS = re.compile(
-    r"batch size \d+ >|in one batch|too many inputs|at most \d+ (inputs|items)"
-    r"|array length|maximum (allowed )?batch",
-    re.IGNORECASE,
-)
-_TOO_MANY_TOKENS = re.compile(r"tokens per request|request too large for", re.IGNORECASE)
 # Long enough to search a batch. Any longer would refuse a model that has really been replaced.
 _DOUBT_S = 60
-
-
-@dataclass(slots=True)
-class BatchLimits:
-    """The most that one call may hold."""
-
-    inputs: int
-    tokens: float
-    bytes: int
-    bounds: Sequence[Size] = ()  # It must be within the inputs or the tokens of each.
-
-    @classmethod
-    def of(cls, route: Route, limits: Limits) -> BatchLimits:
-        tokens: float = route.max_batch_tokens
-        if limits.tpm:
-            # One call should be a small part of a minute's tokens, unless calls are scarcer still.
-            tokens = min(tokens, limits.tpm * max(0.02, 1 / (limits.rpm or 50)))
-        inputs = route.max_batch_inputs or DIALECTS[route.dialect].max_batch_inputs(route)
-        return cls(inputs=inputs, tokens=tokens, bytes=route.max_batch_bytes)
-
-    def hold(self, inputs: int, tokens: int, size: int) -> bool:
-        if inputs > self.inputs or tokens > self.tokens or size > self.bytes:
-            return False
-        return not self.bounds or all(
-            inputs <= bound.inputs or tokens <= bound.tokens for bound in self.bounds
-        )
-
-
-def blamed_size(size: Size, result: Result) -> Size | None:
-    """The part of a call's size that its refusal blames, with 0 for the other."""
-    message = message_of(error_in(result.answer.body))
-    if _TOO_MANY_TOKENS.search(message):
-        # Not the count: one huge input would otherwise leave room for only one at a time.
-        return Size(inputs=0, tokens=size.tokens)
-    return Size(inputs=size.inputs, tokens=0) if _TOO_MANY_INPUTS.search(message) else None
 
 
 class Widths:
@@ -147,19 +98,3 @@ def _shares(total: int, weights: list[int]) -> list[int]:
     whole = sum(weights)
     marks = [round(total * so_far / whole) for so_far in accumulate(weights, initial=0)]
     return [end - start for start, end in pairwise(marks)]
-
-
-def may_blame_an_input(result: Result) -> bool:
-    """Whether a smaller batch might fare better."""
-    answer = result.answer
-    if result.kind == "violated" or (answer.error and answer.error.code == "bad_answer"):
-        return result.kind != "failed"
-    param = text_of(error_in(answer.body).get("param"))
-    about_inputs = not param or "input" in param
-    return result.kind == "rejected" and answer.http_status not in (404, 502) and about_inputs
-
-
-def harmless(plan: Plan) -> Plan:
-    """The same options with an input that any model takes. If this fails, every input will."""
-    value = plan.target.embedding.harmless_input(like=plan.input_json)
-    return replace(plan, input_json=msgspec.json.encode(value), tokens=1)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ...schemas.dialects import DIALECTS
+from ...schemas.settings.routes import Limits, Route
 from ...schemas.stored.lessons import Ceiling
 
 # Rows of a file came in no request, so they go as a direct client might send them.
@@ -30,6 +34,32 @@ _MAX_HALVINGS = 4
 class Size(NamedTuple):
     inputs: int
     tokens: int
+
+
+@dataclass(slots=True)
+class BatchLimits:
+    """The most that one call may hold."""
+
+    inputs: int
+    tokens: float
+    bytes: int
+    bounds: Sequence[Size] = ()  # It must be within the inputs or the tokens of each.
+
+    @classmethod
+    def of(cls, route: Route, limits: Limits) -> BatchLimits:
+        tokens: float = route.max_batch_tokens
+        if limits.tpm:
+            # One call should be a small part of a minute's tokens, unless calls are scarcer still.
+            tokens = min(tokens, limits.tpm * max(0.02, 1 / (limits.rpm or 50)))
+        inputs = route.max_batch_inputs or DIALECTS[route.dialect].max_batch_inputs(route)
+        return cls(inputs=inputs, tokens=tokens, bytes=route.max_batch_bytes)
+
+    def hold(self, inputs: int, tokens: int, size: int) -> bool:
+        if inputs > self.inputs or tokens > self.tokens or size > self.bytes:
+            return False
+        return not self.bounds or all(
+            inputs <= bound.inputs or tokens <= bound.tokens for bound in self.bounds
+        )
 
 
 class Ceilings:

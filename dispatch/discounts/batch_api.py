@@ -13,13 +13,14 @@ import msgspec
 from ...schemas.bodies.fingerprint import Json
 from ...schemas.dialects.values import count_of, error_in, obj, objs, text_of
 from ...schemas.events.public import MAX_BODY_BYTES
+from ...schemas.settings.fields import DAY_S
 from ...schemas.stored.discounts import BatchEntry
 from ..provider.client import Provider
 from ..provider.failures import UNREADABLE
 from ..provider.http import Lost, NotSent, Response
 
 # If Carpool never comes back, the provider deletes the files after this long.
-_FILES_KEPT_S = 7 * 86_400
+_FILES_KEPT_S = 7 * DAY_S
 _MAX_PAGES = 100
 _SKEW_S = 3600
 _MAX_ERROR_BYTES = 2**20

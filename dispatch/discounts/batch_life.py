@@ -22,6 +22,7 @@ import structlog
 
 from ...schemas.bodies.fingerprint import Json
 from ...schemas.dialects.values import text_of
+from ...schemas.settings.fields import DAY_S
 from ...schemas.stored.discounts import BatchEntry, BatchStep
 from ..call import BatchJournal
 from .batch_api import BatchApi, Refused, Unsure, is_queue_full
@@ -38,7 +39,7 @@ _FIRST_WAIT_S = 0.5
 # For a batch that was just made to show in the list.
 _SETTLE_S = 2
 # A provider has long since expired it, so nothing more can be learnt.
-_GIVE_UP_S = 7 * 86_400
+_GIVE_UP_S = 7 * DAY_S
 
 
 class Disowned(Exception):

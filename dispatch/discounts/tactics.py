@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, cast
 
+from ...schemas.settings.fields import DAY_S
 from ...schemas.settings.prices import Usage
 from ...schemas.stored.control import Cluster, Tactic
 from ..limits.quota import Quota
@@ -18,7 +19,7 @@ from ..limits.quota import Quota
 # a server's slots has a cache of its own. `off`: all at once.
 Order = Literal["one", "two", "serial", "off"]
 
-_KEPT_S = 86_400
+_KEPT_S = DAY_S
 _OFF_S = 6 * 3600
 _TRIALS = 12
 # A prefix's first requests may all be writes, so marking is judged only after its reads were due.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count
 from typing import Generic
 
-from ..batching.batches import BatchLimits
+from ..batching.sizes import BatchLimits
 from ..call import C, Call, Half, Place
 
 # So many empty places beyond the number of calls are left before they are swept out.

@@ -14,14 +14,14 @@ from ...schemas.settings.routes import Route
 from ...schemas.stored.audit import Attempt
 from ...schemas.stored.control import QuotaReport
 from ...schemas.stored.lessons import Lesson
-from ..batching.batches import BatchLimits
-from ..batching.sizes import Ceilings, Room, Spread
+from ..batching.sizes import BatchLimits, Ceilings, Room, Spread
 from ..call import Result, Step
 from ..money.accounts import Accounts
+from .breaker import Breaker
 from .doubts import Doubts
 from .learning import LearntLimit
 from .meter import Meter
-from .pacing import FIRST_WINDOW, Breaker, Window
+from .pacing import FIRST_WINDOW, Window
 from .parallel import Parallelism
 from .stated import Sent, StatedLimits, Used
 

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...schemas.dialects.refusals import duration_s, number
+from ...schemas.settings.fields import DAY_S
 from ...schemas.stored.lessons import StatedLimit
 from ..call import Result
 from ..provider.signals import rate_headers
 from .meter import Meter
 from .parallel import REORDER_S
-
-_DAY_S = 86_400
 
 
 class TokenScale:
@@ -147,7 +146,7 @@ class StatedLimits:
         self.limits[unit] = stated
         if unit not in self._configured:
             # The provider says what is left, so all of it may be used at once.
-            per_minute = stated.limit * 60 / _DAY_S if stated.daily else stated.limit
+            per_minute = stated.limit * 60 / DAY_S if stated.daily else stated.limit
             self._meter.limit(unit, per_minute=per_minute, burst=stated.limit, now=now)
 
     def _read(self, headers: Mapping[str, str]) -> dict[str, _Reading]:
@@ -183,4 +182,4 @@ def _counts_a_day(*, limit: float, left: float, reset_s: float) -> bool:
     """Groq's header has the usual name, but what was used comes back at a day's pace."""
     refill_s = reset_s * limit / (limit - left)
     # A minute's window resets within the minute, however little of it was used.
-    return refill_s > _DAY_S / 3 if reset_s > 61 else abs(refill_s / _DAY_S - 1) < 0.02
+    return refill_s > DAY_S / 3 if reset_s > 61 else abs(refill_s / DAY_S - 1) < 0.02
