@@ -3,9 +3,13 @@
 import argparse
 import gc
 import importlib
+import inspect
 import json
 import logging
+import os
 import resource
+import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,10 +17,10 @@ import uvloop
 
 from carpool.transport.broker import Broker
 
-from . import report
+from . import embed_file, installs, peers, report
 
 NAMES = (
-    *("worker", "throughput", "stampede", "ingestion", "embed_file", "quota", "zoo"),
+    *("worker", "throughput", "unshared", "stampede", "ingestion", "embed_file", "quota", "zoo"),
     *("streams", "webhooks", "pipelines", "audit", "interfaces", "scale", "discounts", "tenants"),
 )
 
@@ -25,9 +29,27 @@ parser.add_argument("names", nargs="*", help=f"Default: all of {', '.join(NAMES)
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--scale", type=float, default=1, help="Below 1 for a quick look.")
 parser.add_argument("--out", type=Path, default=Path("build/bench"))
+parser.add_argument(
+    "--fronts",
+    nargs="+",
+    choices=dict.fromkeys(peers.NAMES + embed_file.CHOICES),
+    help="For the benchmarks that compare them. Default: each has its own.",
+)
 given = parser.parse_args()
 if unknown := set(given.names) - set(NAMES):
     parser.error(f"no such benchmark: {min(unknown)}")
+runs = {name: importlib.import_module(f"benchmarks.{name}").run for name in given.names or NAMES}
+fronts = {}
+for name, run in runs.items():
+    if usual := inspect.signature(run).parameters.get("fronts"):
+        known = embed_file.CHOICES if name == "embed_file" else peers.NAMES
+        fronts[name] = [each for each in known if each in (given.fronts or usual.default)]
+
+# Ferro cannot be told to listen on loopback alone, so the run moves to where there is nothing else.
+if any("Ferro" in each for each in fronts.values()) and not peers.has_only_loopback():
+    installs.everything()
+    inside = "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *sys.orig_argv
+    os.execvp("unshare", ["unshare", "--net", "--map-root-user", *inside])
 
 logging.disable()
 most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -35,13 +57,14 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (most if most > 0 else 65_536, most))
 given.out.mkdir(parents=True, exist_ok=True)
 # With no password, because librdkafka and plain Faust connect too.
 with tempfile.TemporaryDirectory() as scratch, Broker(Path(scratch, "kafka"), auth=False) as broker:
-    for name in given.names or NAMES:
+    for name, run in runs.items():
         (folder := Path(scratch, name)).mkdir()
-        module = importlib.import_module(f"benchmarks.{name}")
+        options = {"fronts": fronts[name]} if name in fronts else {}
         # Or a collection of what is already loaded pauses the callers, and counts as latency.
         gc.collect()
         gc.freeze()
-        rows = uvloop.run(module.run(broker.address, folder, given.seed, given.scale))
+        rows = uvloop.run(run(broker.address, folder, given.seed, given.scale, **options))
+        shutil.rmtree(folder, ignore_errors=True)
         print(f"## {name}\n\n{report.tables(rows)}", flush=True)
         result = {"seed": given.seed, "scale": given.scale, "rows": rows}
         (given.out / f"{name}.json").write_text(json.dumps(result, indent=1))

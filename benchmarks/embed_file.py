@@ -21,15 +21,17 @@ import pyarrow.parquet
 
 from carpool.workflows.disk.usage import size_of
 from carpool.workflows.simulator import tokens_in
-from tests.rigs.cluster import CARPOOL, eventually
+from tests.rigs.cluster import eventually
 
-from . import peers, report
+from . import installs, peers, report
 from .embed_provider import DIMENSIONS, vector_of
 from .rig import family, free_port, server, text
 
 # Each case, with its rows.
 CASES = {"cold": 500_000, "running": 100_000, "quota": 100_000, "next-night": 100_000}
 TOOLS = ("Carpool", "script", "lm-deluge", "Baseten")
+CHOICES = (*TOOLS, peers.RELEASED)
+_CARPOOLS = ("Carpool", peers.RELEASED)
 MODEL = "text-embedding-3-small"
 TPM = 10_000_000
 REPEATS = 0.3
@@ -78,11 +80,17 @@ class Bench:
         self._config.write_text(f'[routes.main]\nbase_url = "{self._url}/v1"\n{limit}')
 
     @asynccontextmanager
-    async def carpool_up(self):
+    async def carpool_up(self, tool):
         log = self._folder / "up.log"
         with log.open("w") as file:
             process = await asyncio.create_subprocess_exec(
-                *CARPOOL, "up", "--port", "0", env=os.environ | self._env, stdout=file, stderr=file
+                *peers.command_of(tool),
+                "up",
+                "--port",
+                "0",
+                env=os.environ | self._env,
+                stdout=file,
+                stderr=file,
             )
         try:
             await eventually(lambda: "ready at" in log.read_text(), 180)
@@ -93,11 +101,12 @@ class Bench:
 
     async def embed(self, tool):
         """The whole command, from its start to a finished file, which is then checked."""
-        if tool == "Carpool":
-            command = *CARPOOL, "embed", self._source, "--model", MODEL, "--out", self._out
+        if tool in _CARPOOLS:
+            given = self._source, "--model", MODEL, "--out", self._out
+            command = *peers.command_of(tool), "embed", *given
         else:
             given = tool, self._source, self._out, self._url, MODEL, self._tpm
-            command = peers.embedders_python(), _EMBEDDERS, *given
+            command = installs.environment("embedders") / "python", _EMBEDDERS, *given
         await self._session.post(f"{self._url}/_reset", json={"tpm": self._tpm})
         os.sync()  # Or this run would wait for the last one's writes.
         began, pipe = time.time(), asyncio.subprocess.PIPE
@@ -133,11 +142,12 @@ async def _race(bench, case, texts, tools):
     tpm, runs = TPM if case == "quota" else 0, {}
     bench.prepare(texts, tpm)
     for tool in tools:
-        if tool == "Carpool" and case != "cold":
-            async with bench.carpool_up():
+        if tool in _CARPOOLS and case != "cold":
+            async with bench.carpool_up(tool):
                 runs[tool] = await bench.embed(tool)
         else:
             runs[tool] = await bench.embed(tool)
+        shutil.rmtree(bench.data_dir, ignore_errors=True)
     script_s = runs.get("script", {}).get("seconds")
     for tool, ran in runs.items():
         row = {
@@ -159,7 +169,7 @@ async def _race(bench, case, texts, tools):
         yield row
 
 
-async def _next_night(bench, texts, seed):
+async def _next_night(bench, texts, seed, tool):
     """Each run starts its own Carpool. Sizes are in units of the distinct vectors' bytes."""
     edited = [
         each if n % 100 else text(f"{seed}-edit", n, TEXT_BYTES) for n, each in enumerate(texts)
@@ -167,20 +177,22 @@ async def _next_night(bench, texts, seed):
     raw_bytes, held = len(set(texts)) * DIMENSIONS * 4, 0
     for night, own in (("first night", texts), ("next night, 1% edited", edited)):
         bench.prepare(own)
-        ran = await bench.embed("Carpool")
+        ran = await bench.embed(tool)
         before, held = held, size_of(bench.data_dir)
         yield {
             "case": night,
             "rows": len(own),
+            "tool": tool,
             "seconds": round(ran["seconds"], 1),
             "billed % of rows": round(100 * ran["texts"] / len(own), 2),
             "data folder MB": _mb(held),
             "times the vectors": round(held / raw_bytes, 2),
             "grew by": round((held - before) / raw_bytes, 2),
         }
+    shutil.rmtree(bench.data_dir)
 
 
-async def run(kafka, folder, seed, scale=1, *, cases=CASES, tools=TOOLS):
+async def run(kafka, folder, seed, scale=1, *, cases=CASES, fronts=TOOLS):
     """Carpool uses its embedded broker here, and not `kafka`."""
     port, figures = free_port(), []
     provider = sys.executable, "-m", "benchmarks.embed_provider", port
@@ -189,21 +201,21 @@ async def run(kafka, folder, seed, scale=1, *, cases=CASES, tools=TOOLS):
         for case, rows in cases.items():
             texts = _texts(seed, max(1000, round(rows * scale)))
             if case == "next-night":
-                figures += [row async for row in _next_night(bench, texts, seed)]
+                for tool in (each for each in fronts if each in _CARPOOLS):
+                    figures += [row async for row in _next_night(bench, texts, seed, tool)]
             else:
-                figures += [row async for row in _race(bench, case, texts, tools)]
-            shutil.rmtree(bench.data_dir, ignore_errors=True)
+                figures += [row async for row in _race(bench, case, texts, fronts)]
     return figures
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.embed_file", description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument("--tools", nargs="+", choices=CHOICES, default=TOOLS)
     parser.add_argument("--rows", type=int, help="Default: each case has its own number.")
     parser.add_argument("--seed", type=int, default=1)
     given = parser.parse_args()
     chosen = {case: given.rows or CASES[case] for case in given.cases}
     with tempfile.TemporaryDirectory() as scratch:
-        running = run(None, Path(scratch), given.seed, cases=chosen, tools=given.tools)
+        running = run(None, Path(scratch), given.seed, cases=chosen, fronts=given.tools)
         print(report.tables(asyncio.run(running)))

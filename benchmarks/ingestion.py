@@ -29,14 +29,14 @@ def shares(seed, count):
     return own
 
 
-async def _ingest(client, texts, size, got):
+async def _ingest(client, model, texts, size, got):
     """Send one request after another. Returns how often the SDK gave up and was asked again."""
     failures = 0
     for at in range(0, len(texts), size):
         batch = texts[at : at + size]
         while True:
             with suppress(openai.APIError):
-                answer = await client.embeddings.create(model="sim-embed", input=batch)
+                answer = await client.embeddings.create(model=model, input=batch)
                 got += zip(batch, (row.embedding for row in answer.data), strict=True)
                 break
             failures += 1
@@ -55,20 +55,21 @@ async def _measure(front, own, size):
         ]
         began = time.perf_counter()
         failures = await asyncio.gather(
-            *(_ingest(client, texts, size, got) for client, texts in zip(clients, own, strict=True))
+            *(
+                _ingest(client, front.embed_model, texts, size, got)
+                for client, texts in zip(clients, own, strict=True)
+            )
         )
         seconds = time.perf_counter() - began
     wrong = sum(vector != floats_for(text, _DIMENSIONS) for text, vector in got)
     return {"seconds": round(seconds, 1), "SDK failures": sum(failures), "wrong": wrong}
 
 
-async def run(kafka, folder, seed, scale=1, names=peers.FRONTS):
+async def run(kafka, folder, seed, scale=1, *, fronts=peers.FRONTS):
     rows, quota = [], {"latency_s": 0.2, "calls_per_s": _CALLS_PER_S, "dimensions": _DIMENSIONS}
     async with rig.simulated(folder, **quota) as provider:
-        for name in names:
-            async with peers.front(
-                name, kafka, provider.url, folder, rpm=60 * _CALLS_PER_S
-            ) as front:
+        for name in fronts:
+            async with peers.front(name, provider.url, folder, rpm=60 * _CALLS_PER_S) as front:
                 await _measure(front, [["warm-up"]], 1)
                 for size in (1, 16):
                     await provider.reset()

@@ -12,7 +12,7 @@ import aiohttp
 
 from tests.rigs.cluster import Cluster, chat
 
-from . import rig
+from . import report, rig
 
 _KEYS = {"BENCH_KEY_A": "key-of-tenant-a", "BENCH_KEY_B": "key-of-tenant-b"}
 
@@ -74,9 +74,9 @@ async def _command_rows(cluster, seed, scale):
         for _ in range(rounds):
             began = time.perf_counter()
             ran = await cluster.cli(*arguments)
-            took.append(time.perf_counter() - began)
+            took.append(round(time.perf_counter() - began, 2))
             assert ran.code == 0, ran.err
-        rows.append({"command": name, "seconds": round(statistics.median(took), 2)})
+        rows.append({"command": name, "seconds": report.spread(took)})
     return rows
 
 

@@ -1,12 +1,16 @@
--- For wrk. Arguments: a name for this run, the share of duplicates, bytes of padding, key choice.
-local name, duplicates, padding, zipf, made
+-- For wrk. Arguments: a name for this run, the share of duplicates, bytes of padding, key choice,
+-- the start of the body, and a file of text to pad with.
+local name, duplicates, size, zipf, opening, corpus, start, padding, made
 
 function init(args)
-  name, duplicates, zipf, made = args[1], tonumber(args[2]), args[4] == "zipf", 0
-  padding = string.rep("lorem ", tonumber(args[3]) / 6)
+  name, duplicates, size, zipf = args[1], tonumber(args[2]), tonumber(args[3]), args[4] == "zipf"
+  opening, padding, made = args[5], string.rep("lorem ", size / 6), 0
   math.randomseed(tonumber(name:match("%d+")))
+  if args[6] ~= "" then
+    corpus = assert(io.open(args[6])):read("*a")
+    start = math.random(#corpus)
+  end
   wrk.method = "POST"
-  wrk.headers["Content-Type"] = "application/json"
 end
 
 function request()
@@ -19,7 +23,11 @@ function request()
   else
     number = math.random(made)
   end
-  return wrk.format(nil, nil, nil, '{"model":"sim-chat","temperature":0,"messages":[{"role":"user",'
+  if corpus then
+    local at = (start + number * size) % (#corpus - size)
+    padding = corpus:sub(at + 1, at + size)
+  end
+  return wrk.format(nil, nil, nil, opening .. '"messages":[{"role":"user",'
     .. '"content":"' .. name .. ' ' .. number .. ' ' .. padding .. '."}]}')
 end
 

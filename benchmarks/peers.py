@@ -1,87 +1,70 @@
-"""Carpool and its peers, each in front of the same provider and all on loopback.
-
-The peers are installed once, from their registries, into the user's cache folder.
-"""
+"""Carpool, its last release and its peers, each in front of the same provider, on loopback."""
 
 import json
-import subprocess
-import sys
+import socket
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from platformdirs import user_cache_path
+import tomli_w
 
-from tests.rigs.cluster import Cluster
+from tests.rigs.cluster import CARPOOL, Cluster, eventually
+from tests.upgrade.releases import VERSION
 
-from .rig import free_port, server
+from .installs import environment, portkey, program, release
+from .rig import free_port, port_of, server
 
-HOME = user_cache_path("carpool") / "peers"
+DIRECT, RELEASED = "No proxy", f"Carpool {VERSION}"
 _HERE = Path(__file__).parent
-_LITELLM = "litellm[proxy]==1.108.22"
-_EMBEDDERS = "lm-deluge==0.0.168", "baseten-performance-client==0.1.16", "numpy", "pyarrow"
-# With a newer node-server, Portkey fails streams and embeddings.
-_PORTKEY = {
-    "dependencies": {"@portkey-ai/gateway": "1.15.2"},
-    "overrides": {"@hono/node-server": "1.13.8"},
-}
+_CHAT, _EMBED = "sim-chat", "sim-embed"
 
 
 class Front(NamedTuple):
     urls: list  # One for each replica.
     pids: list
     headers: dict
+    broker: tuple = ()  # Its process, if it has one.
+    folder: Path | None = None  # All that it writes.
+    chat_model: str = _CHAT
+    embed_model: str = _EMBED
+
+    @property
+    def all_headers(self):
+        return {"Authorization": "Bearer none", "Content-Type": "application/json"} | self.headers
 
 
-def install():
-    """Needs npm and micromamba on the PATH."""
-    HOME.mkdir(parents=True, exist_ok=True)
-    if not (HOME / "bin/bin/wrk").exists():
-        programs = "nginx", "redis-server", "wrk"
-        _run("micromamba", "create", "-qy", "-p", HOME / "bin", "-c", "conda-forge", *programs)
-    if not (HOME / "litellm/bin/litellm").exists():
-        _run(sys.executable, "-m", "venv", HOME / "litellm")
-        _run(HOME / "litellm/bin/pip", "install", "--quiet", _LITELLM)
-    if not (HOME / "node_modules/@portkey-ai").exists():
-        (HOME / "package.json").write_text(json.dumps(_PORTKEY))
-        _run("npm", "install", "--ignore-scripts", "--no-audit", "--no-fund", "--silent")
+def command_of(name):
+    """The `carpool` command of today or of the release."""
+    return (release()[0], "-I", "-m", "carpool.cli") if name == RELEASED else CARPOOL
 
 
-def embedders_python():
-    """The interpreter for `embedders.py`."""
-    folder = HOME / "embedders"
-    if not any(folder.glob("lib/*/site-packages/lm_deluge")):
-        HOME.mkdir(parents=True, exist_ok=True)
-        _run(sys.executable, "-m", "venv", folder)
-        _run(folder / "bin/pip", "install", "--quiet", *_EMBEDDERS)
-    return folder / "bin/python"
+def has_only_loopback():
+    return [name for _, name in socket.if_nameindex()] == ["lo"]
 
 
-def _run(*command):
-    subprocess.run(command, check=True, cwd=HOME)
-
-
-def program(name):
-    return next((HOME / "bin").glob(f"*bin/{name}"))
-
-
-async def _replicas(stack, folder, name, count, command, **options):
-    ports = [free_port() for _ in range(count)]
-    log = folder / f"{name}.log"
+async def _replicas(stack, folder, name, count, command, env=lambda port: {}, cwd=None):
+    ports, log = [free_port() for _ in range(count)], folder / f"{name}.log"
     started = [
-        await stack.enter_async_context(server(log, port, *command(port), **options))
+        await stack.enter_async_context(server(log, port, *command(port), env=env(port), cwd=cwd))
         for port in ports
     ]
     return Front([f"http://127.0.0.1:{port}" for port in ports], [each.pid for each in started], {})
 
 
-async def _direct(stack, kafka, upstream, folder, replicas, rpm):
+async def _direct(stack, upstream, folder, replicas, rpm):
     return Front([upstream], [], {})
 
 
-async def _carpool(stack, kafka, upstream, folder, replicas, rpm):
+async def _carpool(name, stack, upstream, folder, replicas, rpm):
+    """On a new embedded broker, which its own code starts."""
+    carpool, port, log = command_of(name), free_port(), folder / "broker.log"
+    # The release has no password.
+    flags = "--port", port, "--data-dir", folder, *(() if name == RELEASED else ["--no-auth"])
+    broker = await stack.enter_async_context(server(log, port, *carpool, "broker", *flags))
+    await eventually(lambda: "ready at" in log.read_text())
     cluster = Cluster(
-        kafka=kafka,
+        kafka=f"127.0.0.1:{port}",
         upstream=upstream,
         folder=folder,
         workers=replicas,
@@ -90,12 +73,56 @@ async def _carpool(stack, kafka, upstream, folder, replicas, rpm):
         route={"rpm": rpm} if rpm else {},
         kafka_settings={"partitions": 16},
     )
+    cluster.command = carpool
     await stack.enter_async_context(cluster)
     pids = [part.process.pid for part in cluster.gateways + cluster.workers]
-    return Front([part.url for part in cluster.gateways], pids, {})
+    return Front([part.url for part in cluster.gateways], pids, {}, broker=(broker.pid,))
 
 
-async def _litellm(stack, kafka, upstream, folder, replicas, rpm):
+async def _ferro(stack, upstream, folder, replicas, rpm):
+    assert has_only_loopback(), "Ferro listens on every interface"
+    target = {"virtual_key": "openai", "models": [_CHAT, _EMBED]}
+    settings = {"strategy": {"mode": "single"}, "targets": [target]}
+    (config := folder / "ferro.json").write_text(json.dumps(settings))
+    env = {
+        "GATEWAY_CONFIG": str(config),
+        "OPENAI_BASE_URL": f"{upstream}/v1",
+        "OPENAI_API_KEY": "none",
+        "ALLOW_UNAUTHENTICATED_PROXY": "true",
+        "RATE_LIMIT_RPS": "0",  # By default, 20.
+        "FERRO_MODEL_CATALOG_TIMEOUT": "0",  # It downloads no prices.
+    }
+    command = environment("gateways") / "ferrogw", "serve"
+    return await _replicas(
+        stack, folder, "ferro", replicas, lambda _: command, lambda port: env | {"PORT": str(port)}
+    )
+
+
+async def _tensorzero(stack, upstream, folder, replicas, rpm):
+    def model(name):
+        main = {"type": "openai", "model_name": name, "api_base": f"{upstream}/v1"}
+        return {
+            name: {"routing": ["main"], "providers": {"main": main | {"api_key_location": "none"}}}
+        }
+
+    quiet = {"disable_pseudonymous_usage_analytics": True, "observability": {"enabled": False}}
+    settings = {"gateway": quiet, "models": model(_CHAT), "embedding_models": model(_EMBED)}
+    (config := folder / "tensorzero.toml").write_text(tomli_w.dumps(settings))
+    command = environment("gateways") / "python", "-I", _HERE / "tensorzero_gateway.py", config
+    pids = [
+        (await stack.enter_async_context(server(folder / "tensorzero.log", None, *command))).pid
+        for _ in range(replicas)
+    ]
+    return Front(
+        urls=[f"http://127.0.0.1:{port_of(pid)}/openai" for pid in pids],
+        pids=pids,
+        headers={},
+        chat_model=f"tensorzero::model_name::{_CHAT}",
+        embed_model=f"tensorzero::embedding_model_name::{_EMBED}",
+    )
+
+
+async def _litellm(stack, upstream, folder, replicas, rpm):
     def redis(port):
         return program("redis-server"), "--bind", "127.0.0.1", "--port", port, "--save", ""
 
@@ -104,7 +131,7 @@ async def _litellm(stack, kafka, upstream, folder, replicas, rpm):
     settings = {
         "model_list": [
             {"model_name": name, "litellm_params": {"model": f"openai/{name}", **route}}
-            for name in ("sim-chat", "sim-embed")
+            for name in (_CHAT, _EMBED)
         ],
         "litellm_settings": {
             "cache": True,
@@ -117,24 +144,38 @@ async def _litellm(stack, kafka, upstream, folder, replicas, rpm):
     env |= {"LITELLM_TELEMETRY_DISABLED": "True", "LITELLM_MASTER_KEY": "sk-benchmark-only"}
 
     def command(port):
-        return HOME / "litellm/bin/litellm", "-c", config, "--host", "127.0.0.1", "--port", port
+        return (
+            environment("litellm") / "litellm",
+            "-c",
+            config,
+            "--host",
+            "127.0.0.1",
+            "--port",
+            port,
+        )
 
-    front = await _replicas(stack, folder, "litellm", replicas, command, env=env)
+    front = await _replicas(stack, folder, "litellm", replicas, command, lambda _: env)
     key = {"Authorization": f"Bearer {env['LITELLM_MASTER_KEY']}"}
     return Front(front.urls, front.pids + cache.pids, key)
 
 
-async def _portkey(stack, kafka, upstream, folder, replicas, rpm):
+async def _portkey(stack, upstream, folder, replicas, rpm):
     def command(port):
-        start = HOME / "node_modules/@portkey-ai/gateway/build/start-server.js"
-        return "node", "--require", _HERE / "loopback.cjs", start, f"--port={port}", "--headless"
+        return (
+            "node",
+            "--require",
+            _HERE / "loopback.cjs",
+            portkey(),
+            f"--port={port}",
+            "--headless",
+        )
 
     front = await _replicas(stack, folder, "portkey", replicas, command)
     headers = {"x-portkey-provider": "openai", "x-portkey-custom-host": f"{upstream}/v1"}
     return front._replace(headers=headers)
 
 
-async def _nginx(stack, kafka, upstream, folder, replicas, rpm):
+async def _nginx(stack, upstream, folder, replicas, rpm):
     def command(port):
         (own := folder / f"nginx-{port}").mkdir()
         template = (_HERE / "nginx.conf").read_text()
@@ -145,18 +186,24 @@ async def _nginx(stack, kafka, upstream, folder, replicas, rpm):
     return await _replicas(stack, folder, "nginx", replicas, command)
 
 
-FRONTS = {
-    "No proxy": _direct,
-    "Carpool": _carpool,
+_FRONTS = {
+    DIRECT: _direct,
+    "Carpool": partial(_carpool, "Carpool"),
+    RELEASED: partial(_carpool, RELEASED),
+    "Ferro": _ferro,
+    "TensorZero": _tensorzero,
     "LiteLLM": _litellm,
     "Portkey": _portkey,
     "nginx": _nginx,
 }
+NAMES = tuple(_FRONTS)
+FRONTS = tuple(name for name in NAMES if name != RELEASED)
 
 
 @asynccontextmanager
-async def front(name, kafka, upstream, folder, replicas=1, rpm=None):
+async def front(name, upstream, folder, replicas=1, rpm=None):
     """Only Carpool is told the quota: the others would reject at it, where they can be told."""
-    install()
+    (folder := folder / name.replace(" ", "-")).mkdir()
     async with AsyncExitStack() as stack:
-        yield await FRONTS[name](stack, kafka, upstream, folder, replicas, rpm)
+        started = await _FRONTS[name](stack, upstream, folder, replicas, rpm)
+        yield started._replace(folder=folder)

@@ -8,11 +8,8 @@ import argparse
 import asyncio
 import json
 import logging
-import os
 import random
-import shutil
 import signal
-import subprocess
 import tempfile
 import time
 from pathlib import Path
@@ -28,23 +25,10 @@ from tests.rigs.cluster import Cluster
 from tests.rigs.pipelines import EMBEDDING, Piped
 
 from . import report
+from .installs import bento
 from .rig import cpu_s, free_port, rss_mb, server, simulated, text
 
-BENTO = "github.com/warpstreamlabs/bento@v1.20.0"
-_SOURCES = Path(__file__).with_name("bento")
 _CALLS_PER_S, _PARTITIONS, _WORKERS = 20, 4, 2
-
-
-def bento():
-    """The program, which is built once. None without Go."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
-    folder = cache / "carpool/peers/bento"
-    if not (folder / "bento").exists() and shutil.which("go"):
-        shutil.copytree(_SOURCES, folder, dirs_exist_ok=True)
-        (folder / "go.mod").write_text("module peer\n")
-        for command in (("get", BENTO), ("build", "-mod=mod", "-o", "bento", ".")):
-            subprocess.run(["go", *command], cwd=folder, check=True)
-    return folder / "bento" if (folder / "bento").exists() else None
 
 
 async def _filled(cluster, name, texts):
@@ -116,7 +100,7 @@ async def beside_bento(kafka, folder, seed, count, dimensions):
             piped, port = await _filled(cluster, "bento", texts), free_port()
             env = {"KAFKA": kafka, "SOURCE": piped.source, "SINK": piped.sink}
             env |= {"PROVIDER": provider.url, "PORT": str(port)}
-            command = program, "-c", _SOURCES / "pipeline.yaml"
+            command = program, "-c", Path(__file__).with_name("bento") / "pipeline.yaml"
             async with server(folder / "bento.log", port, *command, env=env) as peer:
                 rows.append(await _row("Bento", piped, count, provider, [peer.pid], dimensions))
     bars = [f"{len(set(texts)):,} texts billed"]

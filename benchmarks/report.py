@@ -1,21 +1,77 @@
 """The results as Markdown tables, and the headline ones as a chart."""
 
 import json
+import statistics
 from html import escape
 from itertools import groupby
+from typing import NamedTuple
 
-# Benchmark, workload, column, caption.
+
+class _Panel(NamedTuple):
+    benchmark: str
+    work: str  # Its rows are those that have this in some column.
+    column: str
+    caption: str
+    label: str = "front"
+
+
 _PANELS = (
-    (
+    _Panel(
+        "discounts",
+        "shared",
+        "bill, times smaller",
+        "Questions on long documents: times smaller the bill is with Carpool",
+        "provider",
+    ),
+    _Panel(
         "ingestion",
         "1 text a request",
         "seconds",
         "Ingestion under a quota: seconds (less is better)",
     ),
-    ("stampede", "two replicas", "calls", "200 duplicates, two replicas: provider calls"),
-    ("throughput", "90% duplicates", "per s", "HTTP, 90% duplicates: requests a second"),
-    ("throughput", "unique", "per s", "HTTP, all unique: requests a second"),
+    _Panel(
+        "stampede",
+        "two replicas",
+        "calls",
+        "200 duplicates, two replicas: provider calls (less is better)",
+    ),
+    _Panel("throughput", "90% duplicates", "per s", "HTTP, 90% duplicates: requests a second"),
+    _Panel(
+        "unshared",
+        "sampled",
+        "CPU µs a request",
+        "Nothing to share: CPU µs a request (less is better)",
+    ),
+    _Panel(
+        "unshared",
+        "sampled, one connection",
+        "added ms",
+        "Nothing to share: ms added to a request (less is better)",
+    ),
 )
+
+
+def spread(values):
+    """One figure from those of all the rounds."""
+    values = sorted(values)
+    digits = None if type(values[0]) is int else 3
+    return {
+        "median": round(statistics.median(values), digits),
+        "low": values[0],
+        "high": values[-1],
+    }
+
+
+def over_rounds(rounds):
+    """One row from a row for each round. A column that is empty stays so."""
+    return {
+        column: None if first is None else spread(each[column] for each in rounds)
+        for column, first in rounds[0].items()
+    }
+
+
+def middle(figure):
+    return figure["median"] if isinstance(figure, dict) else figure
 
 
 def tables(rows):
@@ -28,6 +84,9 @@ def tables(rows):
 
 
 def _cell(value):
+    if isinstance(value, dict):
+        median, low, high = (_cell(value[each]) for each in ("median", "low", "high"))
+        return low if low == high else f"{median} ({low} to {high})"
     return "" if value is None else f"{value:,}" if type(value) in (int, float) else str(value)
 
 
@@ -44,18 +103,18 @@ def write(folder, names):
 
 def _chart(results):
     shapes, y = [], 0
-    for name, workload, column, caption in _PANELS:
-        rows = results.get(name, {}).get("rows", [])
-        if not (bars := {row["front"]: row[column] for row in rows if row["workload"] == workload}):
+    for name, work, column, caption, label in _PANELS:
+        rows = [row for row in results.get(name, {}).get("rows", []) if work in row.values()]
+        if not (bars := {row[label]: value for row in rows if (value := middle(row[column]))}):
             continue
         shapes.append(f'<text x="12" y="{(y := y + 30)}" font-weight="bold">{caption}</text>')
         for front, value in bars.items():
-            y, width = y + 21, max(1, round(440 * value / max(bars.values())))
-            colour = "#0969da" if front == "Carpool" else "#afb8c1"
+            y, width = y + 21, max(1, round(400 * value / max(bars.values())))
+            colour = "#0969da" if front == "Carpool" or label != "front" else "#afb8c1"
             shapes += [
                 f'<text x="12" y="{y}">{escape(front)}</text>',
-                f'<rect x="100" y="{y - 13}" width="{width}" height="16" fill="{colour}"/>',
-                f'<text x="{106 + width}" y="{y}">{value:,}</text>',
+                f'<rect x="140" y="{y - 13}" width="{width}" height="16" fill="{colour}"/>',
+                f'<text x="{146 + width}" y="{y}">{value:,}</text>',
             ]
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="620" height="{y + 16}" font-size="13" '

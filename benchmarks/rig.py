@@ -43,6 +43,12 @@ def listener_of(address):
     return next(each.pid for each in sockets if each.status == "LISTEN" and each.laddr.port == port)
 
 
+def port_of(pid):
+    """The port that a process listens on, if it does yet."""
+    sockets = psutil.Process(pid).net_connections("tcp")
+    return next((each.laddr.port for each in sockets if each.status == "LISTEN"), None)
+
+
 def percentile(values, share):
     return statistics.quantiles(values, n=100, method="inclusive")[round(share * 100) - 1]
 
@@ -59,7 +65,7 @@ def body(seed, number, size=600):
 
 @asynccontextmanager
 async def server(log, port, *command, env=None, cwd=None):
-    """Run a program until the block ends. Enter once it listens."""
+    """Run a program until the block ends. Enter once it listens, on any port if that is None."""
     with log.open("ab") as output:
         process = await asyncio.create_subprocess_exec(
             *map(str, command),
@@ -72,6 +78,8 @@ async def server(log, port, *command, env=None, cwd=None):
 
     def listening():
         assert process.returncode is None, log.read_text()[-3000:]
+        if port is None:
+            return port_of(process.pid)
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 

@@ -6,6 +6,7 @@ import statistics
 import time
 from pathlib import Path
 
+from benchmarks.report import over_rounds
 from benchmarks.rig import percentile, simulated, text
 from tests.rigs.cluster import CHAT, Cluster, chat
 
@@ -34,7 +35,7 @@ async def run(kafka: str, folder: Path, seed: int, scale: float = 1) -> list[dic
                 return (time.perf_counter() - began) * 1000, first + await response.content.read()
 
         async def measure(name, urls, early, late=0):
-            waits, late_waits, calls, contents = [], [], [], []
+            rounds = []
             delays = [0] * early + [_LATENCY_S + 1.5 * _CHUNK_INTERVAL_S] * late
             for number in range(1 + _ROUNDS):
                 body = json.dumps(chat(text(seed, f"{name} {number}", 200), stream=True))
@@ -42,20 +43,22 @@ async def run(kafka: str, folder: Path, seed: int, scale: float = 1) -> list[dic
                 reads = (read(urls[n % len(urls)], body, each) for n, each in enumerate(delays))
                 times, streams = zip(*await asyncio.gather(*reads), strict=True)
                 assert all(stream.endswith(b"data: [DONE]\n\n") for stream in streams)
-                if number:  # The first round opens the connections.
-                    waits += times[:early]
-                    late_waits += times[early:]
-                    calls.append((await provider.stats())["calls"])
-                    contents.append(len(set(streams)))
-            return {
-                "way": name,
-                "streams": early + late,
-                "calls": max(calls),
-                "distinct contents": max(contents),
-                "first chunk p50 ms": round(statistics.median(waits), 1),
-                "first chunk p99 ms": round(percentile(waits, 0.99), 1),
-                "late joiners p50 ms": round(statistics.median(late_waits), 1) if late else None,
-            }
+                waits, late_waits = times[:early], times[early:]
+                rounds.append(
+                    {
+                        "calls": (await provider.stats())["calls"],
+                        "distinct contents": len(set(streams)),
+                        "first chunk p50 ms": round(statistics.median(waits), 1),
+                        "first chunk p99 ms": round(percentile(waits, 0.99), 1)
+                        if early > 1
+                        else None,
+                        "late joiners p50 ms": round(statistics.median(late_waits), 1)
+                        if late
+                        else None,
+                    }
+                )
+            # The first round opens the connections.
+            return {"way": name, "streams": early + late} | over_rounds(rounds[1:])
 
         gateways = [gateway.url for gateway in cluster.gateways]
         return [

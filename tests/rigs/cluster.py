@@ -93,7 +93,7 @@ class Process:
         self.log = cluster.folder / f"{role}-{secrets.token_hex(3)}.log"
         with self.log.open("wb") as log:
             self.process = await asyncio.create_subprocess_exec(
-                *CARPOOL, role, "--port", "0", env=cluster.env, stdout=log, stderr=log
+                *cluster.command, role, "--port", "0", env=cluster.env, stdout=log, stderr=log
             )
 
         def ready():
@@ -139,6 +139,8 @@ class Cluster:
     `values` are those of the settings file. `route` adds to the one route, `main`, and
     `kafka_settings` to the `kafka` section. With `processes`, each part can be killed.
     """
+
+    command = CARPOOL  # For processes. Another release's may be set before they start.
 
     def __init__(
         self, kafka, upstream, folder, *, workers=1, gateways=1, processes=False, route=(), **values
@@ -254,7 +256,7 @@ class Cluster:
     async def cli(self, *args, stdin=b"", env=None):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
         process = await asyncio.create_subprocess_exec(
-            *CARPOOL, *map(str, args), env=self.env | (env or {}), cwd=self.folder, **pipes
+            *self.command, *map(str, args), env=self.env | (env or {}), cwd=self.folder, **pipes
         )
         try:
             out, err = await process.communicate(stdin)

@@ -22,18 +22,23 @@ from tests.rigs.cluster import Cluster
 from tests.rigs.commands import run, running
 
 ROOT = Path(__file__).parents[2]
+RELEASE, VERSION = "797ed41", "0.1.0"
 # Those of the release, which are not all of today's.
 PACKAGES = ("schemas", "client", "dispatch", "streams", "gateway", "cli")
 
 
+def unpack(commit, folder, paths=()):
+    archive = subprocess.check_output(["git", "archive", commit, *paths], cwd=ROOT)
+    with tarfile.open(fileobj=BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+
+
 def install(commit, folder):
     """The command of that commit, in an environment that shares only other people's packages."""
-    archive = subprocess.check_output(["git", "archive", commit, *PACKAGES], cwd=ROOT)
     venv.create(folder, symlinks=True)
     python = folder / "bin" / "python"
     site = folder / "lib" / "python{}.{}".format(*sys.version_info) / "site-packages"
-    with tarfile.open(fileobj=BytesIO(archive)) as files:
-        files.extractall(site / "carpool", filter="data")
+    unpack(commit, site / "carpool", PACKAGES)
     # A folder named this way has its packages imported, but not its editable installs.
     (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
 

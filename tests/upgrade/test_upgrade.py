@@ -15,11 +15,10 @@ from tests.rigs.commands import home as home
 from tests.rigs.commands import running
 from tests.rigs.scenes import all_committed
 from tests.rigs.webhooks import ENVIRONMENT, Receiver, deliver, hook
-from tests.upgrade.releases import install, up
+from tests.upgrade.releases import RELEASE, install, up
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(600)]
 
-RELEASE = "797ed41"
 EMBEDDINGS, RESPONSES = "/v1/embeddings", "/v1/responses"
 ASYNC = {"prefer": "respond-async"}
 MCP = {"type": "mcp", "server_label": "bank", "server_url": "https://bank.example"}
