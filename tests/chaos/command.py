@@ -1,6 +1,7 @@
 """The command line of a long run: one flag for each field of its script."""
 
 import argparse
+import gc
 import logging
 import shutil
 import sys
@@ -26,8 +27,10 @@ def main(script, run, description):
     sys.stdout.reconfigure(line_buffering=True)
     set_up_log("error")
     logging.disable()
+    # The checker holds millions of objects, and a full collection would stall the whole run.
+    gc.set_threshold(50_000, 20, 1000)
     folder = Path(tempfile.mkdtemp(prefix="carpool-"))
-    print(f"{script}\nLogs and topics are in {folder}, which is kept if the run fails.")
+    print(f"{script}\nLogs, topics and evidence are in {folder}, which is kept if the run fails.")
     result = uvloop.run(run(script, folder))
     print(f"\n{result}\n\n{'PASSED' if result.passed else 'FAILED'}")
     if not result.passed:

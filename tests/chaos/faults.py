@@ -5,18 +5,21 @@ import os
 import signal
 from functools import partial
 
+from tests.chaos.flood import CALLER
 from tests.chaos.provider import MOODS
+from tests.chaos.routes import LIMITED
 from tests.chaos.stage import TENANTS
 from tests.rigs.cluster import eventually
 from tests.rigs.damage import cut, pages, segments, zero_page
 
 
 class Faults:
-    def __init__(self, *, stage, brokers, provider, checker, disk, random, length_s):
+    def __init__(self, *, stage, brokers, provider, callers, checker, disk, random, length_s):
         """`length_s` is about how long each fault lasts."""
         self._stage = stage
         self._brokers = brokers
         self._provider = provider
+        self._callers = callers
         self._checker = checker
         self._disk = disk
         self._random = random
@@ -36,6 +39,11 @@ class Faults:
             "lose-tails": self._lose_tails,
             "raise-in-intake": self._raise_in_intake,
             "damage-index": self._damage_index,
+            "flex-full": self._flex_full,
+            "reload": self._reload,
+            "reload-broken": self._reload_broken,
+            "cancel-tenant": self._cancel_tenant,
+            "cancel-caller": self._cancel_caller,
             **({"fill-disk": self._fill_disk} if disk.mounted else {}),
         }
 
@@ -113,6 +121,44 @@ class Faults:
         await self._provider.stop()
         await self._let_it_last()
         await self._provider.start()
+
+    async def _flex_full(self):
+        self._provider.simulator.flex = "full"
+        await self._let_it_last()
+        self._provider.simulator.flex = "open"
+
+    async def _reload(self):
+        """The pool's first route gets its address spelt otherwise, so its work is planned anew."""
+        routes = self._stage.values["routes"]
+        url, hosts = routes["first"]["base_url"], ["127.0.0.1", "localhost"]
+        url = url.replace(*(hosts if hosts[0] in url else hosts[::-1]))
+        first = routes["first"] | {"base_url": url, "max_concurrency": self._random.randint(1, 3)}
+        self._stage.configure(routes=routes | {"first": first})
+        await self._stage.reload("reloaded")
+
+    async def _reload_broken(self):
+        good = self._stage.config.read_text()
+        broken = self._random.choice([f"{good}\n[[", f"no_such_setting = 1\n{good}"])
+        self._stage.config.write_text(broken)
+        await self._stage.reload("refused")
+        await self._let_it_last(times=0.5)
+        self._stage.configure()
+
+    async def _cancel_tenant(self):
+        for _ in range(3):  # So that it has a queue.
+            self._callers.begin("limited")
+        await self._cancel("limited-", "--tenant", LIMITED)
+
+    async def _cancel_caller(self):
+        """Nothing else of that tenant's may end, nor the same caller's under the other tenant."""
+        tenant = self._random.choice(TENANTS)
+        await self._cancel(f"{tenant}.", "--tenant", tenant, "--caller", CALLER)
+
+    async def _cancel(self, names_start, *flags):
+        with self._checker.cancelling(names_start):
+            ran = await self._stage.cli("cancel", *flags)
+        self._checker.note(cancel=flags, status=ran.code, said=ran.out + ran.err)
+        self._checker.features["cancels that were made"] += ran.code == 0
 
     async def _lose_tails(self):
         """Every broker loses the ends of the same logs, with or without the workers going down."""

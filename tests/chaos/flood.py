@@ -12,6 +12,7 @@ from carpool.transport.outbox import Outbox
 from carpool.transport.reader import Reader
 from carpool.transport.session import Session
 from carpool.transport.tasks import end
+from tests.chaos.evidence import exchanges
 from tests.chaos.stage import TENANTS
 from tests.rigs.cluster import CHAT, chat, said
 
@@ -28,12 +29,15 @@ class Reply(msgspec.Struct):
 
 
 class Flood:
-    """Each request's id is `tenant.prompt.serial`, so a reply can be judged with no lookup."""
+    """Each request's id is `tenant.prompt.serial.temperature`, so a reply needs no lookup.
 
-    def __init__(self, cluster, checker, random, *, duplicates=50, timeout_s=7200):
+    `sampled` is the share that has a temperature, and so may not share an answer.
+    """
+
+    def __init__(self, cluster, checker, random, *, duplicates=50, sampled=0, timeout_s=7200):
         self._cluster, self._checker, self._random = cluster, checker, random
         self._duplicates, self._timeout_s = duplicates, timeout_s
-        self._serials = count()
+        self._sampled, self._serials = sampled, count()
         self.sent = self.replies = 0
 
     async def __aenter__(self):
@@ -72,10 +76,11 @@ class Flood:
                 number, tenant = serial // self._duplicates, random.choice(TENANTS)
                 if self._duplicates > 1:  # Some join a flight, and some find its answer.
                     number -= int(random.expovariate(0.05))
-                prompt, name = f"flood {number}", f"{tenant}.{number}.{serial}"
-                self._checker.asked(tenant, prompt)
+                temperature = int(random.random() < self._sampled)
+                prompt, name = f"flood {number}", f"{tenant}.{number}.{serial}.{temperature}"
+                self._checker.asked(tenant, prompt, alone=name * temperature)
                 names.append(name)
-                body = orjson.dumps(chat(prompt))
+                body = orjson.dumps(chat(prompt, temperature=temperature))
                 fields = name.encode(), tenant.encode(), self._timeout_s, CHAT.encode(), body
                 self._outbox.send(cluster.topics.requests, partition, None, _EVENT % fields)
             self._checker.sent("kafka", names)
@@ -89,16 +94,18 @@ class Flood:
         async for topic, run in self._reader.follow({(topic, own): 0 for topic in tenants}):
             for record in run:
                 if record.key == b"flood":
+                    exchanges.set([(topic, own, record.offset, record.value)])
                     self._judge(decode(record.value), tenants[topic])
             await asyncio.sleep(0)
 
     def _judge(self, reply, tenant):
         self.replies += 1
-        asker, number, _ = reply.id.split(".")
+        asker, number, _, temperature = reply.id.split(".")
         if asker != tenant:
             self._checker.crossed(reply.id, f"the reply is on the topic of {tenant}")
         elif reply.status != "ok":
             self._checker.failed(reply.id, reply.error["code"])
         else:
             text = said(orjson.loads(bytes(reply.body)))
-            self._checker.answered(reply.id, tenant, f"flood {number}", text)
+            alone = reply.id * int(temperature)
+            self._checker.answered(reply.id, tenant, f"flood {number}", text, alone=alone)

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import resource
 import time
 from collections import Counter
 from contextlib import AsyncExitStack
@@ -11,27 +12,32 @@ from random import Random
 
 from carpool.transport.tasks import end
 from tests.chaos.brokers import Brokers
-from tests.chaos.callers import KINDS, Callers, receiver
+from tests.chaos.callers import receiver
 from tests.chaos.checker import Checker
 from tests.chaos.disk import disk_at
+from tests.chaos.evidence import evidence_in
 from tests.chaos.faults import Faults
+from tests.chaos.features import FeatureCallers
 from tests.chaos.flood import Flood
 from tests.chaos.pipelines import Changes
 from tests.chaos.provider import Provider
+from tests.chaos.routes import routes_at
 from tests.chaos.stage import Stage
 
 
 @dataclass
 class Script:
     requests: int = 1_000_000
-    faults: int = 66
+    faults: int = 81
     only: list[str] = field(default_factory=list)  # These faults, in this order.
+    kinds: list[str] = field(default_factory=lambda: [*FeatureCallers.WEIGHTS])  # Over HTTP.
     brokers: int = 3
     workers: int = 2
     gateways: int = 2
     partitions: int = 8
     kafka_per_s: int = 2300
-    http_per_s: int = 40
+    http_per_s: int = 50
+    sampled: float = 0.01  # The share of those on Kafka that may not be shared.
     fault_s: float = 3
     pause_s: float = 3
     session_timeout_s: float = 6
@@ -57,10 +63,10 @@ async def _note_failed_webhooks(stage, checker):
 
 
 async def run(script, folder, say=print):
-    checker, done = Checker(), Counter()
-    provider = Provider(checker, Random(f"provider {script.seed}"))
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
+        checker, done = Checker(stack.enter_context(evidence_in(folder))), Counter()
+        provider = Provider(checker, Random(f"provider {script.seed}"))
         may_fill = "fill-disk" in script.only or not script.only
         disk = stack.enter_context(disk_at(folder / "disk", may_fill))
         if may_fill and not disk.mounted:
@@ -75,6 +81,7 @@ async def run(script, folder, say=print):
             folder=folder,
             callback_url=await enter(receiver(checker)),
             patch=Path(__file__).with_name("bug.py").read_text(),
+            routes=routes_at(provider.simulator.url),
             workers=script.workers,
             gateways=script.gateways,
             kafka_settings={
@@ -86,13 +93,15 @@ async def run(script, folder, say=print):
         await enter(stage)
         for each in pipelines:
             await each.create()
-        flood = await enter(Flood(stage, checker, Random(f"flood {script.seed}")))
-        callers = Callers(stage, checker, Random(f"callers {script.seed}"))
+        flood = Flood(stage, checker, Random(f"flood {script.seed}"), sampled=script.sampled)
+        await enter(flood)
+        callers = FeatureCallers(stage, checker, Random(f"callers {script.seed}"))
         stack.push_async_callback(lambda: end(*callers.tasks))
         faults = Faults(
             stage=stage,
             brokers=brokers,
             provider=provider,
+            callers=callers,
             checker=checker,
             disk=disk,
             random=Random(script.seed),
@@ -101,24 +110,35 @@ async def run(script, folder, say=print):
 
         began = time.monotonic()
         async with asyncio.TaskGroup() as group:
-            for kind in KINDS:
+            for kind in script.kinds:
                 callers.begin(kind)
-            loads = [flood.run(script.kafka_per_s), callers.run(script.http_per_s)]
+            loads = [flood.run(script.kafka_per_s), callers.run(script.http_per_s, script.kinds)]
             loads += [each.run() for each in pipelines]
             loads = [group.create_task(load) for load in loads]
-            for name in script.only or faults.deal(script.faults):
+            for number, name in enumerate(script.only or faults.deal(script.faults), 1):
                 if name not in faults.by_name:
                     continue
                 await asyncio.sleep(script.pause_s)
+                # The faults are spread over all of the requests.
+                due = 0 if script.only else script.requests * number // (script.faults + 1)
+                while checker.requests.total() < due and not checker.has_findings:
+                    await asyncio.sleep(0.1)
+                if checker.has_findings:
+                    say(
+                        "Something was wrong. The run ends, since a fault could spoil the evidence."
+                    )
+                    break
                 say(
                     f"{time.monotonic() - began:5.0f} s {checker.requests.total():>10,} sent "
                     f"{len(checker.waiting):>8,} waiting   {name}"
                 )
+                checker.note(fault=name)
                 await faults.by_name[name]()
+                checker.note(fault_ended=name)
                 done[name] += 1
+            while checker.requests.total() < script.requests and not checker.has_findings:
+                await asyncio.sleep(0.1)
             await end(*loads)
-        while (missing := script.requests - checker.requests.total()) > 0:
-            await flood.send(min(missing, 5000))
         await _note_failed_webhooks(stage, checker)
         await settle(checker, script.patience_s)
         for each in pipelines:
@@ -126,4 +146,10 @@ async def run(script, folder, say=print):
 
         verdict = checker.verdict()
         verdict.faults, verdict.exits = done, stage.exits()
+        checker.note(verdict=verdict.failures, exposed=sorted(checker.exposed))
+        own = resource.getrusage(resource.RUSAGE_SELF)
+        say(
+            f"The run took {time.monotonic() - began:.0f} s. The harness itself used "
+            f"{own.ru_utime + own.ru_stime:.0f} s of CPU, and {own.ru_maxrss // 1024} MB at most."
+        )
         return verdict

@@ -1,9 +1,10 @@
-"""The workers and gateways of a run, with two tenants, and a supervisor's habits."""
+"""The workers and gateways of a run, with their tenants, and a supervisor's habits."""
 
 import asyncio
 import sys
+from contextlib import suppress
 
-from tests.chaos.provider import READ_TIMEOUT_S
+from tests.chaos.routes import LIMITED, LIMITED_CALLS, READ_TIMEOUT_S, route_keys
 from tests.rigs.cluster import Cluster, chat
 
 TENANTS = ("red", "blue")
@@ -33,14 +34,17 @@ def webhook(tenant, callback_url):
 class Stage(Cluster):
     def __init__(self, kafka, upstream, folder, callback_url=None, patch=None, **options):
         """`patch` is Python that each process runs before Carpool starts."""
+        tenants = {name: {"api_key_env": f"CHAOS_KEY_{name}"} for name in (*TENANTS, LIMITED)}
+        tenants[LIMITED] |= {"max_concurrency": LIMITED_CALLS, "rpm": 600}
         values = {
-            "tenants": {name: {"api_key_env": f"CHAOS_KEY_{name}"} for name in TENANTS},
+            "tenants": tenants,
             "webhooks": {name: webhook(name, callback_url) for name in TENANTS if callback_url},
             "route": {"read_timeout_s": READ_TIMEOUT_S},
             "grace_s": 15,
         }
         super().__init__(kafka, upstream, folder, processes=True, **values | options)
-        self._env = {f"CHAOS_KEY_{name}": key_of(name) for name in TENANTS}
+        self._env = {f"CHAOS_KEY_{name}": key_of(name) for name in tenants}
+        self._env |= route_keys(self.values["routes"])
         self._env["CHAOS_SECRET"] = SECRET
         if patch:
             (folder / "sitecustomize.py").write_text(patch)
@@ -75,6 +79,18 @@ class Stage(Cluster):
             self._exits.append(f"{part.log}: did not end on SIGTERM")
         finally:
             await part.kill()
+
+    async def reload(self, verdict):
+        """Send SIGHUP to every part. Each may refuse a good file while Kafka is hurt."""
+        for part in (*self.workers, *self.gateways):
+            logged = ""
+            with suppress(AssertionError, TimeoutError):
+                for _ in range(5):
+                    if f"settings are {verdict}" in (logged := await part.reload()):
+                        break
+                    await asyncio.sleep(1)
+            if f"settings are {verdict}" not in logged:
+                self._exits.append(f"{part.log}: the settings were not {verdict}: {logged[-300:]}")
 
     def _note_exit(self, part):
         if (code := part.process.returncode) is not None:

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from tests.chaos import overload
-from tests.chaos.callers import KINDS
+from tests.chaos.callers import Callers
 from tests.chaos.checker import Checker
 from tests.chaos.flood import Flood
 from tests.chaos.provider import Provider
@@ -37,14 +37,36 @@ async def test_nothing_is_lost_or_crossed_in_a_short_run(tmp_path):
     faults = ["provider-resets", "kill-worker", "cut-connections", "kill-gateway", "restart-worker"]
     faults += ["raise-in-intake", "damage-index"]
     script = Script(requests=5000, only=faults, brokers=1, gateways=1, partitions=4)
-    script.kafka_per_s, script.http_per_s = 400, 30
+    script.kafka_per_s, script.http_per_s, script.kinds = 400, 30, [*Callers.WEIGHTS]
     script.fault_s, script.pause_s, script.session_timeout_s = 0.5, 0.5, 2
 
     verdict = await run(script, tmp_path)
 
     assert verdict.passed, str(verdict)
-    assert verdict.requests.keys() == {"kafka", "pipeline", *KINDS}
+    assert verdict.requests.keys() == {"kafka", "pipeline", *script.kinds}
     assert verdict.errors.total() < verdict.requests.total() / 10
+
+
+@pytest.mark.long
+@pytest.mark.timeout(600)
+async def test_every_feature_is_at_work_through_reloads_and_cancels(tmp_path):
+    faults = ["reload", "cancel-tenant", "kill-worker", "reload-broken", "cancel-caller", "reload"]
+    script = Script(requests=10_000, only=faults, brokers=1, partitions=4, kafka_per_s=400)
+    script.fault_s, script.session_timeout_s = 1, 3
+
+    verdict = await run(script, tmp_path)
+
+    assert verdict.passed, str(verdict)
+    assert verdict.errors["cancelled"]
+    at_work = {
+        "marked",
+        "prefix cached",
+        "by flex",
+        "by batch",
+        "pooled on first",
+        "pooled on second",
+    }
+    assert at_work <= set(+verdict.features), str(verdict)
 
 
 @pytest.mark.long

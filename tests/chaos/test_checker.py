@@ -1,7 +1,11 @@
+import json
+from contextvars import copy_context
+
 import pytest
 
 from carpool.workflows.simulator import vector_for
 from tests.chaos.checker import Checker, signed
+from tests.chaos.evidence import evidence_in, exchanges
 
 
 @pytest.fixture
@@ -85,3 +89,42 @@ def test_another_tenants_id_may_not_even_reach_the_provider():
     assert failures(checker) == []
     checker.reached(id="conv_1", tenant="blue")
     assert failures(checker) == ["crossed"]
+
+
+def test_only_what_a_cancel_named_in_time_may_be_cancelled():
+    checker = Checker()
+    checker.sent("kafka", ["red.1", "red.2", "blue.1"])
+    with checker.cancelling("red."):
+        checker.failed("red.1", "cancelled")
+    checker.sent("kafka", ["red.3"])
+    for name in ("red.2", "red.3", "blue.1"):
+        checker.failed(name, "cancelled")
+    assert [each.partition(":")[0] for each in checker.verdict().wrong] == ["red.3", "blue.1"]
+
+
+def test_a_reply_must_name_the_route_that_answered_and_have_its_own_bytes():
+    checker = Checker()
+    checker.called(1, ["one"], acts=False, spoilt=False, route="second")
+    checker.routed("a", signed("one", 1), "second")
+    checker.got_bytes("a", b"sound", b"sound")
+    assert failures(checker) == []
+    checker.routed("b", signed("one", 1), "first")
+    checker.got_bytes("c", b"soun", b"sound")
+    assert len(checker.verdict().wrong) == 2
+
+
+def test_the_whole_of_a_wrong_answer_is_on_disk_at_once(tmp_path):
+    answer = b"long " * 1000
+
+    def judge(checker):
+        checker.called(1, ["two"], acts=False, spoilt=False)
+        exchanges.set([{"got": answer}])
+        checker.answered("a", "red", "one", signed("two", 1))
+
+    with evidence_in(tmp_path) as evidence:
+        copy_context().run(judge, Checker(evidence))
+        finding, call = (
+            json.loads((tmp_path / f"{name}.jsonl").read_text()) for name in ("findings", "history")
+        )
+    assert (finding["name"], finding["exchanges"]) == ("a", [{"got": answer.decode()}])
+    assert (call["call"], call["prompts"]) == (1, ["two"])
