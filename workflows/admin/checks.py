@@ -28,9 +28,10 @@ from ...schemas.settings.models import Settings
 from ...schemas.settings.routes import Route
 from ...schemas.sources.topic import TopicRenderer
 from ...transport import topic_setup
-from ...transport.broker import jars, running_address
+from ...transport.broker import jars
 from ...transport.connection import Connection
 from ...transport.session import read_cluster
+from ..disk.folder import connection_to, known_address
 from ..disk.usage import measure
 from ..running.config import (
     DEFAULT_FILE,
@@ -185,9 +186,9 @@ async def _route(name: str, route: Route, http: Http) -> str:
 
 async def _cluster(settings: Settings, data_dir: Path) -> list[Finding]:
     """Each check needs the one before it to pass."""
-    address = settings.kafka.bootstrap_servers
+    address = None
     with suppress(OSError):  # The check of the data folder reports it.
-        address = address or running_address(data_dir / "kafka")
+        address = known_address(settings.kafka, data_dir)
     if not address:
         fetched = all(jar.cached() for jar in jars.pinned())
         first = "" if fetched else ", after fetching Kafka from Maven Central"
@@ -198,10 +199,9 @@ async def _cluster(settings: Settings, data_dir: Path) -> list[Finding]:
                 message=f"`carpool up` will start the embedded broker{first}",
             )
         ]
-    own = settings.kafka.model_copy(update={"bootstrap_servers": address})
 
     async def run(check: Callable[[Settings, Connection], Awaitable[str]]) -> str:
-        return await check(settings, Connection(own, broker_folder=data_dir / "kafka"))
+        return await check(settings, connection_to(address, settings.kafka, data_dir))
 
     findings: list[Finding] = []
     for name, check in (("kafka", _kafka), ("topics", _topics), ("workers", _workers)):

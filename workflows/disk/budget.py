@@ -17,6 +17,7 @@ from ...transport.connection import Connection
 from ...transport.reader import Reader
 from ..text import sized
 from .finished import Finished, delete_before
+from .folder import connection_to
 from .usage import Kind, Segment, kind_of, segments
 
 log = structlog.get_logger()
@@ -56,10 +57,7 @@ async def trim(data_dir: Path, address: str, budget: int, *, before: float) -> i
     # Several deployments may share a broker, each under its own prefix.
     journals = {each.topic for each in files if each.topic.endswith(".journal")}
     connections = [
-        Connection(
-            Kafka(bootstrap_servers=address, topic_prefix=name.removesuffix(".journal")),
-            broker_folder=data_dir / "kafka",
-        )
+        connection_to(address, Kafka(topic_prefix=name.removesuffix(".journal")), data_dir)
         for name in sorted(journals)
     ]
     for kinds in _ROUNDS:

@@ -21,6 +21,7 @@ from ...transport.outbox import Outbox
 from ...transport.reader import Reader
 from ...transport.topic_configs import describe, topic_resource
 from .finished import FILLER, Finished, delete_before
+from .folder import topics_folder
 from .usage import kind_of, segments
 
 # Long enough for callers to read their replies, workers to commit, and the broker to sync.
@@ -111,7 +112,7 @@ async def _until_freed(data_dir: Path, cuts: Cuts) -> None:
             if each.next_offset is not None
         )
         # Kafka first renames a file, in case it is being read.
-        return not any(doomed) and not any(data_dir.glob("kafka/topics/*/*.log.deleted"))
+        return not any(doomed) and not any(topics_folder(data_dir).glob("*/*.log.deleted"))
 
     deadline = time.monotonic() + _FREEING_S
     while not is_freed() and time.monotonic() < deadline:

@@ -11,11 +11,12 @@ from typing import Self
 import msgspec
 
 from ...schemas.events.topics import Topics
-from ...schemas.settings.environment import SetupError
 from ...schemas.stored.cache import held_until
-from ...streams.core.state.rows import RowData, read_row
+from ...streams.core.state.rows import RowData
 from ...transport.connection import Connection, admin_api, topic_partition
+from ...transport.pipeline_topics import committed_offsets
 from ...transport.reader import Reader
+from .journal import live_rows
 
 # The key of the records that `purge --history` writes, which ask for nothing.
 FILLER = "carpool-purge"
@@ -50,30 +51,20 @@ class Finished:
         numbers = await reader.partitions(topics.requests)
         # In this order: what is unfinished below a commit was in the journal before that commit.
         async with connection.admin() as admin:
-            commits = await admin.list_consumer_group_offsets(topics.group)
+            commits = await committed_offsets(admin, topics.group, topics.requests)
         finished._requests = await reader.beginnings(topics.requests, numbers)
-        for place, commit in commits.items():
-            if place.topic == topics.requests:
-                known = finished._requests[place.partition]
-                finished._requests[place.partition] = max(known, commit.offset)
+        for number, offset in commits.items():
+            finished._requests[number] = max(finished._requests[number], offset)
         await finished._read_journal(numbers)
         await finished._find_oldest()
         return finished
 
     async def _read_journal(self, numbers: range) -> None:
         reader, topic = self._reader, self._topics.journal
-        starts, ends = await reader.beginnings(topic, numbers), await reader.ends(topic, numbers)
-        rows: dict[tuple[int, bytes | None], tuple[int, float]] = {}
-        async for run in reader.scan(topic, starts, ends):
-            for record in run:
-                if record.value:
-                    rows[record.partition, record.key] = record.offset, _first_named(record.value)
-                else:
-                    rows.pop((record.partition, record.key), None)
-        self._journal = ends
-        for (number, _), (offset, named) in rows.items():
+        self._journal = await reader.ends(topic, numbers)
+        for number, offset, _, row in await live_rows(reader, topic):
             self._journal[number] = min(self._journal[number], offset)
-            self._requests[number] = int(min(self._requests[number], named))
+            self._requests[number] = int(min(self._requests[number], _first_named(row)))
 
     async def _find_oldest(self) -> None:
         reader, topic = self._reader, self._topics.requests
@@ -128,11 +119,7 @@ class Finished:
         return min(passed, end)
 
 
-def _first_named(row: bytes) -> float:
-    try:
-        data: RowData = read_row(row)
-    except msgspec.DecodeError as error:
-        raise SetupError(f"The table holds a row from a newer Carpool: {error}") from None
+def _first_named(data: RowData) -> float:
     flights = data.flights.values()
     offsets = [
         *(flight.first for flight in flights),

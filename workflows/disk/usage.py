@@ -14,6 +14,7 @@ from ...schemas.events.topics import Topics
 from ...schemas.settings.models import Settings
 from ...transport.broker.segments import segments_of
 from ..text import sized
+from .folder import broker_folder, topics_folder
 
 Kind = Literal["prompts", "answers", "stored", "index", "audit", "dead_letters", "other"]
 _WORDS: dict[Kind, str] = {
@@ -74,8 +75,8 @@ def measure(settings: Settings, data_dir: Path) -> Held:
         sizes[kind_of(folder.name.rpartition("-")[0], topics)] += size_of(folder)
     sizes["index"] = size_of(data_dir / "index")
     sizes["answers"] += size_of(data_dir / "work")
-    sizes["other"] += max(0, size_of(data_dir / "kafka") - size_of(data_dir / "kafka" / "topics"))
-    is_here = (data_dir / "kafka" / "topics" / f"{topics.requests}-0").exists()
+    sizes["other"] += max(0, size_of(broker_folder(data_dir)) - size_of(topics_folder(data_dir)))
+    is_here = (topics_folder(data_dir) / f"{topics.requests}-0").exists()
     cluster = None if is_here else settings.kafka.bootstrap_servers
     return Held(folder=str(data_dir), bytes=sizes, cluster=cluster)
 
@@ -93,7 +94,7 @@ def segments(data_dir: Path) -> Iterator[Segment]:
 
 
 def _partition_folders(data_dir: Path) -> list[Path]:
-    folders = (data_dir / "kafka" / "topics").glob("*-*")
+    folders = topics_folder(data_dir).glob("*-*")
     return [each for each in folders if each.name.rpartition("-")[2].isdecimal()]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing, suppress
 from functools import lru_cache
 from itertools import groupby, islice
@@ -26,6 +25,7 @@ from ...schemas.stored.results import read_result
 from ...transport.connection import Connection
 from ...transport.reader import Reader
 from ...transport.session import read_cluster
+from ..scanning import records_of
 from ..text import counted
 from .archive import Archive, Prompt, entries_of, place_of
 
@@ -89,8 +89,7 @@ async def _gather_answers(archive: Archive, connection: Connection, reader: Read
             (earliest,) = archive.db.execute(_UNANSWERED).fetchone()
             if earliest is None:
                 return
-            partitions = await reader.partitions(topic)
-            async for record in _since(reader, topic, partitions, earliest - reach_s):
+            async for record in records_of(reader, topic, since=earliest - reach_s):
                 with suppress(msgspec.DecodeError, UnicodeDecodeError):
                     if archive.has_flight((record.key or b"").decode()):
                         for answer in _answers_in(record):
@@ -118,7 +117,8 @@ async def _gather_partials(archive: Archive, connection: Connection, reader: Rea
         partitions = {partition_of(caller, count) for caller in failed_at}
         flights: dict[tuple[str, str], str] = {}  # Of the streams that failed, by caller and id.
         streams = PartialReplies[tuple[str, str]]()
-        async for record in _since(reader, topic, partitions, min(failed_at.values()) - _RECENT_S):
+        since = min(failed_at.values()) - _RECENT_S
+        async for record in records_of(reader, topic, since=since, partitions=partitions):
             part = reply_in(record) if b'"status":"part"' in (record.value or b"") else None
             if part is None:
                 continue
@@ -170,15 +170,13 @@ def _prompt(place: _Place, record: Record | None, policy: bytes) -> Prompt | Non
     with suppress(Refusal):
         _, _, options, body, _, _ = wire.read_event((record.value if record else None) or b"")
         assert record is not None
-        if msgspec.json.decode(options).get("kind") == "event":
+        given = msgspec.json.decode(options)
+        if given.get("kind") == "event":
             return None  # Only a worker can render it.
-        if "column" in msgspec.json.decode(options):
+        if "column" in given:
             return _prompt_in_column(place, options, body, policy)
         sent_before = record.timestamp / 1000 <= place.audited_at
-        if (
-            sent_before
-            and (msgspec.json.decode(options).get("tenant") or "default") == place.tenant
-        ):
+        if sent_before and (given.get("tenant") or "default") == place.tenant:
             return Prompt(options, body)
         # The clock of its producer may be ahead.
         if planner_for(policy).plan(options, body).fingerprint == place.fingerprint:
@@ -197,13 +195,3 @@ def _prompt_in_column(place: _Place, options: bytes, body: bytes, policy: bytes)
         return None
     own = body_of(plan, plan.column, [plan.column.fingerprints.index(place.fingerprint)])
     return Prompt(wire.change_options(options, column=None), own)
-
-
-async def _since(
-    reader: Reader, topic: str, partitions: Iterable[int], at: float
-) -> AsyncGenerator[Record]:
-    starts = await reader.offsets_at(topic, dict.fromkeys(partitions, max(0, at)))
-    async with aclosing(reader.scan(topic, starts, await reader.ends(topic, starts))) as runs:
-        async for run in runs:
-            for record in run:
-                yield record

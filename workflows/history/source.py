@@ -12,6 +12,7 @@ from ...client.history import Filter
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
 from ...transport.connection import Connection
+from ..disk.folder import may_have_topics
 from ..running.parts import kafka
 from . import recording
 from .archive import Archive
@@ -20,8 +21,7 @@ from .gather import gather
 
 @asynccontextmanager
 async def topics(settings: Settings, data_dir: Path) -> AsyncGenerator[Connection]:
-    # A new broker would take a while to start, and have nothing to tell.
-    if not settings.kafka.bootstrap_servers and not (data_dir / "kafka").is_dir():
+    if not may_have_topics(settings.kafka, data_dir):
         raise SetupError(
             f"Carpool has not run with the data folder {data_dir}. Pass the --data-dir or --config "
             "that it ran with."

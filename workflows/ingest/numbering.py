@@ -19,6 +19,12 @@ def digests_of(names: Iterable[str]) -> Digests:
     return np.frombuffer(b"".join(each), DIGEST)
 
 
+def search(known: Digests, wanted: Digests) -> tuple[Numbers, Mask]:
+    """Each one's place in `known`, which is sorted and not empty, and whether it is there."""
+    nearest = np.searchsorted(known, wanted).clip(max=len(known) - 1)
+    return nearest, known[nearest] == wanted
+
+
 class Numbering:
     """Sorted runs, which are merged as they grow. A dict would take eight times the memory."""
 
@@ -31,8 +37,7 @@ class Numbering:
         distinct, firsts, places = np.unique(digests, return_index=True, return_inverse=True)
         numbers = np.full(len(distinct), -1, np.int64)
         for known, theirs in self._runs:
-            nearest = np.searchsorted(known, distinct).clip(max=len(known) - 1)
-            found = known[nearest] == distinct
+            nearest, found = search(known, distinct)
             numbers[found] = theirs[nearest[found]]
         new = np.flatnonzero(numbers < 0)
         numbers[new] = np.arange(self.count, self.count + len(new))

@@ -19,9 +19,11 @@ from ...schemas.stored.results import Result, read_result
 from ...transport.connection import Connection, Unreachable
 from ...transport.reader import Reader
 from ...transport.session import read_cluster
+from ..disk.folder import may_have_topics
 from ..running.config import NO_PROVIDER
 from ..running.parts import kafka
-from .numbering import DIGEST, digests_of
+from ..scanning import runs_of
+from .numbering import DIGEST, digests_of, search
 
 
 class Store:
@@ -35,7 +37,7 @@ class Store:
     async def load(cls, settings: Settings, data_dir: Path, tenant: str) -> Self:
         store = cls(Planner(settings.policy()), Cluster())
         is_served = False
-        if settings.kafka.bootstrap_servers or (data_dir / "kafka").exists():
+        if may_have_topics(settings.kafka, data_dir):
             async with kafka(settings, data_dir) as parts:
                 try:
                     store.cluster = await read_cluster(parts.connection)
@@ -54,13 +56,7 @@ class Store:
     async def _read_keys(self, connection: Connection, tenant: str) -> None:
         found, now = [self._keys], time.time()
         async with Reader(connection) as reader:
-            topic = connection.topics.kept
-            numbers = await reader.partitions(topic)
-            starts, ends = (
-                await reader.beginnings(topic, numbers),
-                await reader.ends(topic, numbers),
-            )
-            async for run in reader.scan(topic, starts, ends):
+            async for run in runs_of(reader, connection.topics.kept):
                 results = (read_result(record.value or b"") for record in run)
                 found.append(
                     digests_of(key for each in results for key in self._usable(each, tenant, now))
@@ -79,7 +75,5 @@ class Store:
     def lacking(self, plans: list[Plan]) -> list[Plan]:
         if not len(self._keys):
             return plans
-        keys = digests_of(plan.fingerprint for plan in plans)
-        nearest = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
-        held = self._keys[nearest] == keys
+        _, held = search(self._keys, digests_of(plan.fingerprint for plan in plans))
         return [plan for plan, has in zip(plans, held, strict=True) if not (has and plan.ttl_s)]

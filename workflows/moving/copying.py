@@ -14,6 +14,7 @@ from ...transport.pipeline_topics import Committer
 from ...transport.reader import Reader
 from ...transport.session import Session
 from ..admin.announcing import Announcing
+from ..scanning import records_of
 
 T = TypeVar("T")
 # On each copy: the format's version, its stage, and the partition and offset of its original.
@@ -27,13 +28,8 @@ class Side(Announcing):
 
     reader: Reader
 
-    async def everything(self, topic: str) -> AsyncGenerator[Record]:
-        """Each partition's records are in order."""
-        numbers = await self.reader.partitions(topic)
-        starts = await self.reader.beginnings(topic, numbers)
-        async for run in self.reader.scan(topic, starts, await self.reader.ends(topic, numbers)):
-            for record in run:
-                yield record
+    def everything(self, topic: str) -> AsyncGenerator[Record]:
+        return records_of(self.reader, topic)
 
     async def ask_of_groups(self, ask: Callable[[Any], Awaitable[T]]) -> T:
         """`ask` is given an admin client. A broker that has just started has no coordinator yet."""

@@ -21,6 +21,7 @@ from ...schemas.stored.cache import MIN_STAY_S
 from ...schemas.stored.results import Mark, Result, write_result
 from ...streams.core.recovery.logs import result_in
 from ...streams.runtime.index import SqliteIndex
+from ..scanning import records_of
 from .copying import Copier, Origin, Side
 
 _KEYS_AT_ONCE = 500
@@ -65,14 +66,10 @@ class Results:
     async def carry_recent(self, awaited: Collection[Answer]) -> None:
         """A worker loads only the last of these, so each run writes them anew, the awaited last."""
         reader, topic = self._old.reader, self._old.connection.topics.results
-        since = dict.fromkeys(range(self._old_count), time.time() - MIN_STAY_S)
-        starts, ends = await reader.offsets_at(topic, since), await reader.ends(topic, since)
         copier = Copier(self._new.outbox, self._new.connection.topics.results)
-        async for run in reader.scan(topic, starts, ends):
-            for record in run:
-                if self._is_of_use(result := result_in(record)):
-                    origin = Origin("recent", record.partition, record.offset)
-                    await self._copy(copier, origin, result)
+        async for record in records_of(reader, topic, since=time.time() - MIN_STAY_S):
+            if self._is_of_use(result := result_in(record)):
+                await self._copy(copier, Origin("recent", record.partition, record.offset), result)
         for number, answer in enumerate(awaited):
             for partition, key, moved in self._rehomed(answer):
                 origin = Origin("awaited", 0, number)

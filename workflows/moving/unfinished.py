@@ -28,9 +28,10 @@ from ...schemas.stored.answer import Answer
 from ...streams.core.recovery.logs import result_in
 from ...streams.core.router import child_reply_in, ticket_of
 from ...streams.core.state.position import Bookmark, Commit
-from ...streams.core.state.rows import FlightEntry, HeldEntry, RowData, read_row, write_row
+from ...streams.core.state.rows import FlightEntry, HeldEntry, RowData, write_row
 from ...transport.reader import Reader
 from ..disk.finished import FILLER
+from ..disk.journal import live_rows
 from .copying import Copier, Origin, Side, origin_of
 
 _NOT_CLEAN = (
@@ -121,17 +122,8 @@ class Unfinished:
                 raise SetupError(_NOT_CLEAN)
 
     async def _read_rows(self) -> None:
-        values: dict[tuple[int, bytes], bytes | None] = {}
-        async for record in self._old.everything(self._topics.journal):
-            if record.value:
-                values[record.partition, record.key or b""] = record.value
-            else:
-                values.pop((record.partition, record.key or b""), None)
-        for (number, key), value in values.items():
-            try:
-                row = self._rows[number, key] = read_row(value or b"")
-            except msgspec.DecodeError as error:
-                raise SetupError(f"The table holds a row from a newer Carpool: {error}") from None
+        for number, _, key, row in await live_rows(self._old.reader, self._topics.journal):
+            self._rows[number, key] = row
             self._sort_flights(number, row)
             for parked in row.parked:
                 self._parked[number].update(parked.offsets)

@@ -16,6 +16,7 @@ from ...transport.broker import Broker, BrokerError, DiskFull
 from ...transport.disk import full_disk
 from ...transport.tasks import end
 from ..disk.budget import keep_within
+from ..disk.folder import broker_folder
 
 log = structlog.get_logger()
 
@@ -60,7 +61,7 @@ async def embedded_broker(
     brief: bool = False,
 ) -> AsyncGenerator[Embedded]:
     make_private(data_dir)
-    broker = Broker(data_dir / "kafka", port, or_any_port=or_any_port, auth=auth, brief=brief)
+    broker = Broker(broker_folder(data_dir), port, or_any_port=or_any_port, auth=auth, brief=brief)
     keeper = trimmer = None
     try:
         await asyncio.to_thread(broker.start)

@@ -25,10 +25,10 @@ from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
 from ...schemas.stored.control import HEARTBEAT_S
 from ...streams.runtime.memory import return_large_blocks
-from ...transport.broker import running_address
 from ...transport.connection import Connection, Unreachable
 from ...transport.control import Control
 from ...transport.session import Session
+from ..disk.folder import broker_folder, connection_to, known_address
 from ..disk.transient import delete_transient
 from .addresses import KAFKA_PORT, LOOPBACK
 from .config import need_routes
@@ -97,19 +97,18 @@ async def kafka(
     """
     async with AsyncExitStack() as stack:
         embedded = None
-        address = settings.kafka.bootstrap_servers or running_address(data_dir / "kafka")
+        address = known_address(settings.kafka, data_dir)
         if not address:
             stack.callback(
-                delete_transient, data_dir / "kafka", Topics(settings.kafka.topic_prefix)
+                delete_transient, broker_folder(data_dir), Topics(settings.kafka.topic_prefix)
             )
             starting = embedded_broker(
                 data_dir, port, disk_mb=settings.kafka.disk_mb, or_any_port=True, brief=brief
             )
             embedded = await stack.enter_async_context(starting)
             address = embedded.broker.address
-        own = settings.kafka.model_copy(update={"bootstrap_servers": address})
         try:
-            yield Parts(Connection(own, broker_folder=data_dir / "kafka"), embedded)
+            yield Parts(connection_to(address, settings.kafka, data_dir), embedded)
         except KafkaError as error:
             raise SetupError(f"Kafka at {address} stopped answering: {error!r}") from error
 
@@ -197,7 +196,7 @@ async def _start_gateway(stack: AsyncExitStack, gateway: Gateway) -> None:
 async def calling(settings: Settings, data_dir: Path, tenant: str) -> AsyncGenerator[Caller]:
     """A caller of the Carpool that is running, or else of one started for this command."""
     async with AsyncExitStack() as stack:
-        if not settings.kafka.bootstrap_servers and not running_address(data_dir / "kafka"):
+        if not known_address(settings.kafka, data_dir):
             need_routes(settings)  # Before the wait for a broker.
         parts = await stack.enter_async_context(kafka(settings, data_dir))
         if parts.embedded or not await _has_worker(parts.connection):
