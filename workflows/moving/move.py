@@ -27,6 +27,7 @@ from ...transport.session import Session
 from ..running.embedded import make_private
 from ..running.parts import kafka
 from . import pipelines, records
+from .carrying import Carrier
 from .copying import Side
 from .results import Results
 from .unfinished import Unfinished
@@ -82,7 +83,7 @@ async def migrate(settings: Settings, data_dir: Path, to: Settings, to_data_dir:
                     moved.carried["pipelines"] += 1
                 departure = await _note_progress(old, new, departure, work)
             # 3. Producers may still be writing to the old `requests`.
-            if await work.carry_late(new, departure.read_to, moved.carried):
+            if await Carrier(work, new, moved.carried).carry_late(departure.read_to):
                 await _note_progress(old, new, departure, work)
                 moved.notes.append(
                     "Requests still came to the old topics, and were carried too. Point their "
@@ -206,7 +207,7 @@ async def _carry(
             )
     await records.carry_audit(old, new, counts)
     await records.carry_letters(old, new, counts)
-    await work.carry(new, counts)
+    await Carrier(work, new, counts).carry()
     await results.carry_recent(work.answers)
 
 
