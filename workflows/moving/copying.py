@@ -13,13 +13,12 @@ from ...transport.outbox import Outbox
 from ...transport.pipeline_topics import Committer
 from ...transport.reader import Reader
 from ...transport.session import Session
-from ..admin.announcing import Announcing
+from ..admin.announcing import MAX_UNWRITTEN_BYTES, Announcing
 from ..scanning import records_of
 
 T = TypeVar("T")
 # On each copy: the format's version, its stage, and the partition and offset of its original.
 MOVED = "carpool-moved"
-_MAX_UNWRITTEN_BYTES = 16 * 2**20
 
 
 @dataclass(kw_only=True)
@@ -93,5 +92,5 @@ class Copier:
         named = MOVED, b"1 %b %d %d" % (origin.stage.encode(), origin.partition, origin.offset)
         headers = [*(each for each in headers if each[0] != MOVED), named]
         self._outbox.send(self._topic, partition, key, value, timestamp_ms, headers)
-        if self._outbox.size > _MAX_UNWRITTEN_BYTES:
+        if self._outbox.size > MAX_UNWRITTEN_BYTES:
             await self._outbox.flush()

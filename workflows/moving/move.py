@@ -20,8 +20,6 @@ from ...schemas.settings.models import Settings
 from ...schemas.stored.control import Arrival, Departure
 from ...transport import topic_setup
 from ...transport.connection import Connection
-from ...transport.control import Control
-from ...transport.outbox import Outbox
 from ...transport.reader import Reader
 from ...transport.session import Session
 from ..running.embedded import make_private
@@ -126,12 +124,7 @@ async def _old_side(settings: Settings, data_dir: Path) -> AsyncGenerator[Side]:
 @asynccontextmanager
 async def _side(connection: Connection) -> AsyncGenerator[Side]:
     async with Session() as session:
-        yield Side(
-            connection=connection,
-            cluster=(await session.open(Control(connection))).cluster,
-            outbox=await session.open(Outbox(connection)),
-            reader=await session.open(Reader(connection)),
-        )
+        yield await Side.open(session, connection, reader=await session.open(Reader(connection)))
 
 
 async def _id_of(connection: Connection) -> str:
