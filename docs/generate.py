@@ -16,7 +16,7 @@ from carpool.schemas.metrics import METRICS
 from carpool.schemas.settings.models import Settings
 from carpool.schemas.settings.policy import Sharing
 from carpool.schemas.stored.audit import AuditRecord, DeadLetter
-from carpool.workflows.running.config import tables
+from carpool.workflows.running.misspellings import tables
 
 Schema = dict[str, Any]
 

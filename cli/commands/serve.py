@@ -136,7 +136,6 @@ def _serve(
     from ...schemas.settings.models import Settings
     from ...transport.tasks import end, start_essential
     from ...workflows.running.config import (
-        UPSTREAM_KEY,
         check_not_itself,
         data_folder,
         load_settings,
@@ -144,6 +143,7 @@ def _serve(
     )
     from ...workflows.running.parts import serving
     from ...workflows.running.reloading import Reloader
+    from ...workflows.running.upstreams import UPSTREAM_KEY
     from .. import process
 
     def load() -> Settings:

@@ -11,7 +11,8 @@ import typer
 
 from carpool.cli.main import app
 from carpool.schemas.settings.policy import Sharing
-from carpool.workflows.running.config import tables, validated
+from carpool.workflows.running.config import validated
+from carpool.workflows.running.misspellings import tables
 from docs.generate import pages
 
 ROOT = Path(__file__).parents[2]

@@ -12,7 +12,7 @@ from carpool.schemas.dialects.generation import Contract, Generation, Traits
 from carpool.schemas.dialects.refusals import RefusalReader
 from carpool.schemas.dialects.table import dialect_of_kind
 from carpool.schemas.settings.routes import Route
-from carpool.workflows.running.config import routes_from_keys
+from carpool.workflows.running.upstreams import routes_from_keys
 
 
 class Say(Generation):

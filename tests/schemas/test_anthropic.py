@@ -4,7 +4,7 @@ import pytest
 
 from carpool.dispatch.provider.signals import classify, rate_headers
 from carpool.schemas.dialects.anthropic.generation import Messages
-from carpool.workflows.running.config import routes_from_keys
+from carpool.workflows.running.upstreams import routes_from_keys
 from tests.schemas.planning import plan, planner
 
 ALONE = planner(tenants={})

@@ -33,13 +33,8 @@ from ...transport.connection import Connection
 from ...transport.session import read_cluster
 from ..disk.folder import connection_to, known_address
 from ..disk.usage import measure
-from ..running.config import (
-    DEFAULT_FILE,
-    NO_PROVIDER,
-    UPSTREAM_KEY,
-    check_not_itself,
-    load_settings,
-)
+from ..running.config import DEFAULT_FILE, check_not_itself, load_settings
+from ..running.upstreams import NO_PROVIDER, UPSTREAM_KEY
 
 _TIMEOUT_S = 10
 

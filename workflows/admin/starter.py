@@ -7,7 +7,8 @@ from pathlib import Path
 from string import Template
 
 from ...schemas.settings.environment import SetupError
-from ..running.config import OPENAI_ROUTE, routes_from_keys, upstream_route, validated
+from ..running.config import validated
+from ..running.upstreams import OPENAI_ROUTE, routes_from_keys, upstream_route
 
 
 def write_starter(path: Path, *, upstream: str | None = None) -> None:

@@ -20,8 +20,8 @@ from ...transport.connection import Connection, Unreachable
 from ...transport.reader import Reader
 from ...transport.session import read_cluster
 from ..disk.folder import may_have_topics
-from ..running.config import NO_PROVIDER
 from ..running.parts import kafka
+from ..running.upstreams import NO_PROVIDER
 from ..scanning import runs_of
 from .numbering import DIGEST, digests_of, search
 
