@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 import msgspec
@@ -87,10 +87,19 @@ def each_input(plan: Plan) -> list[Plan]:
     return list(map(input_planner(plan, inputs), range(plan.inputs))) if inputs else [plan]
 
 
+def together(plans: Sequence[Plan]) -> Inputs:
+    """The inputs of these plans, which must have equal batch keys."""
+    return Inputs(
+        batch_key=plans[0].batch_key,
+        fingerprints=[plan.fingerprint for plan in plans],
+        values=[plan.input_json for plan in plans],
+        tokens=[plan.tokens for plan in plans],
+    )
+
+
 def on_its_own(plan: Plan) -> bytes:
     """The body of a request for just the input whose plan this is."""
-    alone = Inputs(plan.batch_key, [plan.fingerprint], [plan.input_json], [plan.tokens])
-    return body_of(plan, alone, [0])
+    return body_of(plan, together([plan]), [0])
 
 
 def body_of(plan: Plan, inputs: Inputs, indexes: list[int]) -> bytes:

@@ -27,7 +27,6 @@ from .formats.blocks import Block, Row, in_blocks
 from .formats.files import File
 from .formats.json_rows import read_objects
 from .formats.lines import read_pieces
-from .formats.sources import with_first_block_read
 from .job import Job, Paths, Planned
 from .numbering import Numbering, digests_of
 from .reuse import is_lasting, key_of, stays_true
@@ -63,12 +62,7 @@ class BatchJob(Job):
         self._find_files(source, format=None, encoding=encoding)
         self._custom_ids = Numbering()
         self._rows_written = 0
-        blocks = chain.from_iterable(map(self._read_file, self.files))
-        where = self.files[0] if len(self.files) == 1 else "The input"
-        self._blocks = with_first_block_read(blocks, where)
-
-    def read(self) -> Iterator[Block]:
-        return self._blocks
+        self._begin_reading(chain.from_iterable(map(self._read_file, self.files)))
 
     def _read_file(self, file: File) -> Iterator[Block]:
         with file.open() as data:

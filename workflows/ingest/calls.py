@@ -5,33 +5,16 @@ from __future__ import annotations
 import asyncio
 from contextlib import suppress
 
-import msgspec
 from aiokafka.errors import KafkaError
 
 from ...schemas.settings.environment import SetupError
-from ...schemas.stored.audit import Attempt, Outcome
+from ...schemas.stored.audit import AuditRecord, read_audit
 from ...transport.connection import Connection
 from ...transport.reader import Reader
 
 # Workers write their audit at each checkpoint, a moment after the replies.
 _PATIENCE_S = 5
 _POLL_S = 0.05
-
-
-class _Column(msgspec.Struct):
-    served: str  # A letter for each input.
-    failed: list[_Record] = []
-
-
-class _Record(msgspec.Struct):
-    """The few fields of an `AuditRecord` that count here."""
-
-    requests: list[Outcome]
-    attempts: list[Attempt] = []
-    column: _Column | None = None
-
-
-_read_record = msgspec.json.Decoder(_Record).decode
 
 
 async def count_calls(connection: Connection, *, caller: str, since: float, inputs: int) -> int:
@@ -45,7 +28,7 @@ async def count_calls(connection: Connection, *, caller: str, since: float, inpu
                 ends = await reader.ends(topic, numbers)
                 async for run in reader.scan(topic, starts, ends):
                     for value in (each.value for each in run if each.value and name in each.value):
-                        inputs -= _add_calls(_read_record(value), caller, calls)
+                        inputs -= _add_calls(read_audit(value), caller, calls)
                 if inputs <= 0:
                     break
                 starts = ends
@@ -53,7 +36,7 @@ async def count_calls(connection: Connection, *, caller: str, since: float, inpu
     return len(calls)
 
 
-def _add_calls(record: _Record, caller: str, calls: set[str]) -> int:
+def _add_calls(record: AuditRecord, caller: str, calls: set[str]) -> int:
     """Returns how many of the caller's inputs the record accounts for."""
     own, column = [each for each in record.requests if each.caller == caller], record.column
     if any(each.result not in ("joined", "cached") for each in own):

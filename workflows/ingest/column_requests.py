@@ -12,7 +12,8 @@ from typing import NamedTuple
 from ...client.caller import Caller, new_id
 from ...client.columns import OutgoingColumn, columns_of
 from ...schemas.events.columns import ColumnReply
-from ...schemas.planning.plan import Inputs, Plan, Work
+from ...schemas.planning.inputs import together
+from ...schemas.planning.plan import Plan, Work
 from .work import StoredReply
 
 Request = tuple[str, Plan]  # With its key in the work folder.
@@ -38,13 +39,7 @@ class ColumnRequests:
     def send(self, requests: Sequence[Request]) -> None:
         """They must be of one kind."""
         keys, plans = zip(*requests, strict=True)
-        inputs = Inputs(
-            batch_key=plans[0].batch_key,
-            fingerprints=[plan.fingerprint for plan in plans],
-            values=[plan.input_json for plan in plans],
-            tokens=(),
-        )
-        partitions = self._caller.planner.policy.partitions
+        inputs, partitions = together(plans), self._caller.planner.policy.partitions
         every = range(len(plans))
         for column in columns_of(plans[0], inputs, every, partitions=partitions, one_request=False):
             self.sent[name := new_id()] = SentColumn(column, [keys[n] for n in column.indexes])

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -50,9 +51,17 @@ class Job(ABC):
         _check_paths(paths, self.out)
         self.files = find_files(paths, format=format, encoding=encoding, notice=self.notices.append)
 
-    @abstractmethod
+    def _begin_reading(self, blocks: Iterator[Block]) -> None:
+        """Read the first rows now, so that a wrong file is refused before anything is started."""
+        if (first := next(blocks, None)) is None:
+            raise SetupError(
+                f"{self.files[0] if len(self.files) == 1 else 'The input'} has no rows"
+            )
+        self._blocks = chain([first], blocks)
+
     def read(self) -> Iterator[Block]:
         """The whole input, once. It runs in a thread, and ends before any request is sent."""
+        return self._blocks
 
     @abstractmethod
     def plan(self, block: Block, planner: Planner, options: dict[str, Any]) -> Planned:

@@ -15,7 +15,7 @@ from .answered import Answered
 from .formats.blocks import Block, Columns, plain_name
 from .formats.files import FORMATS
 from .formats.outputs import WRITERS, Layout, Table, widened, without_rows
-from .formats.sources import InMemory, read_blocks, with_first_block_read
+from .formats.sources import InMemory, read_blocks
 from .job import Job, Paths
 
 
@@ -48,11 +48,7 @@ class TableJob(Job):
         self._format = FORMATS.get(out.suffix.lower(), "")
         if self._format not in out_formats:
             raise SetupError(f"--out must end in .{' or .'.join(out_formats)}")
-        where = self.files[0] if len(self.files) == 1 else "The input"
-        self._blocks = with_first_block_read(map(self._checked, blocks), where)
-
-    def read(self) -> Iterator[Block]:
-        return self._blocks
+        self._begin_reading(map(self._checked, blocks))
 
     def _checked(self, block: Block) -> Block:
         self._check(block)

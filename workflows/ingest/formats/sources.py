@@ -61,10 +61,3 @@ def _line_blocks(file: File, lines: Iterator[str], wanted: Columns) -> Iterator[
     for block in in_blocks(rows):
         columns = {"text": [row.value for row in block]}
         yield chosen.block_of_rows(file, block, columns.__getitem__, {})
-
-
-def with_first_block_read(blocks: Iterator[Block], where: object) -> Iterator[Block]:
-    """Read the first rows now, so that a wrong file is refused before anything is started."""
-    for first in blocks:
-        return chain([first], blocks)
-    raise SetupError(f"{where} has no rows")
