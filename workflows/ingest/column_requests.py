@@ -6,15 +6,13 @@ look for its replies.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...client.caller import Caller, new_id
 from ...client.columns import OutgoingColumn, columns_of
-from ...schemas.events.columns import ColumnReply
 from ...schemas.planning.inputs import together
 from ...schemas.planning.plan import Plan, Work
-from .work import StoredReply
 
 Request = tuple[str, Plan]  # With its key in the work folder.
 
@@ -48,11 +46,3 @@ class ColumnRequests:
     def send_again(self) -> None:
         for name, (column, _) in self.sent.items():
             self._caller.write_column(column, caller=self._name, request_id=name)
-
-
-def stored_vectors(reply: ColumnReply) -> Iterator[StoredReply]:
-    """One for each cell. That of an input that failed means nothing."""
-    models = [source.model for source in reply.sources]
-    return (
-        StoredReply(200, cell.tokens, models[cell.source], "", cell.packed) for cell in reply.cells
-    )

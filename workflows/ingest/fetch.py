@@ -7,14 +7,11 @@ topic has been read. So what is answered after an interruption waits in Kafka fo
 from __future__ import annotations
 
 import asyncio
-import json
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import groupby, islice
-
-import msgspec
 
 from ...client.caller import Caller
 from ...client.replies import (
@@ -24,20 +21,19 @@ from ...client.replies import (
     reply_in,
     transient_position,
 )
-from ...schemas.dialects.values import error_in, text_of
 from ...schemas.errors import Fault
 from ...schemas.events import wire
 from ...schemas.events.columns import ColumnReply
 from ...schemas.events.records import Record
 from ...schemas.events.wire import WireReply
-from ...schemas.planning import embeddings
 from ...schemas.planning.inputs import on_its_own
 from ...schemas.planning.plan import Lane
 from ...schemas.settings.environment import SetupError
 from ...transport.reader import Positions, Reader
 from ...transport.tasks import end
-from .column_requests import ColumnRequests, Request, stored_vectors
+from .column_requests import ColumnRequests, Request
 from .job import Progress
+from .replies import explained, stored_reply, stored_vectors
 from .reuse import KEY_CHARS
 from .work import StoredReply, WorkFolder
 
@@ -254,9 +250,9 @@ class Fetcher:
             return
         if not as_asked:
             raise SetupError(_CHANGED)
-        stored = _stored(reply, is_vector=key.endswith("v"))
+        stored = stored_reply(reply, is_vector=key.endswith("v"))
         if reply.error and self._is_fatal(reply.error, stored.status):
-            raise SetupError(_explained(reply, reply.error).message)
+            raise SetupError(explained(reply, reply.error).message)
         self._work.put(key, reply.answered_at or 0, stored)
         if awaited:
             paid = reply.served == "called" or bool(reply.error)
@@ -282,30 +278,3 @@ class Fetcher:
         if attempt:
             self._calls.add(attempt)
             summary.calls = len(self._calls)
-
-
-def _explained(reply: WireReply, why: Fault) -> Fault:
-    """The fault with the provider's own words, which Carpool keeps out of its messages."""
-    said = text_of(error_in(reply.content).get("message"))[:500]
-    return msgspec.structs.replace(why, message=f"{why.message}: {said}") if said else why
-
-
-def _stored(reply: WireReply, is_vector: bool) -> StoredReply:
-    status, tokens = reply.http_status or 200, sum(reply.tokens or ())
-    if is_vector and not reply.error:
-        vector = embeddings.vector_of(reply)
-        return StoredReply(
-            status=status, tokens=tokens, model=vector.model, error="", body=vector.packed
-        )
-    error = wire.encode(_explained(reply, reply.error)).decode() if reply.error else ""
-    return StoredReply(status=status, tokens=tokens, model="", error=error, body=_json_of(reply))
-
-
-def _json_of(reply: WireReply) -> bytes:
-    """The provider's body as one line of JSON, or as a JSON string if it is anything else."""
-    if reply.text is None:
-        return reply.content
-    if "json" in (reply.content_type or ""):  # With a lone surrogate, JSON travels as text.
-        with suppress(ValueError, RecursionError):
-            return json.dumps(json.loads(reply.content), allow_nan=False).encode()
-    return wire.encode(reply.text)
