@@ -1,12 +1,12 @@
 """A simulated AI provider whose answers can be checked, for the demo, tests and benchmarks."""
 
-from .account import form_of, speech_for
 from .answers import answer_for, floats_for, tokens_in, vector_for
 from .anthropic_dialect import anthropic_error
 from .batches import BatchRules
-from .call import Call
+from .call import Call, form_of
 from .gemini_dialect import gemini_error
 from .lookups import score_for
+from .media import speech_for
 from .openai_dialect import REASONER, openai_error
 from .replies import answer_body, drop_connection, error_for, send_frames, stream_frames
 from .server import Hook, Simulator, Stats

@@ -3,15 +3,12 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from email.message import Message
-from email.parser import BytesParser
-from typing import cast
 
 import orjson
 from aiohttp import web
 
-from .answers import answer_for
-from .call import Call, Json
+from .call import Call, Json, form_of
+from .encoding import events_response, json_response
 from .replies import answer_body, error_for
 
 _PAGE = 20
@@ -22,38 +19,12 @@ Handler = Callable[["Account", Call, str], web.Response]
 _HANDLERS: list[tuple[str, str, re.Pattern[str], Handler]] = []
 
 
-def speech_for(text: str) -> bytes:
-    """The sound of a text: every byte value, and then its answer, once for each character."""
-    return (bytes(range(256)) + answer_for(text).encode()) * len(text)
-
-
-def form_of(call: Call) -> dict[str, bytes]:
-    """The parts of a multipart body, by name."""
-    head = f"content-type: {call.headers['content-type']}\r\n\r\n".encode()
-    parts = cast(list[Message], BytesParser().parsebytes(head + call.raw).get_payload())
-    return {
-        str(part.get_param("name", header="content-disposition")): cast(
-            bytes, part.get_payload(decode=True)
-        )
-        for part in parts
-    }
-
-
 def _on(dialects: str, method: str, path: str) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
         _HANDLERS.extend((each, method, re.compile(path), handler) for each in dialects.split())
         return handler
 
     return register
-
-
-def _json(body: object, headers: dict[str, str] | None = None) -> web.Response:
-    return web.Response(body=orjson.dumps(body), headers=headers, content_type="application/json")
-
-
-def _events(events: list[Json]) -> web.Response:
-    body = b"".join(b"data: %b\n\n" % orjson.dumps(each) for each in events)
-    return web.Response(body=body, content_type="text/event-stream")
 
 
 @dataclass
@@ -63,9 +34,8 @@ class Account:
     kinds: dict[str, str] = field(default_factory=dict[str, str])  # The list that has each id.
 
     def serve(self, call: Call) -> web.Response | None:
-        """The answer to a call about what is stored, or about sound. None for any other call."""
-        path = re.sub("^/openai(/v1|/deployments/[^/]+)?", "/v1", call.path)
-        dialect = "openai" if call.dialect == "azure" else call.dialect
+        """The answer to a call about what is stored. None for any other call."""
+        dialect, path = call.without_azure
         for own_dialect, method, pattern, handler in _HANDLERS:
             if (own_dialect, method) == (dialect, call.method) and (
                 found := pattern.fullmatch(path)
@@ -106,8 +76,10 @@ _OPENAI_KINDS = "files|batches|responses|conversations|vector_stores|messages/ba
 def retrieve(account: Account, call: Call, id: str) -> web.Response:
     found = account.objects[id]
     if call.query.get("stream") == "true":
-        return _events([{"type": "response.completed", "response": found, "sequence_number": 0}])
-    return _json(found)
+        return events_response(
+            [{"type": "response.completed", "response": found, "sequence_number": 0}]
+        )
+    return json_response(found)
 
 
 @_on("openai anthropic", "DELETE", f"/v1/(?:{_OPENAI_KINDS})/{_ID}")
@@ -115,19 +87,19 @@ def retrieve(account: Account, call: Call, id: str) -> web.Response:
 @_on("gemini", "DELETE", f"{_GEMINI}/interactions/{_ID}")
 def delete(account: Account, call: Call, id: str) -> web.Response:
     del account.objects[id]
-    return _json({} if call.dialect == "gemini" else {"id": id, "deleted": True})
+    return json_response({} if call.dialect == "gemini" else {"id": id, "deleted": True})
 
 
 @_on("openai", "POST", f"/v1/(?:responses|batches)/{_ID}/cancel")
 def cancel(account: Account, call: Call, id: str) -> web.Response:
-    return _json(account.objects[id] | {"status": "cancelled"})
+    return json_response(account.objects[id] | {"status": "cancelled"})
 
 
 @_on("openai", "POST", f"/v1/conversations/{_ID}")
 @_on("gemini", "PATCH", rf"{_GEMINI}/(?P<id>cachedContents/[\w-]+)")
 def update(account: Account, call: Call, id: str) -> web.Response:
     account.objects[id] |= orjson.loads(call.raw)
-    return _json(account.objects[id])
+    return json_response(account.objects[id])
 
 
 @_on("openai", "GET", "/v1/(?P<id>files|batches|vector_stores)")
@@ -140,7 +112,9 @@ def list_after_an_id(account: Account, call: Call, kind: str) -> web.Response:
     page = ids[: int(call.query.get("limit") or _PAGE)]
     edges = {"first_id": page[0], "last_id": page[-1]} if page else {}
     data = [account.objects[id] for id in page]
-    return _json({"object": "list", "data": data, "has_more": len(ids) > len(page), **edges})
+    return json_response(
+        {"object": "list", "data": data, "has_more": len(ids) > len(page), **edges}
+    )
 
 
 @_on("anthropic", "GET", "/v1/(?P<id>files)")
@@ -152,9 +126,9 @@ def list_by_token(account: Account, call: Call, kind: str) -> web.Response:
     page = [account.objects[id] for id in ids[start:end] if id in account.objects]
     token = str(end) if end < len(ids) else None
     if call.dialect == "anthropic":
-        return _json({"data": page, "next_page": token})
+        return json_response({"data": page, "next_page": token})
     body = {"operations" if kind == "batches" else kind: page, "nextPageToken": token}
-    return _json({name: value for name, value in body.items() if value})
+    return json_response({name: value for name, value in body.items() if value})
 
 
 @_on("openai anthropic", "POST", "/v1/files")
@@ -164,7 +138,7 @@ def upload(account: Account, call: Call, _: str) -> web.Response:
     purpose = form.get("purpose", b"").decode()
     named = re.search(rb'filename="([^"]*)"', call.raw)
     about = {"purpose": purpose, "filename": named and named[1].decode(errors="replace")}
-    return _json(account.add(call, "files", id, bytes=len(form["file"]), **about))
+    return json_response(account.add(call, "files", id, bytes=len(form["file"]), **about))
 
 
 @_on("openai anthropic", "GET", f"/v1/files/{_ID}/content")
@@ -197,12 +171,12 @@ def upload_in_chunks(account: Account, call: Call, _: str) -> web.Response:
     uri = f"{origin}/v1beta/{name}"
     file = account.add(call, "files", name, uri=uri, downloadUri=uri, mimeType="video/mp4")
     file["sizeBytes"] = str(len(content))
-    return _json({"file": file}, {"x-goog-upload-status": "final"})
+    return json_response({"file": file}, {"x-goog-upload-status": "final"})
 
 
 @_on("openai", "POST", "/v1/(?P<id>conversations|vector_stores)")
 def create(account: Account, call: Call, kind: str) -> web.Response:
-    return _json(account.add(call, kind, f"{kind[:4]}_{call.id}", created_at=0))
+    return json_response(account.add(call, kind, f"{kind[:4]}_{call.id}", created_at=0))
 
 
 @_on("openai", "POST", "/v1/batches")
@@ -213,7 +187,7 @@ def run_batch_file(account: Account, call: Call, _: str) -> web.Response:
     account.contents[output] = b"\n".join(map(orjson.dumps, results))
     account.add(call, "files", output, purpose="batch_output")
     batch = account.add(call, "batches", f"batch_{call.id}", **given, status="validating")
-    response = _json(batch)
+    response = json_response(batch)
     batch |= {"status": "completed", "output_file_id": output}
     return response
 
@@ -225,19 +199,21 @@ def run_message_batch(account: Account, call: Call, _: str) -> web.Response:
     account.contents[id] = b"\n".join(map(orjson.dumps, results))
     link = f"http://{call.headers['host']}/v1/messages/batches/{id}/results"
     batch = account.add(call, "messages/batches", id, processing_status="ended", results_url=link)
-    return _json(batch)
+    return json_response(batch)
 
 
 @_on("gemini", "POST", rf"{_GEMINI}/models/[\w.-]+:batchGenerateContent")
 def run_inline_batch(account: Account, call: Call, _: str) -> web.Response:
     state = {"state": "BATCH_STATE_PENDING"}
-    return _json(account.add(call, "batches", f"batches/{call.id}", metadata=state))
+    return json_response(account.add(call, "batches", f"batches/{call.id}", metadata=state))
 
 
 @_on("gemini", "POST", f"{_GEMINI}/cachedContents")
 def cache(account: Account, call: Call, _: str) -> web.Response:
     model = orjson.loads(call.raw)["model"]
-    return _json(account.add(call, "cachedContents", f"cachedContents/{call.id}", model=model))
+    return json_response(
+        account.add(call, "cachedContents", f"cachedContents/{call.id}", model=model)
+    )
 
 
 @_on("gemini", "POST", f"{_GEMINI}/interactions")
@@ -246,30 +222,6 @@ def interact(account: Account, call: Call, _: str) -> web.Response:
     usage = {"total_input_tokens": 3, "total_output_tokens": 5}
     made = account.add(call, "interactions", f"v1_{call.id}", status="completed", usage=usage)
     if not given.get("stream"):
-        return _json(made)
+        return json_response(made)
     kinds = ("interaction.created", "interaction.completed")
-    return _events([{"event_type": kind, "interaction": made} for kind in kinds])
-
-
-@_on("openai", "POST", "/v1/audio/speech")
-def speak(account: Account, call: Call, _: str) -> web.Response:
-    return web.Response(body=speech_for(orjson.loads(call.raw)["input"]), content_type="audio/mpeg")
-
-
-@_on("openai", "POST", "/v1/audio/(?:transcriptions|translations)")
-def transcribe(account: Account, call: Call, _: str) -> web.Response:
-    form = form_of(call)
-    text = f"{len(form['file'])} bytes for {form['model'].decode()}"
-    usage = {"type": "tokens", "input_tokens": 100, "output_tokens": 10}
-    if form.get("stream") == b"true":
-        done = {"type": "transcript.text.done", "text": text, "usage": usage}
-        return _events([{"type": "transcript.text.delta", "delta": text}, done])
-    if form.get("response_format") == b"text":
-        return web.Response(text=text)
-    return _json({"text": text, "usage": usage})
-
-
-@_on("openai", "POST", "/v1/images/edits")
-def edit_image(account: Account, call: Call, _: str) -> web.Response:
-    prompt = form_of(call)["prompt"].decode()
-    return _json({"created": 0, "data": [{"revised_prompt": answer_for(prompt)}]})
+    return events_response([{"event_type": kind, "interaction": made} for kind in kinds])

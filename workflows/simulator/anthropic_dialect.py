@@ -8,6 +8,7 @@ import orjson
 from aiohttp import web
 
 from .call import Call, Json
+from .encoding import named_event
 from .openai_dialect import text_in
 
 _TAKES_A_TEMPERATURE = "2023-06-01"
@@ -102,10 +103,7 @@ def frames(call: Call) -> list[bytes]:
         ("message_delta", {"delta": stop, "usage": {"output_tokens": call.completion_tokens}}),
         ("message_stop", {}),
     ]
-    return [
-        b"event: %b\ndata: %b\n\n" % (name.encode(), orjson.dumps({"type": name} | fields))
-        for name, fields in events
-    ]
+    return [named_event(name, fields) for name, fields in events]
 
 
 def listing(models: list[str], query: Mapping[str, str]) -> Json:

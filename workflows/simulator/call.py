@@ -5,8 +5,10 @@ import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from email.message import Message
+from email.parser import BytesParser
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import orjson
 
@@ -100,5 +102,23 @@ class Call:
         return [self.text[cuts[i] : cuts[i + 1]] for i in range(_STREAM_PIECES)]
 
     @property
+    def without_azure(self) -> tuple[str, str]:
+        """Its dialect and path, with Azure's taken for OpenAI's."""
+        path = re.sub("^/openai(/v1|/deployments/[^/]+)?", "/v1", self.path)
+        return "openai" if self.dialect == "azure" else self.dialect, path
+
+    @property
     def total_tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
+
+
+def form_of(call: Call) -> dict[str, bytes]:
+    """The parts of a multipart body, by name."""
+    head = f"content-type: {call.headers['content-type']}\r\n\r\n".encode()
+    parts = cast(list[Message], BytesParser().parsebytes(head + call.raw).get_payload())
+    return {
+        str(part.get_param("name", header="content-disposition")): cast(
+            bytes, part.get_payload(decode=True)
+        )
+        for part in parts
+    }

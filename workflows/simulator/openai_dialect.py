@@ -12,6 +12,7 @@ from aiohttp import web
 
 from .answers import floats_for, tokens_in, vector_for
 from .call import GEMINI_MAX_INPUTS, JSON_MODE, Call, Json
+from .encoding import event, named_event
 
 REASONER = "sim-reasoner"  # Its responses begin with a reasoning item.
 
@@ -136,8 +137,7 @@ def answer(call: Call) -> Json:
 def frames(call: Call) -> list[bytes]:
     if call.endpoint == "responses":
         return [
-            b"event: %b\ndata: %b\n\n"
-            % (kind.encode(), orjson.dumps({"type": kind, "sequence_number": i} | fields))
+            named_event(kind, {"sequence_number": i} | fields)
             for i, (kind, fields) in enumerate(_response_events(call))
         ]
     pieces = call.pieces()
@@ -157,7 +157,7 @@ def frames(call: Call) -> list[bytes]:
     if call.dialect == "azure":
         blank: Json = {"id": "", "object": "", "created": 0, "model": "", "choices": []}
         chunks.insert(0, blank | {"prompt_filter_results": [{"prompt_index": 0}]})
-    return [*(b"data: %b\n\n" % orjson.dumps(chunk) for chunk in chunks), b"data: [DONE]\n\n"]
+    return [*map(event, chunks), b"data: [DONE]\n\n"]
 
 
 def listing(models: list[str]) -> Json:

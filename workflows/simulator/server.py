@@ -16,7 +16,9 @@ from .account import Account
 from .batches import Batches, BatchRules
 from .caches import PromptCache, Rules
 from .call import Call, Dialect, route
+from .encoding import json_response
 from .gemini_dialect import gemini_error
+from .media import serve_media
 from .openai_dialect import openai_error
 from .quota import Bucket, charge
 from .replies import answer_body, error_for, read_call, send_frames, stream_frames
@@ -188,6 +190,8 @@ class Simulator:
                 response = self._batches.serve(call, self.batch_rules, self.dimensions, now)
             if response is None and not endpoint:
                 response = self.account.serve(call)
+            if response is None and not endpoint:
+                response = serve_media(call)
             if response is None:
                 response = await self._answer(call, request) if invalid is None else invalid
             if request.transport and not request.transport.is_closing():
@@ -278,7 +282,7 @@ class Simulator:
         if call.stream:
             frames = stream_frames(call)
             return await send_frames(call, request, frames, self.chunk_interval_s, headers)
-        return _json(answer_body(call), headers)
+        return json_response(answer_body(call), headers)
 
     def _bill(self, call: Call) -> None:
         self.stats.inputs += len(call.inputs)
@@ -293,13 +297,13 @@ class Simulator:
             return refused
         if dialect == "gemini":
             try:
-                return _json(gemini_dialect.listing(self.models, request.query))
+                return json_response(gemini_dialect.listing(self.models, request.query))
             except ValueError:
                 return gemini_error(400, "Invalid pageSize or pageToken.")
         if dialect == "anthropic":
-            return _json(anthropic_dialect.listing(self.models, request.query))
+            return json_response(anthropic_dialect.listing(self.models, request.query))
         prefix = "models/" if dialect == "gemini-openai" else ""
-        return _json(openai_dialect.listing([prefix + name for name in self.models]))
+        return json_response(openai_dialect.listing([prefix + name for name in self.models]))
 
     async def _control(self, request: web.BaseRequest) -> web.Response:
         match request.method, request.path:
@@ -316,7 +320,7 @@ class Simulator:
                 vars(self).update(checked)
             case _:
                 return openai_error(404, "Try GET /_stats, POST /_reset or POST /_set.")
-        return _json(self.stats)
+        return json_response(self.stats)
 
 
 _SETTINGS: dict[str, Any] = {
@@ -324,7 +328,3 @@ _SETTINGS: dict[str, Any] = {
     for setting in fields(Simulator)
     if setting.name not in ("port", "hook")
 }
-
-
-def _json(body: object, headers: dict[str, str] | None = None) -> web.Response:
-    return web.Response(body=orjson.dumps(body), headers=headers, content_type="application/json")
