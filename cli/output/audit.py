@@ -43,17 +43,12 @@ def _rows(record: AuditRecord) -> Iterator[Sequence[str]]:
 def totals_as_json(tally: Tally) -> dict[str, object]:
     return {
         "v": 1,
-        "requests": tally.requests.total(),
+        **figures_of(tally),
         "outcomes": dict(tally.requests),
-        "calls": tally.calls,
         "throttled": tally.throttled,
-        "tokens_in": tally.tokens_in,
-        "tokens_out": tally.tokens_out,
-        "usd": round(tally.usd, 9),
         "avoided_calls": round(tally.avoided_calls),
         "avoided_tokens": tally.avoided_tokens,
         "avoided_usd": round(tally.avoided_usd, 9),
-        **figures_of(tally),
     }
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from ...schemas.settings.models import Settings
 from ...schemas.settings.routes import Limits
 from ...schemas.stored.control import Cluster, QuotaReport, Trouble, day_account, quota_of
+from .backlog import parked_by
 from .window import Use
 
 # Callers choose model names, so there may be any number of them.
@@ -28,9 +29,8 @@ def route_rows(
     reports = {name: defaultdict[str, list[QuotaReport]](list) for name in names}
     parked = Counter[tuple[str, str]]()
     for worker in cluster.workers(now):
-        for lane, count in worker.backlog.items():
-            name, _tenant, _priority, model = lane.split(" ", 3)
-            parked[name, model] += count
+        for lane in parked_by(worker):
+            parked[lane.route, lane.model] += lane.requests
         for quota in worker.quotas:
             if quota.route in reports:
                 reports[quota.route][quota.model].append(quota)

@@ -12,6 +12,7 @@ from ...schemas.settings.tenants import Tenant
 from ...schemas.stored.audit import FAILED, AuditRecord
 from ...schemas.stored.control import Cluster, budget_account
 from ...schemas.stored.tally import Tally, latencies
+from .backlog import parked_by
 
 _SHOWN = 20
 # Latencies are counted in buckets that are each this much wider than the last, from a millisecond.
@@ -47,8 +48,8 @@ def tenant_rows(
     waiting, requests = Counter[str](), Counter[str]()
     for report in cluster.workers(now):
         waiting.update(report.queued)
-        for lane, parked in report.backlog.items():
-            waiting[lane.split(" ")[1]] += parked
+        for lane in parked_by(report):
+            waiting[lane.tenant] += lane.requests
     for each in stretches:
         requests.update(each.requests)
 

@@ -10,9 +10,7 @@ from pydantic import AfterValidator, Field
 
 from .environment import Secret, secret_of
 from .fields import Count, Label, Positive, Variable
-from .policy import (
-    Section,
-)
+from .policy import Section
 
 _BROKER = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w-]+(\.[\w-]+)*\.?)(:[0-6]?\d{1,4})?")
 

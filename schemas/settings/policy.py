@@ -18,8 +18,9 @@ from pydantic import (
 
 from ..dialects.table import DEFAULT_DIALECT, DIALECTS, dialect_of_kind, route_kinds
 from ..events.public import Seconds, Share, Tier
+from .fields import DAY_S
 
-DEFAULT_EMBEDDING_TTL_S = 30 * 86_400
+DEFAULT_EMBEDDING_TTL_S = 30 * DAY_S
 
 
 def _known_kind(name: object) -> object:

@@ -12,11 +12,7 @@ from ..dialects.table import DIALECTS
 from ..dialects.values import obj
 from .environment import Secret, secret_of
 from .fields import Address, Count, Label, Positive, Variable, as_list
-from .policy import (
-    RoutePolicy,
-    RouteRules,
-    Section,
-)
+from .policy import RoutePolicy, RouteRules, Section
 
 # Headers that carry secrets in any API. Each dialect names its own as well.
 _CREDENTIALS = {"authorization", "x-api-key", "cookie"}

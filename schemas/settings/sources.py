@@ -13,9 +13,7 @@ from ..events.public import Tier
 from ..events.topics import Topics
 from .environment import Secret, secret_at, secret_of
 from .fields import DAY_S, Address, Files, Label, Positive, Variable, Variables
-from .policy import (
-    Section,
-)
+from .policy import Section
 
 # A longer burst is cut into several.
 MAX_BURST_EVENTS, MAX_BURST_BYTES = 100, 4 * 2**20

@@ -9,9 +9,7 @@ from pydantic import Field, model_validator
 
 from .environment import SecretSource
 from .fields import Count, Label, Positive, Variable
-from .policy import (
-    TenantRules,
-)
+from .policy import TenantRules
 
 
 class Tenant(TenantRules):
