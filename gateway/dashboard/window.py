@@ -72,7 +72,7 @@ class Window:
             step.tally.add_attempt(attempt)
             if attempt.at > now - 60 and attempt.result != "unsent":
                 use = self._uses[int(attempt.at), attempt.route, attempt.model]
-                use.calls += attempt.first
+                use.calls += 1 + attempt.resent if attempt.first else 0
                 use.tokens += attempt.tokens_in + attempt.tokens_out
 
     def _add_failure(self, step: _Step, record: AuditRecord, why: Fault) -> None:

@@ -110,6 +110,15 @@ def test_what_is_older_than_the_span_leaves_every_figure():
     assert not window.last_minute(start + 305)
 
 
+def test_a_route_counts_its_calls_as_the_totals_do():
+    window, now = Window(300, 1_000_000), 1_000_000
+    record = flight(1, now)
+    record.attempts[0].resent = True
+    window.add(record, now)
+
+    assert window.last_minute(now)["main", "m"].calls == window.summary(now)["totals"]["calls"] == 2
+
+
 def test_a_hot_key_stands_out_of_a_flood_in_flat_memory():
     window, now = Window(300, 1_000_000), 1_000_000
 
