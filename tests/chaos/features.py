@@ -6,7 +6,7 @@ from types import MappingProxyType
 
 import aiohttp
 
-from carpool.workflows.simulator.account import speech_for
+from carpool.workflows.simulator.media import speech_for
 from tests.chaos.callers import Callers
 from tests.chaos.routes import BATCHED, CACHING, FLEX, LIMITED, POOLED, PREFIX_TOKENS
 from tests.chaos.stage import TENANTS
