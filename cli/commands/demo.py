@@ -66,7 +66,8 @@ def demo(
     from ..output.demo import print_results, print_savings
 
     if upstream:
-        bursts = bursts_for(requests or _PAID_REQUESTS, model, embedding_model)
+        # Many models refuse a temperature.
+        bursts = bursts_for(requests or _PAID_REQUESTS, model, embedding_model, temperature=None)
     else:
         bursts = bursts_for(requests or _SIMULATED_REQUESTS, "sim-chat", "sim-embed")
         bursts.append(documents_burst(requests or _SIMULATED_REQUESTS))

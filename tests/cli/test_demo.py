@@ -65,6 +65,7 @@ async def test_a_real_provider_gets_a_small_burst_and_the_users_settings_are_not
     billed = provider.stats
     assert sum(side["calls"] for side in sides) == billed.calls
     assert sum(side["tokens"] for side in sides) == billed.prompt_tokens + billed.completion_tokens
+    assert not any("temperature" in call.body for call in provider.calls)
     assert not (home / "data").exists()
     assert not list((home / "tmp").iterdir())
 

@@ -32,7 +32,7 @@ class Burst:
     name: str = ""
     title: str = ""
     embeds: bool = False
-    temperature: float = 0
+    temperature: float | None = 0
     economy: bool = False  # Through Carpool, it asks for half price.
 
     def request(self, route: Route, text: str) -> tuple[str, Json]:
@@ -57,13 +57,17 @@ class Outcome:
         )
 
 
-def bursts_for(size: int, model: str | None, embedding_model: str | None) -> list[Burst]:
+def bursts_for(
+    size: int, model: str | None, embedding_model: str | None, *, temperature: float | None = 0
+) -> list[Burst]:
     bursts: list[Burst] = []
     if model:
         distinct = min(size, max(2, size // 50))
         texts = [_question(n % distinct) for n in range(size)]
         title = f"Duplicates: {size:,} chat requests at once, for {distinct:,} different questions"
-        bursts.append(Burst(name="duplicates", title=title, model=model, texts=texts))
+        bursts.append(
+            Burst(name="duplicates", title=title, model=model, texts=texts, temperature=temperature)
+        )
     if embedding_model:
         distinct = max(1, size * 4 // 5)
         texts = [_chunk(n % distinct) for n in range(size)]

@@ -81,6 +81,7 @@ async def comparing(
         if upstream:
             route = _in_front_of(upstream, provider, http)
             on_progress(f"The provider is real: {upstream}. Calls are counted on their way to it.")
+            on_progress("Carpool runs with the workload ci, which shares at any temperature.")
         else:
             provider.calls_per_s, provider.latency_s = _CALLS_PER_S, _LATENCY_S
             provider.prompt_cache = "automatic"
@@ -97,9 +98,8 @@ async def comparing(
         on_progress("Starting Apache Kafka and Carpool in a temporary folder...")
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="carpool-demo-")))
         values = {"routes": {"demo": route}, "kafka": {"partitions": 4}, "grace_s": 1}
-        settings = validated(
-            values if upstream else values | {"prices": _PRICES, "pipelines": PIPELINES}
-        )
+        own = {"workload": "ci"} if upstream else {"prices": _PRICES, "pipelines": PIPELINES}
+        settings = validated(values | own)
         # Not on Kafka's usual port, where the user's own programs would find it.
         parts = await stack.enter_async_context(serving(settings, folder, port=port, kafka_port=0))
         base_url = f"{parts.url}/v1" if route.dialect == "openai" else parts.url
