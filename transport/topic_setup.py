@@ -12,7 +12,6 @@ from ..schemas.planning.references import SharedAccounts
 from ..schemas.settings.environment import SetupError
 from ..schemas.settings.fields import DAY_S
 from ..schemas.settings.models import Settings
-from ..schemas.settings.policy import DEFAULT_EMBEDDING_TTL_S
 from .connection import Connection, is_embedded
 from .topic_configs import Wanted, check_configs, create
 
@@ -79,7 +78,7 @@ def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wante
         topics.results: Wanted(partitions=count, config=content),
         topics.kept: Wanted(
             partitions=count,
-            config=kept_for(max(settings.kept_retention_s, _default_vectors_s(settings))),
+            config=kept_for(settings.vectors_retention_s),
             least_retention_s=settings.kept_retention_s,
         ),
         topics.audit: Wanted(
@@ -95,11 +94,6 @@ def wanted_topics(settings: Settings, connection: Connection) -> dict[str, Wante
         },
         **{topics.transient(tenant): transient for tenant in settings.all_tenants},
     }
-
-
-def _default_vectors_s(settings: Settings) -> float:
-    by_default = any(route.embedding_ttl_s is None for route in settings.routes.values())
-    return DEFAULT_EMBEDDING_TTL_S if by_default and settings.sharing.cache_ttl_s else 0
 
 
 async def prepare(settings: Settings, connection: Connection, change: bool = True) -> Layout:

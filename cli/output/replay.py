@@ -46,7 +46,7 @@ def print_quote(quote: Quote) -> None:
     cost = f"about {dollars(quote.usd)}"
     if not quote.all_priced:
         cost = f"more than {dollars(quote.usd)}" if quote.usd else "an unknown amount"
-        cost += ", since [prices] does not list every model"
+        cost += ", since a model has no price. Add it to [prices]"
     what = f"{counted(quote.generations, 'prompt')} and {counted(quote.inputs, 'embedding input')}"
     note(f"This sends {what}, which took {counted(quote.tokens, 'token')}. It will cost {cost}.")
 

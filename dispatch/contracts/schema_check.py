@@ -22,6 +22,7 @@ _MEMORY_BYTES = 192 * 2**20
 # At its own limit the library calls a pattern unmatched, so the limit on time must come first.
 _PATTERNS = jsonschema_rs.FancyRegexOptions(backtrack_limit=2**31)
 _GAVE_UP = ("BacktrackLimitExceeded", "RegexEngineFailure")
+_UNREADABLE = (ValueError, jsonschema_rs.ReferencingError)
 
 
 class Check(msgspec.Struct, array_like=True):
@@ -55,16 +56,32 @@ def _no_fetching(uri: str) -> None:
     raise ValueError("A schema may not refer to another document")
 
 
+def _compiled(schema: bytes) -> jsonschema_rs.Validator:
+    return jsonschema_rs.validator_for(
+        msgspec.json.decode(schema),
+        validate_formats=False,
+        retriever=_no_fetching,
+        pattern_options=_PATTERNS,
+    )
+
+
+def flaw_in(schema: bytes) -> str | None:
+    """Why nothing can be checked against this schema, if so."""
+    try:
+        _compiled(schema)
+    except jsonschema_rs.ValidationError as error:
+        place = "/".join(map(str, error.instance_path))
+        return f"at /{place}, {error.message}" if place else error.message
+    except _UNREADABLE as error:
+        return str(error)
+    return None
+
+
 @lru_cache(maxsize=256)
 def _validator(schema: bytes) -> jsonschema_rs.Validator | None:
     try:
-        return jsonschema_rs.validator_for(
-            msgspec.json.decode(schema),
-            validate_formats=False,
-            retriever=_no_fetching,
-            pattern_options=_PATTERNS,
-        )
-    except (ValueError, jsonschema_rs.ReferencingError):
+        return _compiled(schema)
+    except _UNREADABLE:
         return None  # The provider accepted a schema that we cannot read, which is no violation.
 
 

@@ -16,6 +16,7 @@ from .fields import DAY_S, Count, Label, Positive, Variable
 from .kafka import Kafka
 from .policy import (
     BUILT_IN_WORKLOADS,
+    DEFAULT_EMBEDDING_TTL_S,
     Policy,
     Section,
     Sharing,
@@ -178,6 +179,14 @@ class Settings(BaseSettings):
             *(route.embedding_ttl_s or 0 for route in self.routes.values()),
             *(source.remember_days * DAY_S for source in self._sources.values()),
         )
+
+    @property
+    def vectors_retention_s(self) -> float:
+        """What `results.kept` is asked for. A service may allow as little as `kept_retention_s`."""
+        # A command sees no route if the workers got theirs from --upstream or a key.
+        by_default = None in ([route.embedding_ttl_s for route in self.routes.values()] or [None])
+        default_s = DEFAULT_EMBEDDING_TTL_S if by_default and self.sharing.cache_ttl_s else 0
+        return max(self.kept_retention_s, default_s)
 
     def _sharing_accounts(self) -> set[str]:
         """The routes that look like one tenant's own, though another tenant reaches their account.

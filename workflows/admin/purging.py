@@ -85,7 +85,7 @@ def _what_remains(
             yield "Other tenants' or models' answers and vectors, which are still reused."
         yield (
             f"Every prompt and answer, in Kafka for up to {days(settings.retention_s)}, and "
-            f"vectors for up to {days(settings.kept_retention_s)}. "
+            f"vectors for up to {days(settings.vectors_retention_s)}. "
             "`carpool purge --history` deletes them."
         )
         yield f"{promises}, which a retry still gets."

@@ -21,10 +21,10 @@ from ...schemas.planning import embeddings
 from ...schemas.planning.plan import Plan
 from ...schemas.planning.planner import Planner
 from ...schemas.settings.models import Settings
-from ...schemas.settings.prices import price_finder
 from ...schemas.stored.answer import Answer
 from ...schemas.stored.tally import Tally
 from ...transport.connection import Connection
+from ..pricing import Pricing
 from .archive import Archive, Entry, without_ticket
 from .responses import read_generation
 from .sender import Sender
@@ -105,14 +105,14 @@ class Resend:
 
     def quote(self) -> Quote:
         """It sends nothing."""
-        quote, price_of = Quote(), price_finder(self._settings.prices)
+        quote, pricing = Quote(), Pricing(self._settings)
         for _, answer, plan, _ in self._flights(quote):
             if plan.embeds:
                 quote.inputs += plan.inputs or 1
             else:
                 quote.generations += 1
             quote.tokens += answer.tokens_in + answer.tokens_out
-            price = price_of(plan.lane.model)
+            price = pricing.of(plan)
             if price is None:
                 quote.all_priced = False
             else:

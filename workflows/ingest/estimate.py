@@ -5,17 +5,16 @@ from __future__ import annotations
 import asyncio
 import tempfile
 import threading
-import time
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ...dispatch.money.list_prices import list_price
 from ...dispatch.money.spending import ASSUMED_OUTPUT_TOKENS
 from ...schemas.bodies import fingerprint
 from ...schemas.planning.plan import Plan
 from ...schemas.settings.models import Settings
-from ...schemas.settings.prices import Price, price_finder
+from ...schemas.settings.prices import Price
+from ..pricing import Pricing
 from ..running.config import choose_tenant
 from .asking import missing_requests, read_input, request_options
 from .formats.blocks import Block
@@ -87,7 +86,7 @@ async def estimate_job(
                 store.planner, tenant=tenant, workload=workload, priority=0, fresh=fresh
             )
             await asyncio.shield(reading)
-            price_of = price_finder(settings.prices)
+            pricing = Pricing(settings)
             for awaited, missing in missing_requests(
                 job,
                 blocks,
@@ -100,13 +99,8 @@ async def estimate_job(
                 estimate.failed += len(awaited.block.bad)
                 plans = [plan for _, plan in missing]
                 for plan in plans if fresh else store.lacking(plans):
-                    estimate.add(plan, price_of(plan.lane.model) or _list_price(settings, plan))
+                    estimate.add(plan, pricing.of(plan))
                 await asyncio.sleep(0)
     estimate.rows, estimate.inputs = counted.rows, counted.inputs
     estimate.distinct, estimate.paid_for = counted.distinct, counted.distinct - estimate.to_send
     return estimate
-
-
-def _list_price(settings: Settings, plan: Plan) -> Price | None:
-    route = settings.routes.get(plan.lane.route)  # The workers' settings may have others.
-    return route and list_price(route.base_url, plan.lane.model, time.time())

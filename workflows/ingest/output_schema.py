@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import msgspec
 
-from ...dispatch.contracts.schema_check import Check, problems
+from ...dispatch.contracts.schema_check import Check, flaw_in, problems
 from ...schemas.bodies.fingerprint import Json
 from ...schemas.dialects.values import obj, objs
 from ...schemas.errors import Refusal
@@ -47,8 +47,8 @@ class OutputSchema:
                 'The schema must describe an object, as in {"type": "object", "properties": '
                 '{"topic": {"type": "string"}}}'
             )
-        if self._problem("{}") is None:
-            raise SetupError("The schema is not valid JSON Schema, or refers to another document")
+        if flaw := flaw_in(self._encoded):
+            raise SetupError(f"The schema is not valid JSON Schema: {flaw}")
         self.types = {name: self._type_of(each, depth=0) for name, each in fields.items()}
 
     def _problem(self, text: str) -> str | None:

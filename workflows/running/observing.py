@@ -36,7 +36,9 @@ async def traced(settings: Callable[[], Settings]) -> AsyncGenerator[list[Observ
 
             tracing = Tracing(settings)
         except ModuleNotFoundError as error:  # The variables may be meant for other programs.
-            log.warning("no traces are sent: install carpool[otel]", reason=str(error))
+            log.warning(
+                "no traces are sent: install Carpool with its extra otel", reason=str(error)
+            )
         except Exception as error:  # The SDK raises many kinds, and none is worth a request.
             log.warning("no traces are sent: check the OTEL_* variables", reason=repr(error))
     try:

@@ -146,7 +146,8 @@ async def test_the_commands_say_what_is_held_and_free_it_with_no_carpool_running
     assert json.loads((await run(*embed, "--dry-run", "--json")).out)["paid_for"] == 3000
     (home / "carpool.toml").unlink()
 
-    assert "`carpool purge --history` deletes them" in (await run("purge", "--all")).out
+    said = (await run("purge", "--all")).out
+    assert "vectors for up to 30 days. `carpool purge --history` deletes them" in said
     ran = await run("purge", "--history", "--json")
 
     done = json.loads(ran.out)

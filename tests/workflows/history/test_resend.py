@@ -1,8 +1,15 @@
 import asyncio
 import json
+from contextlib import closing
 
+import pytest
 from aiohttp import web
 
+from carpool.client.history import Filter
+from carpool.schemas.settings.models import Settings
+from carpool.workflows.history.archive import Archive
+from carpool.workflows.history.recording import load
+from carpool.workflows.history.resend import Resend
 from carpool.workflows.simulator import answer_body, answer_for, error_for
 from tests.rigs.cluster import CHAT, chat, said
 from tests.workflows.history.mixed import EMBED, embed, lines
@@ -101,3 +108,18 @@ async def test_a_provider_that_is_down_fails_the_comparison_rather_than_hanging(
 
     assert ran.code == 1 and "0 the same, 0 changed, 40 failed. It took 0 calls" in ran.err
     assert "an unknown amount" in ran.err and ran.out.count("+ provider_unavailable") == 40
+
+
+async def test_the_quote_takes_a_list_price_for_a_model_with_no_other(carpool, provider, tmp_path):
+    cluster = await carpool()
+    await cluster.post(CHAT, chat("What did this cost?", model="gpt-5.4-mini"))
+    await cluster.workers.pop().stop()
+    await cluster.cli("replay", "--export", path := tmp_path / "run.jsonl")
+    settings = Settings(routes={"main": {"base_url": "https://api.openai.com/v1"}})
+
+    with closing(Archive()) as archive:
+        load(archive, path, Filter())
+        quote = Resend(archive, settings).quote()
+
+    usd = (0.75 * provider.stats.prompt_tokens + 4.5 * provider.stats.completion_tokens) / 1e6
+    assert (quote.generations, quote.all_priced, quote.usd) == (1, True, pytest.approx(usd))

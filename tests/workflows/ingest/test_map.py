@@ -181,7 +181,11 @@ async def test_nothing_is_carried_to_another_tenant_or_past_a_cache_that_is_off(
         ({"prompt": "{{ text"}, "--prompt: unexpected end"),
         ({"prompt": "{{ text }} {{ body }}"}, "no column 'body'.*'text', 'score'"),
         ({"schema": {"type": "string"}}, "must describe an object"),
-        ({"schema": {"properties": {"a": {"type": "word"}}}}, "not valid JSON Schema"),
+        (
+            {"schema": {"properties": {"a": {"type": "word"}}}},
+            "Schema: at /properties/a/type.*word",
+        ),
+        ({"schema": {"properties": {"a": {"$ref": "b.json"}}}}, "not valid JSON Schema.*b.json"),
         ({"schema": SCHEMA}, "has a column 'score', and so would the answers"),
     ],
 )
