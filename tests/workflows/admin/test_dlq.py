@@ -10,7 +10,8 @@ from carpool.schemas.settings.models import Settings
 from carpool.workflows.simulator import answer_for, error_for
 from tests.rigs.cluster import CHAT, chat, eventually, said
 
-PAGE = (Path(__file__).parents[3] / "docs" / "quotas.md").read_text()
+DOCS = Path(__file__).parents[3] / "docs"
+PAGE = "".join((DOCS / f"{name}.md").read_text() for name in ("quotas", "failures", "budgets"))
 
 
 def failing(status, once=lambda: True):
@@ -155,6 +156,7 @@ async def test_the_manuals_commands_give_a_late_request_a_new_deadline(carpool, 
 
 def test_the_manuals_settings_are_valid():
     blocks = re.findall(r"```toml\n(.*?)```", PAGE, re.DOTALL)
-    limits, pool, money = (Settings.model_validate(tomllib.loads(block)) for block in blocks)
+    limits, pool, fallback, money, balance = (Settings(**tomllib.loads(each)) for each in blocks)
     assert pool.routes["first"].pool == pool.routes["second"].pool == "openai"
-    assert limits.routes["main"].fallback and money.tenants["acme"].budget_usd
+    assert limits.routes["main"].limits and fallback.routes["main"].fallback
+    assert money.tenants["acme"].budget_usd and balance.routes["main"].balance

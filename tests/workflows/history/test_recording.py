@@ -168,7 +168,8 @@ async def test_without_keys_only_one_tenant_may_be_served(recording):
 
 
 async def test_the_commands_in_the_manual_work(run):
-    manual = Path(__file__).parents[3].joinpath("docs", "audit.md").read_text()
+    docs = Path(__file__).parents[3] / "docs"
+    manual = (docs / "audit.md").read_text() + (docs / "replay.md").read_text()
     commands = re.findall(r"^carpool (.+)", manual.replace("REQUEST_ID", "plain"), re.MULTILINE)
 
     # These two have their own tests, since one needs a provider and the other never ends.

@@ -1,4 +1,4 @@
-"""The commands and settings in docs/ingestion.md."""
+"""The commands and settings in docs/ingestion.md and docs/embeddings.md."""
 
 import re
 import shlex
@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[3]
 
 
 def blocks(language):
-    page = (ROOT / "docs" / "ingestion.md").read_text()
+    page = "".join((ROOT / "docs" / f"{n}.md").read_text() for n in ("ingestion", "embeddings"))
     return re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL)
 
 
