@@ -20,7 +20,7 @@ from ..schemas.settings.environment import SetupError
 from ..schemas.settings.kafka import Kafka
 from . import local_broker
 from .logins import for_connecting, security_options
-from .patches import clients, lenient, local_login, oauth, producing, resets
+from .patches import clients, local_login, oauth, resets
 
 log = structlog.get_logger()
 
@@ -122,10 +122,8 @@ class Connection:
         """Start a client and return it. If that fails, close it and raise `Unreachable`."""
         oauth.install()
         resets.install()
-        producing.install()
         try:
-            with lenient.applied():
-                await client.start()
+            await client.start()
         except BaseException as error:
             await close(client)
             if not isinstance(error, KafkaError | OSError):

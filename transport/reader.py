@@ -19,11 +19,10 @@ from ..schemas.settings.environment import SetupError
 from .connection import Connection, close, despite_outages, topic_partition
 from .patches import consumers
 from .patches.disturbance import Disturbance
+from .patches.fetching import Fetcher
 
 log = structlog.get_logger()
 
-# More records at once would keep timers and replies waiting while they are handled.
-_RUN = 5000
 # What was written after a loss is at most this old, by its writer's clock, when that is noticed.
 _RECENT_S = 60
 
@@ -39,21 +38,21 @@ class Reader:
         """`max_bytes` keeps fetches small, so that handling one never holds the loop for long."""
         self._connection = connection
         # A seek must wait out the fetch in flight, while a long wait keeps a follower idle.
-        self._options = {"fetch_max_wait_ms": 1000 if following else 10}
-        if following:  # To hear of new leaders on partitions that it does not read.
-            self._options["metadata_max_age_ms"] = 10_000
-        if max_bytes:
-            self._options |= {"fetch_max_bytes": max_bytes, "max_partition_fetch_bytes": max_bytes}
+        self._wait_ms, self._max_bytes = 1000 if following else 10, max_bytes
+        # To hear of new leaders on partitions that it does not read.
+        self._options = {"metadata_max_age_ms": 10_000} if following else {}
         self._consumer: Any = None
 
     async def start(self) -> None:
         consumer = self._connection.new_consumer(**self._options)
         self._disturbance = Disturbance(consumer)
+        self._fetcher = Fetcher(consumer, wait_ms=self._wait_ms, max_bytes=self._max_bytes)
         self._consumer = await self._connection.start(consumer)
 
     async def close(self) -> None:
         if self._consumer is not None:
             consumer, self._consumer = self._consumer, None
+            self._fetcher.seek({})
             await close(consumer)
 
     async def __aenter__(self) -> Self:
@@ -107,16 +106,7 @@ class Reader:
 
     def lag(self) -> int:
         """How many offsets lay beyond what `follow` has read, at its last fetch."""
-        return consumers.lag(self._consumer)
-
-    def _seek(self, starts: Mapping[tuple[str, int], int]) -> list[Any]:
-        places = [topic_partition(*place) for place in starts]
-        if set(places) != self._consumer.assignment():
-            self._consumer.assign(places)
-        for place in places:
-            self._consumer.seek(place, starts[place])
-        self._consumer.resume(*places)
-        return places
+        return self._fetcher.lag()
 
     async def scan(
         self, topic: str, starts: Mapping[int, int], ends: Mapping[int, int], join: bool = True
@@ -125,32 +115,27 @@ class Reader:
         wanted = {(topic, p): start for p, start in starts.items() if start < ends[p]}
         if not wanted:
             return
-        unfinished = self._seek(wanted)
-        joiner = Joiner()
+        fetcher, joiner = self._fetcher, Joiner()
+        fetcher.seek(wanted)
+        unfinished = fetcher.positions
         try:
             while unfinished:
-                fetched = await self._consumer.getmany(*unfinished, timeout_ms=100)
-                flowing = bool(fetched)  # Otherwise the log may be shorter than `ends` says.
-                for place, records in fetched.items():
-                    span = range(starts[place.partition], ends[place.partition])
-                    # Asked for an offset that the log lacks, aiokafka goes to its beginning.
-                    flowing &= records[0].offset >= span.start
-                    run = [each for each in records if each.offset in span]
-                    if join:
-                        run = _joined(run, joiner)
-                    if run:
-                        yield run
-                if not flowing:
-                    last = await self.ends(topic, [place.partition for place in unfinished])
+                (_, partition), records = await fetcher.poll() or ((topic, -1), [])
+                run = [
+                    each for each in records if starts[partition] <= each.offset < ends[partition]
+                ]
+                if run := _joined(run, joiner) if join else run:
+                    yield run
+                # Asked for an offset that the log lacks, the fetcher goes to its beginning.
+                if partition < 0 or (records and records[0].offset < starts[partition]):
+                    last = await self.ends(topic, [number for _, number in unfinished])
                     ends = {**ends, **{p: min(ends[p], end) for p, end in last.items()}}
-                for place in list(unfinished):
-                    # Compaction and transactions leave gaps, so the last record may be missing.
-                    position = await self._consumer.position(place)
-                    if max(position, starts[place.partition]) >= ends[place.partition]:
-                        unfinished.remove(place)
-                        self._consumer.pause(place)
+                for (_, number), position in list(unfinished.items()):
+                    if max(position, starts[number]) >= ends[number]:
+                        fetcher.drop((topic, number))
         finally:
-            self._consumer.pause(*set(unfinished) & self._consumer.assignment())
+            if fetcher.positions is unfinished:  # Otherwise the reader has gone on to other work.
+                fetcher.seek({})
 
     async def follow(
         self,
@@ -166,26 +151,25 @@ class Reader:
         positions, joiner = dict(starts), Joiner()
         read: dict[tuple[str, int], list[Landmark]] = {place: [] for place in starts}
         self._disturbance.watch(topic for topic, _ in starts)
-        self._seek(positions)
+        self._fetcher.seek(positions)
         while True:
             try:
-                fetched = await self._consumer.getmany(timeout_ms=1000, max_records=_RUN)
+                place, records = await self._fetcher.poll() or (("", -1), [])
             except KafkaError as error:
                 log.warning("Kafka refused a read; retrying", error=repr(error))
                 await asyncio.sleep(1)
                 continue
-            went_back = any(run[0].offset < positions[place] for place, run in fetched.items())
-            if self._disturbance.seen or went_back:
+            if self._disturbance.seen or (records and records[0].offset < positions[place]):
                 self._disturbance.seen = False
+                self._fetcher.seek({})
                 locate = relocate or partial(self._relocate, dict(starts), read)
                 positions = await despite_outages(locate)
-                self._seek(positions)
-                continue
-            for place, records in fetched.items():
+                self._fetcher.seek(positions)
+            elif records:
                 positions[place] = records[-1].offset + 1
                 if not relocate:
                     landmarks.extend(read[place], records[-1])
-                yield place.topic, _joined(records, joiner) if join else records
+                yield place[0], _joined(records, joiner) if join else records
 
     async def _relocate(
         self, starts: Positions, read: dict[tuple[str, int], list[Landmark]]

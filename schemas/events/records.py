@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
+
+import msgspec
 
 Headers = Sequence[tuple[str, bytes]]
 
@@ -27,9 +28,8 @@ class Record(Protocol):
     headers: Headers
 
 
-@dataclass(slots=True)
-class Made:
-    """A record that was rebuilt from pieces or from the journal."""
+class Made(msgspec.Struct, gc=False):
+    """A record that was fetched, or rebuilt from pieces or from the journal."""
 
     partition: int
     offset: int
@@ -40,7 +40,10 @@ class Made:
 
 
 def header(record: Record, name: str) -> bytes | None:
-    return next((value for key, value in record.headers if key == name), None)
+    for key, value in record.headers:
+        if key == name:
+            return value
+    return None
 
 
 def cut(value: bytes, headers: Headers) -> list[tuple[bytes, Headers]]:
@@ -55,7 +58,9 @@ def cut(value: bytes, headers: Headers) -> list[tuple[bytes, Headers]]:
 
 def piece_of(record: Record) -> tuple[bytes, int, int] | None:
     """The value's name, this piece's index and the number of pieces."""
-    match (header(record, PIECE) or b"").split():
+    if not (given := header(record, PIECE)):
+        return None
+    match given.split():
         case [name, index, count] if all(n.isdigit() and len(n) < 4 for n in (index, count)):
             return name, int(index), int(count)
         case _:

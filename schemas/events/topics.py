@@ -31,12 +31,17 @@ class Topics:
             (self.replies(""), self.transient(""))
         )
 
+    def is_private(self, topic: str) -> bool:
+        """Whether it holds prompts or answers that no program but Carpool has to read."""
+        private = self.requests, self.results, self.kept, self.journal
+        return topic in private or topic.startswith(self.transient(""))
+
     def pipeline_group(self, name: str) -> str:
         """Holds the pipeline's offsets in its source topic."""
         return f"{self.prefix}.pipelines.{name}"
 
     def transient(self, tenant: str) -> str:
-        """Vectors on their way to Carpool's own callers. They are soon deleted."""
+        """Replies on their way to Carpool's own callers. They are soon deleted."""
         return f"{self.prefix}{TRANSIENT_INFIX}{tenant}"
 
 

@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, cast
 
 import structlog
@@ -21,6 +21,9 @@ from aiokafka.errors import KafkaError
 from ...schemas.events.records import PIECE_BYTES, Headers, cut
 from ...schemas.settings.environment import SetupError
 from ..connection import Connection, close
+from ..patches.asking import Place
+from ..patches.packing import Codec
+from ..patches.producing import Batch, Producer
 from ..tasks import end, start_essential
 from .shared_records import SharedRecord, TailMemory
 
@@ -29,14 +32,17 @@ log = structlog.get_logger()
 T = TypeVar("T")
 # Key, value, timestamp and headers. A plain tuple, since one is made for every record.
 _Item = tuple[bytes | None, bytes | None, int | None, Headers]
-_Place = tuple[str, int]  # Topic and partition.
-# An idempotent producer retries for ever and in silence. Past this it is replaced.
+# A producer retries for ever and in silence. Past this it is replaced.
 _LONGEST_TURN_S = 60
 _RETRY_S = 0.5
 _LARGE_BYTES = 2**16
 _MAX_SMALL_BYTES = 16 * 2**20
 # Other records wait for at most this many bytes of shared ones.
 _SHARED_BYTES_PER_TURN = 4 * 2**20
+# A turn costs its writer, the broker and its reader as much as a dozen records do. So after a round
+# of several records, the next waits a little for each of those, to gather more.
+_GAP_PER_RECORD_S, _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.00025, 0.0006, 0.004
+_WORTH_A_TURN_BYTES = 2**17
 _SHARED_RECORD_BYTES = 200  # In memory, beside its head.
 
 
@@ -44,8 +50,9 @@ _SHARED_RECORD_BYTES = 200  # In memory, beside its head.
 class _Line(Generic[T]):
     """Records that must reach one partition in order."""
 
-    place: _Place
+    place: Place
     waiting: deque[T]
+    codec: Codec = Codec.NONE
     acknowledged: int = 0
 
     @property
@@ -61,12 +68,8 @@ class _Round:
     flushes: list[asyncio.Future[None]]
 
 
-@dataclass(slots=True)
-class _Batch:
-    """An aiokafka batch, and how many of its records each line gave."""
-
-    records: Any
-    counts: list[tuple[_Line[Any], int]] = field(default_factory=list[tuple[_Line[Any], int]])
+# For each place, its batch, and how many of the records each line gave.
+_Batches = dict[Place, tuple[Batch, list[tuple[_Line[Any], int]]]]
 
 
 class Outbox:
@@ -77,22 +80,24 @@ class Outbox:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._producer: Any = None
-        self._lines: dict[_Place, _Line[_Item]] = {}
+        self._producer: Producer | None = None
+        self._lines: dict[Place, _Line[_Item]] = {}
         self._busy: set[_Line[_Item]] = set()  # Those that may have records waiting.
         # By place, key and stream, with the next to have a turn first.
-        self._shared: dict[tuple[_Place, bytes, str], _Line[SharedRecord]] = {}
+        self._shared: dict[tuple[Place, bytes, str], _Line[SharedRecord]] = {}
         self._tail_memory = TailMemory()
         self._touched: set[_Line[Any]] = set()  # Since the last round began.
         self._rounds: deque[_Round] = deque()
         self._wake = asyncio.Event()
+        self._with_parts: set[Place] = set()
+        self._gather_until = 0.0
         self._flushes: list[asyncio.Future[None]] = []
         self._progress_at: float | None = None
         self._task: asyncio.Task[None] | None = None
         self._small_size = self._large_size = 0
         self.next_round = 1  # What is sent now goes out in this round.
         self.acknowledged_round = 0
-        self.ends: dict[_Place, int] = {}  # The offset after our last write to each.
+        self.ends: dict[Place, int] = {}  # The offset after our last write to each.
 
     @property
     def size(self) -> int:
@@ -110,7 +115,7 @@ class Outbox:
         return self._small_size > _MAX_SMALL_BYTES
 
     async def start(self) -> None:
-        self._producer = await self._connection.producer()
+        await self._new_producer()
         self._task = start_essential(self._run())
 
     async def close(self, timeout_s: float = 5) -> None:
@@ -170,7 +175,9 @@ class Outbox:
         line = self._shared.get((place, key, stream)) if bulky or self._shared else None
         if not bulky and not (line and stream):
             for tail in tails:
-                self.send(topic, partition, key, head + tail, headers=headers)
+                self.send(topic, partition, key, head + tail, None, headers)
+            if stream:
+                self._with_parts.add(place)
             return
         if line is None:
             line = self._shared[place, key, stream] = _Line(place, deque[SharedRecord]())
@@ -196,8 +203,8 @@ class Outbox:
         """For how long records have been waiting with no turn completed."""
         return 0 if self._progress_at is None else time.monotonic() - self._progress_at
 
-    def _new_line(self, place: _Place) -> _Line[_Item]:
-        line = self._lines[place] = _Line(place, deque[_Item]())
+    def _new_line(self, place: Place) -> _Line[_Item]:
+        line = self._lines[place] = _Line(place, deque[_Item](), self._codec_for(place[0]))
         return line
 
     def _touch(self, line: _Line[Any]) -> None:
@@ -221,6 +228,13 @@ class Outbox:
             if not self._rounds:
                 self._progress_at = None
                 await self._wake.wait()
+                wait_s = self._gather_until - time.monotonic()
+                if (
+                    wait_s >= _SHORTEST_GAP_S
+                    and not self._flushes
+                    and self.size < _WORTH_A_TURN_BYTES
+                ):
+                    await asyncio.sleep(wait_s)
                 self._progress_at = time.monotonic()
             try:
                 async with asyncio.timeout(_LONGEST_TURN_S):
@@ -234,21 +248,22 @@ class Outbox:
 
     async def _take_turn(self) -> None:
         self._begin_round()
-        if self._busy or self._shared:
-            self._producer = self._producer or await self._connection.producer()
+        producer = self._producer or await self._new_producer()
         try:
-            await self._deliver(self._ordinary_batches())
+            await self._deliver(producer, self._ordinary_batches(producer))
         finally:
             self._busy = {line for line in self._busy if line.waiting or line in self._touched}
         self._end_rounds()
         if self._shared:
-            await self._deliver(self._shared_batches())
+            await self._deliver(producer, self._shared_batches(producer))
             self._end_rounds()
 
     def _begin_round(self) -> None:
         if self._wake.is_set():
             self._wake.clear()
             goals = [(line, line.sent) for line in self._touched]
+            gap_s = _GAP_PER_RECORD_S * sum([len(line.waiting) for line in self._touched])
+            self._gather_until = time.monotonic() + min(gap_s, _LONGEST_GAP_S)
             self._rounds.append(_Round(goals=goals, flushes=self._flushes))
             self._touched, self._flushes = set(), []
             self.next_round += 1
@@ -266,24 +281,28 @@ class Outbox:
                 if not done.done():
                     done.set_result(None)
 
-    def _ordinary_batches(self) -> dict[_Place, _Batch]:
-        batches: dict[_Place, _Batch] = {}
+    def _ordinary_batches(self, producer: Producer) -> _Batches:
+        batches: _Batches = {}
         now_ms = int(time.time() * 1000)
         for line in [each for each in self._busy if each.waiting]:
-            records = self._producer.create_batch()
-            append = records.append
+            # Other replies would take longer to compress than to serve, but parts shrink tenfold.
+            codec = line.codec or (Codec.GZIP if line.place in self._with_parts else Codec.NONE)
+            batch, count = producer.new_batch(line.place, codec), 0
+            append = batch.append
             for key, value, at, headers in line.waiting:
-                if append(timestamp=at or now_ms, key=key, value=value, headers=[*headers]) is None:
+                if append(count, at or now_ms, key, value, [*headers]) is None:
                     break
-            batches[line.place] = _Batch(records, counts=[(line, records.record_count())])
+                count += 1
+            batch.count, batches[line.place] = count, (batch, [(line, count)])
+        self._with_parts.clear()
         return batches
 
-    def _shared_batches(self) -> dict[_Place, _Batch]:
+    def _shared_batches(self, producer: Producer) -> _Batches:
         """Lines take turns: those that are served go to the back."""
-        batches: dict[_Place, _Batch] = {}
+        batches: _Batches = {}
         now_ms = int(time.time() * 1000)
         bytes_left = _SHARED_BYTES_PER_TURN
-        full: set[_Place] = set()
+        full: set[Place] = set()
         for name, line in list(self._shared.items()):
             if not line.waiting:
                 del self._shared[name]
@@ -292,38 +311,36 @@ class Outbox:
                 break
             if line.place in full:
                 continue
-            batch = batches.get(line.place) or _Batch(self._producer.create_batch())
-            count, append = 0, batch.records.append
+            batch, counts = batches.get(line.place) or (
+                producer.new_batch(line.place, Codec.NONE),
+                [],
+            )
+            count, append = 0, batch.append
             for key, head, tail, headers, _, after in line.waiting:
                 if after > self._lines[line.place].acknowledged:
                     break
-                if append(timestamp=now_ms, key=key, value=head + tail, headers=[*headers]) is None:
+                if append(batch.count + count, now_ms, key, head + tail, [*headers]) is None:
                     full.add(line.place)
                     break
                 count += 1
                 bytes_left -= len(head) + len(tail)
             if count:
-                batch.counts.append((line, count))
-                batches[line.place] = batch
+                counts.append((line, count))
+                batch.count += count
+                batches[line.place] = batch, counts
                 self._shared[name] = self._shared.pop(name)
         return batches
 
-    async def _deliver(self, batches: dict[_Place, _Batch]) -> None:
+    async def _deliver(self, producer: Producer, batches: _Batches) -> None:
         """Send the batches, and remove what Kafka acknowledges."""
-        sent: deque[tuple[_Place, Any]] = deque()
-        try:
-            for (topic, partition), batch in batches.items():
-                future = await self._producer.send_batch(batch.records, topic, partition=partition)
-                sent.append(((topic, partition), future))
-            while sent:
-                place, acknowledged = sent.popleft()
-                self.ends[place] = (await acknowledged).offset
-                for line, count in batches[place].counts:
-                    self.ends[place] += count
-                    self._remove(line, count)
-        finally:
-            for _, acknowledged in sent:
-                acknowledged.cancel()
+
+        def on_written(place: Place, offset: int) -> None:
+            batch, counts = batches[place]
+            self.ends[place] = offset + batch.count
+            for line, count in counts:
+                self._remove(line, count)
+
+        await producer.write({place: batch for place, (batch, _) in batches.items()}, on_written)
 
     def _remove(self, line: _Line[Any], count: int) -> None:
         line.acknowledged += count
@@ -337,7 +354,17 @@ class Outbox:
             self._large_size -= large
             self._small_size -= sum(sizes) - large
 
+    async def _new_producer(self) -> Producer:
+        self._producer = Producer(await self._connection.producer())
+        return self._producer
+
     async def _drop_producer(self) -> None:
         producer, self._producer = self._producer, None
         if producer is not None:
-            await close(producer)
+            await close(producer.started)
+
+    def _codec_for(self, topic: str) -> Codec:
+        topics = self._connection.topics
+        if topics.is_private(topic):
+            return Codec.ZSTD
+        return Codec.GZIP if topic == topics.audit else Codec.NONE

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -14,26 +14,37 @@ from ...schemas.events import wire
 from ...schemas.events.public import MAX_BODY_BYTES
 from ...schemas.events.skimming import MAX_OPTIONS_BYTES, sender_fields
 from ...schemas.planning.planner import CUT_SHORT
-from .inflating import inflate
+from .inflating import inflate, inflate_if_small
 
 _memory_records: Any = memory_records
 _util: Any = util
 # Where the fields of a batch's header are.
-_LENGTH, _MAGIC, _CRC, _ATTRIBUTES, _LAST_DELTA, _COUNT, _RECORDS = 8, 16, 17, 21, 23, 57, 61
+LENGTH_AT, CRC_AT, ATTRIBUTES_AT, RECORDS_AT = 8, 17, 21, 61
+_MAGIC_AT, _LAST_DELTA_AT, _COUNT_AT = 16, 23, 57
+_START = struct.Struct(">qi")  # The first offset, and the length of the rest.
+_INTEGER = struct.Struct(">i")
+checksum: Callable[[bytes], int] = _util.calc_crc32c
 _CODEC_BITS = 0x07
 _PLAIN_BYTES = 2**19
 _MAX_RECORD_BYTES = MAX_BODY_BYTES + MAX_OPTIONS_BYTES
 _HEAD_BYTES = 2**20
 
 
-def each_batch(data: bytes) -> Iterator[bytes]:
-    """The whole batches of a fetch, which may end in part of one."""
+def spans(data: bytes) -> Iterator[tuple[int, int]]:
+    """Where each whole batch of a fetch begins and ends. A fetch may end in part of one."""
     start = 0
-    while (head := start + _LENGTH + 4) <= len(data):
-        if (end := head + int.from_bytes(data[head - 4 : head])) > len(data):
+    while (head := start + _START.size) <= len(data):
+        if (end := head + _START.unpack_from(data, start)[1]) > len(data):
             return
-        yield data[start:end]
+        yield start, end
         start = end
+
+
+def next_offset_of(data: bytes, at: int) -> int:
+    """The offset after the batch that begins there. Before Kafka 0.11, it gave its last offset."""
+    is_new = data[at + _MAGIC_AT] >= 2
+    last_delta = _INTEGER.unpack_from(data, at + _LAST_DELTA_AT)[0] if is_new else 0
+    return _START.unpack_from(data, at)[0] + last_delta + 1
 
 
 def stored_batches(segment: bytes) -> Iterator[Any]:
@@ -48,11 +59,7 @@ def stored_batches(segment: bytes) -> Iterator[Any]:
 
 
 def codec_of(batch: bytes) -> int:
-    return batch[_ATTRIBUTES + 1] & _CODEC_BITS if batch[_MAGIC] == 2 else 0
-
-
-def is_intact(batch: bytes) -> bool:
-    return _util.calc_crc32c(batch[_ATTRIBUTES:]) == int.from_bytes(batch[_CRC:_ATTRIBUTES])
+    return batch[ATTRIBUTES_AT + 1] & _CODEC_BITS if batch[_MAGIC_AT] == 2 else 0
 
 
 def plain_batches(batch: bytes) -> Iterator[bytes | int]:
@@ -60,10 +67,15 @@ def plain_batches(batch: bytes) -> Iterator[bytes | int]:
 
     The numbers between them are bytes of other work. The reader may pause at any of them.
     """
-    source = _Source(inflate(codec_of(batch), batch[_RECORDS:]))
+    codec, packed = codec_of(batch), batch[RECORDS_AT:]
+    count = _INTEGER.unpack_from(batch, _COUNT_AT)[0]
+    if (whole := inflate_if_small(codec, packed)) is not None:
+        yield _plain(batch, [whole], count=count)
+        return
+    source = _Source(inflate(codec, packed))
     records: list[bytes] = []
     size = 0
-    for left in reversed(range(int.from_bytes(batch[_COUNT:_RECORDS]))):
+    for left in reversed(range(count)):
         start = source.peek(5)
         length, length_bytes = _util.decode_varint(bytearray(start), 0)
         if length > _MAX_RECORD_BYTES:
@@ -77,38 +89,29 @@ def plain_batches(batch: bytes) -> Iterator[bytes | int]:
         records.append(record)
         size += len(record)
         if left and size >= _PLAIN_BYTES:
-            yield _plain(batch, records, last_delta=_fields_of(record)[0])
+            yield _plain(batch, records, count=len(records))
             size = 0
         del record  # It may be large, and this generator may wait for long.
-    # Compaction may have removed the last record, so only the header knows where the batch ends.
-    yield _plain(batch, records, last_delta=int.from_bytes(batch[_LAST_DELTA : _LAST_DELTA + 4]))
+    yield _plain(batch, records, count=len(records))
 
 
-def _plain(original: bytes, records: list[bytes], *, last_delta: int) -> bytes:
-    """A batch with the original's header. This empties `records`."""
-    head = bytearray(original[:_RECORDS])
-    head[_ATTRIBUTES + 1] &= ~_CODEC_BITS
-    struct.pack_into(">i", head, _LENGTH, _RECORDS - _LENGTH - 4 + sum(map(len, records)))
-    struct.pack_into(">i", head, _LAST_DELTA, last_delta)
-    struct.pack_into(">i", head, _COUNT, len(records))
-    checked = b"".join([head[_ATTRIBUTES:], *records])
+def _plain(original: bytes, records: list[bytes], *, count: int) -> bytes:
+    """A batch with the original's header, and so a wrong checksum. This empties `records`."""
+    head = bytearray(original[:RECORDS_AT])
+    head[ATTRIBUTES_AT + 1] &= ~_CODEC_BITS
+    _INTEGER.pack_into(head, LENGTH_AT, RECORDS_AT - _START.size + sum(map(len, records)))
+    _INTEGER.pack_into(head, _COUNT_AT, count)
+    batch = b"".join([head, *records])
     records.clear()
-    struct.pack_into(">I", head, _CRC, _util.calc_crc32c(checked))
-    return bytes(head[:_ATTRIBUTES]) + checked
-
-
-def _fields_of(record: bytes) -> tuple[int, int, int]:
-    """A record's offset within its batch, where its attributes are, and where its key is."""
-    head = bytearray(record[:32])
-    _, attributes_at = _util.decode_varint(head, 0)
-    _, at = _util.decode_varint(head, attributes_at + 1)  # The timestamp.
-    offset_delta, key_at = _util.decode_varint(head, at)
-    return offset_delta, attributes_at, key_at
+    return batch
 
 
 def _stand_in(head: bytes) -> bytes:
     """A record at the same offset, whose event the planner refuses as too large."""
-    _, attributes_at, key_at = _fields_of(head)
+    start = bytearray(head[:32])
+    _, attributes_at = _util.decode_varint(start, 0)
+    _, offset_at = _util.decode_varint(start, attributes_at + 1)  # After the timestamp.
+    _, key_at = _util.decode_varint(start, offset_at)
     key_bytes, at = _util.decode_varint(bytearray(head[key_at : key_at + 5]), 0)
     value = head[key_at + at + max(0, key_bytes) :]
     if len(value) > 5:

@@ -30,16 +30,6 @@ async def load_topic(consumer: Any, topic: str) -> None:
         await consumer._client.add_topic(topic)
 
 
-def lag(consumer: Any) -> int:
-    """How many offsets lay beyond the consumer's positions at its last fetch. It never waits."""
-    states = map(consumer._subscription._assigned_state, consumer.assignment())
-    return sum(
-        max(0, (state.highwater or 0) - state.position)
-        for state in states
-        if state.has_valid_position
-    )
-
-
 async def stop_fetching(consumer: Any) -> None:
     """The consumer stays in its group, but fetches no more records."""
     await end(consumer._fetcher._fetch_task)

@@ -4,18 +4,44 @@ from __future__ import annotations
 
 import gzip
 import io
+import threading
+import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import cramjam
+import zstandard
 from aiokafka.errors import UnsupportedCodecError
 
 _cramjam: Any = cramjam
-_PIECE_BYTES = 2**18
+_PIECE_BYTES, _SMALL_BYTES = 2**18, 2**20
 _XERIAL_MAGIC, _XERIAL_HEAD_BYTES = b"\x82SNAPPY\0", 16
 _LZ4_BLOCK_CHECKSUM, _LZ4_CONTENT_SIZE, _LZ4_DICTIONARY = 0x10, 0x08, 0x01
 _LZ4_STORED = 1 << 31
+
+
+class _Zstd(threading.local):
+    """Making these takes longer than using them, and threads cannot share them."""
+
+    def __init__(self) -> None:
+        self.compress = zstandard.ZstdCompressor(level=1).compress
+        self.decompress = zstandard.ZstdDecompressor().decompress
+
+
+zstd = _Zstd()
+
+
+def inflate_if_small(codec: int, data: bytes) -> bytes | None:
+    """All of it, if it is one frame of a modest size, as Carpool's own are."""
+    with suppress(zstandard.ZstdError, zlib.error):
+        if codec == 4 and 0 < zstandard.frame_content_size(data) <= _SMALL_BYTES:
+            return zstd.decompress(data, allow_extra_data=False)
+        if codec == 1:
+            whole = (inflater := zlib.decompressobj(wbits=31)).decompress(data, _SMALL_BYTES)
+            return whole if inflater.eof and not inflater.unused_data else None
+    return None
 
 
 def inflate(codec: int, data: bytes) -> Iterator[bytes]:
@@ -34,8 +60,7 @@ def inflate(codec: int, data: bytes) -> Iterator[bytes]:
 
 
 def _zstd(data: bytes) -> Iterator[bytes]:
-    import zstandard  # aiokafka's library for it can only inflate everything at once.
-
+    """aiokafka's library for it can only inflate everything at once."""
     reader = zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True)
     return iter(partial(reader.read, _PIECE_BYTES), b"")
 

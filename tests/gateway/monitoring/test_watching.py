@@ -35,8 +35,7 @@ async def test_topics_are_read_only_while_somebody_looks(carpool, readers, monke
     before = readers()
 
     def followed():
-        consumers = [each._consumer for each in readers()]
-        topics = {place.topic for each in consumers for place in each.assignment()}
+        topics = {topic for each in readers() for topic, _ in each._fetcher.positions}
         return topics & {cluster.topics.audit, cluster.topics.dead_letters}
 
     assert not followed()

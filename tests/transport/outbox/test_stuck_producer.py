@@ -8,7 +8,7 @@ from carpool.transport.session import Session
 
 async def test_it_is_replaced_and_its_records_are_written(carpool, monkeypatch):
     async def never_acknowledged(*_, **__):
-        return asyncio.Future()
+        await asyncio.Future()
 
     cluster = await carpool(gateways=0)
     topic = cluster.topics.dead_letters
@@ -17,7 +17,7 @@ async def test_it_is_replaced_and_its_records_are_written(carpool, monkeypatch):
         own.send(topic, 0, None, b"first")
         await own.flush()
         monkeypatch.setattr(outbox, "_LONGEST_TURN_S", 3)
-        monkeypatch.setattr(own._producer, "send_batch", never_acknowledged)
+        monkeypatch.setattr(own._producer, "write", never_acknowledged)
         own.send(topic, 0, None, b"second")
         await asyncio.wait_for(own.flush(), 60)
 

@@ -17,32 +17,28 @@ FOLDERS = ("transport/patches", "streams/runtime/faust_adapter")
 DRIVER = "faust.transport.drivers.aiokafka"
 NAMES = {
     "aiokafka:AIOKafkaClient": "_conns _get_conn _on_connection_closed _sasl_plain_password"
+    " _wait_on_metadata"
     " add_topic bootstrap cluster fetch_all_metadata send set_topics",
-    "aiokafka:AIOKafkaConsumer": "_client _coordinator _fetcher _subscription",
-    "aiokafka:AIOKafkaProducer": "_sender client",
+    "aiokafka:AIOKafkaConsumer": "_client _coordinator _fetcher",
+    "aiokafka:AIOKafkaProducer": "_sender _txn_manager client",
     "aiokafka.admin:AIOKafkaAdminClient": "_client",
     "aiokafka.cluster:ClusterMetadata": "add_listener leader_for_partition partitions_for_topic",
     "aiokafka.conn": "collect_hosts create_conn",
-    "aiokafka.conn:AIOKafkaConnection": "_writer close send",
-    "aiokafka.conn:CloseReason": "CONNECTION_BROKEN IDLE_DROP SHUTDOWN",
+    "aiokafka.conn:AIOKafkaConnection": "_next_correlation_id _request_timeout _requests _versions"
+    " _writer close send",
+    "aiokafka.conn:CloseReason": "CONNECTION_BROKEN CONNECTION_TIMEOUT IDLE_DROP OUT_OF_SYNC"
+    " SHUTDOWN",
     "aiokafka.conn:OAuthAuthenticator": "step",
-    "aiokafka.consumer.fetcher": "MemoryRecords",
-    "aiokafka.consumer.fetcher:Fetcher": "_create_fetch_waiter _fetch_task _notify _pending_tasks"
-    " fetched_records",
-    "aiokafka.consumer.fetcher:FetchResult": "_partition_records getall",
-    "aiokafka.consumer.fetcher:PartitionRecords": "__next__ _records _records_iterator"
-    " _unpack_records next_fetch_offset",
+    "aiokafka.consumer.fetcher:Fetcher": "_fetch_task _pending_tasks",
     "aiokafka.consumer.group_coordinator:GroupCoordinator": "_coordination_task check_errors"
     " fetch_committed_offsets generation request_rejoin",
-    "aiokafka.consumer.subscription_state:SubscriptionState": "_assigned_state",
-    "aiokafka.consumer.subscription_state:TopicPartitionState": "has_valid_position highwater"
-    " position",
     "aiokafka.producer.sender:Sender": "sender_task",
-    "aiokafka.protocol.produce:ProduceRequest_v7": "encode",
+    "aiokafka.producer.transaction_manager:TransactionManager": "producer_epoch producer_id",
     "aiokafka.protocol.transaction": "InitProducerIdRequest",
-    "aiokafka.record.default_records": "_DefaultRecordBatchPy",
+    "aiokafka.record.control_record": "ABORT_MARKER ControlRecord",
+    "aiokafka.record.default_records": "_DefaultRecordBatchPy DefaultRecordBatchBuilder",
     "aiokafka.record.default_records:_DefaultRecordBatchPy": "_buffer",
-    "aiokafka.record.memory_records:MemoryRecords": "has_next next_batch size_in_bytes",
+    "aiokafka.record.memory_records:MemoryRecords": "has_next next_batch",
     "aiokafka.record.util": "calc_crc32c decode_varint encode_varint",
     "faust:App": "_on_partitions_assigned _on_partitions_revoked _on_rebalance_when_stopped",
     "faust:App.BootStrategy": "enable_kafka_producer",

@@ -109,7 +109,7 @@ async def test_the_budget_drops_the_oldest_history_and_stops_at_unfinished_work(
 
     async def ask(name, count):
         for number in range(count):
-            await client.chat(chat(f"{name} {number} {secrets.token_hex(200_000)}"))
+            await client.chat(chat(f"{name} {number} {secrets.token_urlsafe(300_000)}"))
 
     options = {"gateways": 0, "kafka_settings": {"partitions": 1}}
     async with Cluster(broker.address, provider.url, data, **options) as cluster:
