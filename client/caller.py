@@ -21,7 +21,7 @@ from ..schemas.events.topics import partition_of
 from ..schemas.events.wire import WireReply
 from ..schemas.planning import embeddings
 from ..schemas.planning.inputs import inputs_of
-from ..schemas.planning.plan import Inputs, Plan
+from ..schemas.planning.plan import Inputs, Ownership, Plan
 from ..schemas.planning.planner import Planner, planner_for
 from ..schemas.settings.environment import SetupError
 from ..schemas.stored.audit import Outcome
@@ -38,6 +38,7 @@ from .listening import Listener
 from .repeats import Repeats
 from .replies import BROKEN, UNREADABLE, column_reply_in, reply_in
 from .spool import Spool, SpooledReply, Spools, in_memory, spooled
+from .spreading import Spreader
 
 # The worker's own `expired` should come first, since that is the one in the audit.
 _LATE_S = 0.2
@@ -52,7 +53,7 @@ _EXPIRED = fault("expired", "The deadline passed with no word from a worker")
 _UNAVAILABLE = fault("unavailable", "Kafka is not accepting requests", retry_after_s=2)
 _CLOSED = fault("unavailable", "Carpool is shutting down", retry_after_s=1)
 _ROUTED = ((FORWARDED, b""),)
-_OF_A_VECTOR, _OF_A_COLUMN = ((TRANSIENT, b""),), ((TRANSIENT, COLUMN),)
+_TRANSIENT, _OF_A_COLUMN = ((TRANSIENT, b""),), ((TRANSIENT, COLUMN),)
 
 
 def new_id() -> str:
@@ -80,6 +81,7 @@ class Caller:
         self.outbox, self.control = Outbox(connection), Control(connection)
         self.durable = DurableWrites(connection, self.outbox)
         self._listener = Listener(connection, self.name, self._take)
+        self._spreader = Spreader()
         self._pending: dict[str, PendingRequest] = {}
         self._with_transient = self._listener.with_transient
         self._closing = AsyncExitStack()
@@ -127,7 +129,10 @@ class Caller:
         return self.outbox.stalled_s > _KAFKA_DOWN_S
 
     async def call(self, plan: Plan, request_id: str, trace: str = "") -> WireReply:
-        """The whole, final reply, errors included. Cancelling this withdraws the request."""
+        """The whole, final reply, errors included. Cancelling this withdraws the request.
+
+        Here and in the other methods that wait for replies, `request_id` must be new.
+        """
         if plan.inputs and not plan.resolved.ticket:
             replies = await self.call_inputs(plan, request_id, trace)
             return await self._gather(plan, replies) if isinstance(replies, list) else replies
@@ -291,9 +296,19 @@ class Caller:
     ) -> None:
         if self.kafka_is_down:
             return self._refuse(exchange, plan, request_id, trace)
-        transient = plan.embeds and plan.resolved.tenant in self._with_transient
-        headers = _OF_A_VECTOR if transient else ()
-        partition = self.write(plan, self.name, request_id, trace, headers=headers)
+        # A stream that breaks off can be replayed only from its replies, so those must last.
+        is_transient = not plan.stream and plan.resolved.tenant in self._with_transient
+        headers = _TRANSIENT if is_transient else ()
+        if plan.ownership is Ownership.OWN:
+            # Its id is new, so no other request will ever look for its flight.
+            partition = self._spreader.partition(
+                outbox_round=self.outbox.next_round, partitions=self.planner.policy.partitions
+            )
+            event = wire.write_event(request_id, self.name, plan.resolved.raw, plan.body, trace)
+            topic = self.connection.topics.requests
+            self.outbox.send(topic, partition, None, event, headers=headers + _ROUTED)
+        else:
+            partition = self.write(plan, self.name, request_id, trace, headers=headers)
         self._pending[request_id] = PendingRequest(
             exchange=exchange, index=index, partition=partition, plan=plan
         )
@@ -365,13 +380,15 @@ class Caller:
     def _take(self, run: list[Record]) -> None:
         own = self.name.encode()
         for record in run:
-            with suppress(*UNREADABLE):  # Its content is not what it claims to be.
-                if record.key != own:
-                    continue
+            if record.key != own:
+                continue
+            try:
                 if column := column_reply_in(record):
                     self._deliver_column(column)
                 elif reply := reply_in(record):
                     self._deliver(reply)
+            except UNREADABLE:  # Its content is not what it claims to be.
+                continue
 
     def _deliver_column(self, reply: ColumnReply) -> None:
         pending = self._pending.get(reply.id)

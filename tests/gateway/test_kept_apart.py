@@ -49,6 +49,6 @@ async def test_two_routes_with_one_key_are_one_account(carpool, provider, monkey
     await cluster.produce(
         {"id": "1", "caller": "c", "tenant": "B", "url": "/v1/responses", "body": body}
     )
-    (reply,) = [each for each in await cluster.replies(2, tenant="B") if each["caller"] == "c"]
+    (reply,) = await cluster.replies(1, tenant="B")
 
     assert (got.status, reply["http_status"], len(provider.calls)) == (403, 403, 0)

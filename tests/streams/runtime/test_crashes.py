@@ -68,7 +68,7 @@ async def test_every_kind_of_waiter_is_answered_after_a_kill_in_mid_call(carpool
     long, draw, act = await posts
     assert said(long.json) == answer_for(large)
     assert said(draw.json).startswith(answer_for("slow draw"))
-    replies = await finals(cluster, 506)
+    replies = await finals(cluster, 505)  # The first had its reply on the transient topic.
     assert all(answers(replies[f"waiter {n}"], "slow") for n in range(500))
     vectors = [row["embedding"] for row in replies["vectors"]["body"]["data"]]
     assert vectors == [pytest.approx(floats_for(text, 8)) for text in texts]
