@@ -1,15 +1,23 @@
-"""Outgoing HTTP. The library's exceptions are translated here and go no further."""
+"""Outgoing HTTP. The library's exceptions are translated here and go no further.
+
+It uses aiohttp's pool, writer and parser without its `ClientSession`. That prepares every request
+afresh, for cookies, redirects and retries that Carpool must not have, which costs a worker a
+fifth more.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import socket
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
-from typing import NoReturn
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
-from aiohttp.http import HttpProcessingError
+from aiohttp.client_proto import ResponseHandler
+from aiohttp.connector import Connection
+from aiohttp.http import HttpProcessingError, StreamWriter
 from yarl import URL
 
 # Under the five seconds after which common servers close, or a call would meet a closing socket.
@@ -22,11 +30,6 @@ _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id")
 _MAX_ID_CHARS = 200
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _FAILURES = (aiohttp.ClientError, HttpProcessingError)
-_BEFORE_SENDING = (
-    aiohttp.ClientConnectorError,
-    aiohttp.ConnectionTimeoutError,
-    aiohttp.ClientHttpProxyError,
-)
 
 
 class NotSent(Exception):
@@ -40,24 +43,92 @@ class Lost(Exception):
 class Response:
     """Enter it to send the request. Raises NotSent or Lost, then or while the body is read."""
 
-    __slots__ = ("_request", "_response", "headers", "status")
+    __slots__ = (
+        "_body",
+        "_connect_s",
+        "_connection",
+        "_content",
+        "_given",
+        "_pool",
+        "_read_s",
+        "_target",
+        "_upload",
+        "headers",
+        "status",
+    )
 
-    def __init__(self, request: Awaitable[aiohttp.ClientResponse]) -> None:
-        self._request = request
+    def __init__(
+        self,
+        pool: aiohttp.TCPConnector,
+        target: aiohttp.ClientRequest,
+        *,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        connect_s: float,
+        read_s: float,
+    ) -> None:
+        self._pool, self._target, self._given, self._body = pool, target, headers, body
+        self._connect_s, self._read_s = connect_s, read_s
+        self._upload: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Response:
         try:
-            self._response = await self._request
-        except _FAILURES as error:
-            _translate(error)
-        self.status = self._response.status
-        self.headers: Mapping[str, str] = self._response.headers
+            connection = await self._pool.connect(self._target, [], _timeouts(self._connect_s))
+        except (aiohttp.ClientError, OSError) as error:
+            # Only the name: the text may hold an address or a proxy's password.
+            raise NotSent(type(error).__name__) from error
+        self._connection = connection
+        try:
+            await self._ask(connection)
+        except BaseException as error:
+            self._end(error)
+            raise
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self._response.release()
+        self._end(error)
+
+    async def _ask(self, connection: Connection) -> None:
+        target, body, protocol = self._target, self._body, connection.protocol
+        assert protocol is not None
+        protocol.set_response_params(
+            read_until_eof=True, read_timeout=self._read_s, read_bufsize=_BUFFER_BYTES
+        )
+        headers = target.headers.copy()
+        headers.update(self._given)
+        if body:
+            headers["Content-Length"] = str(len(body))
+        path = target.url if target.proxy and not target.is_ssl() else target.url.raw_path_qs
+        writer = StreamWriter(protocol, target.loop)
+        await writer.write_headers(f"{target.method} {path} HTTP/1.1", headers)
+        if body:  # A server may refuse it before it has all gone, so this does not wait.
+            await writer.write(body, drain=False)
+        writer.set_eof()
+        if protocol.writing_paused:
+            self._upload = asyncio.create_task(_time_once_sent(writer, protocol))
+        else:
+            protocol.start_timeout()
+        message, self._content = await protocol.read()
+        while 100 <= message.code < 200:  # Interim, such as `103 Early Hints`.
+            protocol.start_timeout()
+            message, self._content = await protocol.read()
+        self.status: int = message.code
+        self.headers: Mapping[str, str] = message.headers
+
+    def _end(self, error: BaseException | None) -> None:
+        """A connection is used again only if nothing of this call is left on it."""
+        connection, transport = self._connection, self._connection.transport
+        if self._upload:
+            self._upload.cancel()
+        if transport and transport.get_write_buffer_size():
+            transport.abort()  # Closing would wait for the server to read the rest.
+            connection.close()
+        elif error:
+            connection.close()
+        else:
+            connection.release()
         if isinstance(error, _FAILURES):
-            _translate(error)
+            raise Lost(type(error).__name__) from error
 
     @property
     def request_id(self) -> str:
@@ -69,16 +140,16 @@ class Response:
 
     @property
     def chunks(self) -> AsyncIterator[bytes]:
-        return self._response.content.iter_any()
+        return self._content.iter_any()
 
     @property
     def small_chunks(self) -> AsyncIterator[bytes]:
         """For a reader that copies each chunk several times, and holds the copies as it waits."""
-        return self._response.content.iter_chunked(_BUFFER_BYTES)
+        return self._content.iter_chunked(_BUFFER_BYTES)
 
     async def read(self, max_bytes: int) -> bytes:
         """The whole body. Raises OverflowError if it is over `max_bytes`."""
-        content = self._response.content
+        content = self._content
         chunks: list[bytes] = []
         size = 0
         while not content.at_eof():
@@ -94,13 +165,12 @@ class Http:
     """Never repeats a call for a caller, keeps no cookies and follows no redirects."""
 
     def __init__(self) -> None:
-        self._session: aiohttp.ClientSession | None = None
-        # aiohttp's own `trust_env` goes to a thread twice for every call, and reads ~/.netrc.
+        self._pool: aiohttp.TCPConnector | None = None
         self._target = lru_cache(maxsize=1024)(_target)
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        if self._pool:
+            await self._pool.close()
 
     def open(
         self,
@@ -115,36 +185,23 @@ class Http:
 
         `read_s` is the longest silence.
         """
-        if self._session is None:
-            connector = aiohttp.TCPConnector(
-                limit=0, keepalive_timeout=_KEEP_ALIVE_S, socket_factory=_probed_socket
-            )
-            jar = aiohttp.DummyCookieJar()
-            self._session = aiohttp.ClientSession(
-                connector=connector, cookie_jar=jar, read_bufsize=_BUFFER_BYTES
-            )
-        address, proxy = self._target(url)
-        request = self._session.request(
-            method or ("GET" if body is None else "POST"),
-            address,
-            headers=headers,
-            data=body,
-            allow_redirects=False,
-            proxy=proxy,
-            timeout=_timeouts(connect_s, read_s),
-            middlewares=() if method in (None, "POST") else (_send_once,),
+        self._pool = self._pool or aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=_KEEP_ALIVE_S, socket_factory=_probed_socket
         )
-        return Response(request)
+        try:
+            target = self._target(method or ("GET" if body is None else "POST"), url)
+        except aiohttp.InvalidURL as error:
+            raise NotSent(type(error).__name__) from error
+        return Response(
+            self._pool, target, headers=headers, body=body, connect_s=connect_s, read_s=read_s
+        )
 
 
-async def _send_once(
-    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-) -> aiohttp.ClientResponse:
-    """aiohttp would send a GET or a DELETE again if its connection broke."""
-    try:
-        return await send(request)
-    except _FAILURES as error:
-        _translate(error)
+async def _time_once_sent(writer: StreamWriter, protocol: ResponseHandler) -> None:
+    """A long upload is no silence of the server's."""
+    with suppress(ConnectionError):  # The reader hears of that too.
+        await writer.drain()
+        protocol.start_timeout()
 
 
 def _probed_socket(address: tuple[int, int, int, str, object]) -> socket.socket:
@@ -167,18 +224,13 @@ def proxy_for(url: URL) -> URL | None:
     return URL(proxy if "://" in proxy else f"http://{proxy}")
 
 
-def _target(url: str) -> tuple[URL, URL | None]:
-    """The parsed address, and the proxy to reach it through."""
-    address = URL(url)
-    return address, proxy_for(address)
+def _target(method: str, url: str) -> aiohttp.ClientRequest:
+    """Where to connect, and the usual headers. It is never sent itself."""
+    address, loop = URL(url), asyncio.get_running_loop()
+    # aiohttp's own `trust_env` goes to a thread twice for every call, and reads ~/.netrc.
+    return aiohttp.ClientRequest(method, address, proxy=proxy_for(address), loop=loop)
 
 
 @lru_cache(maxsize=256)
-def _timeouts(connect_s: float, read_s: float) -> aiohttp.ClientTimeout:
-    return aiohttp.ClientTimeout(connect=connect_s, sock_read=read_s)
-
-
-def _translate(error: BaseException) -> NoReturn:
-    # Only the name: the text may hold an address or a proxy's password.
-    kind = NotSent if isinstance(error, _BEFORE_SENDING) else Lost
-    raise kind(type(error).__name__) from error
+def _timeouts(connect_s: float) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(connect=connect_s)

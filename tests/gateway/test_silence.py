@@ -74,7 +74,7 @@ async def test_connections_to_providers_use_tcp_keep_alive(provider):
     http, release = Http(), hold_after(provider, 1)
     body = json.dumps(chat("Why?", stream=True)).encode()
     async with http.open(provider.url + CHAT, {}, body, connect_s=10, read_s=10) as response:
-        connection = response._response.connection.transport.get_extra_info("socket")
+        connection = response._connection.transport.get_extra_info("socket")
         assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
         release.set()
     await http.close()
