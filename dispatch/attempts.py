@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Generic
 
-import msgspec
 import structlog
+from msgspec.structs import replace
 
 from ..schemas.bodies import fingerprint
 from ..schemas.bodies.transcript import Transcript
@@ -112,12 +111,12 @@ class RunningAttempt(Generic[C]):
         """`on_received` is called once the provider is done, since the rest may have to wait."""
         call, attempt = self.calls[0], self._record
 
-        def emit(data: bytes, transcript: Transcript) -> None:
+        def emit(data: bytes, transcript: Transcript, request_id: str) -> None:
             if not self._stream_events and not self.settled:
                 self.quota_queue.quota.parallelism.stream(attempt.id)
             self.quota_queue.health.has_streamed = True
             call.streamed, call.transcript = True, transcript
-            call.provider_request_id = reception.request_id
+            call.provider_request_id = request_id
             self._stream_events += data.count(b"data:")
             owner.on_part(call, attempt.id, data)
 
@@ -291,7 +290,7 @@ class RunningAttempt(Generic[C]):
         """Each call with its own record and answer. A batch's cost is divided among its calls."""
         attempt, alone = self._record, len(self.calls) == 1
         for index, call in enumerate(self.calls):
-            own = attempt if alone else msgspec.structs.replace(attempt)
+            own = attempt if alone else replace(attempt)
             own.waited_s = attempt.at - call.scheduling.ready_at
             own.first = index == 0
             own.usd = self._usd / len(self.calls)
@@ -301,7 +300,7 @@ class RunningAttempt(Generic[C]):
                 own.tokens_in = answer.tokens_in
                 own.usd = self._usd * answer.tokens_in / max(1, result.answer.tokens_in)
             elif result:
-                answer = result.answer if alone else msgspec.structs.replace(result.answer)
+                answer = result.answer if alone else replace(result.answer)
                 if own.first:
                     own.tokens_in, own.tokens_out = answer.tokens_in, answer.tokens_out
             if answer:

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
+import msgspec
+
 from ..schemas.bodies.transcript import Transcript
 from ..schemas.errors import Fault
 from ..schemas.planning.plan import Plan
@@ -37,8 +39,7 @@ class Step(NamedTuple):
     model: str
 
 
-@dataclass(slots=True)
-class Result:
+class Result(msgspec.Struct):
     """How an attempt ended."""
 
     kind: Kind
@@ -94,8 +95,7 @@ class Queue(Protocol):
     def leave(self, place: Place[Any]) -> None: ...
 
 
-@dataclass(slots=True, eq=False)
-class Place(Generic[C]):
+class Place(msgspec.Struct, Generic[C], eq=False):
     """An entry in a queue. A call leaves by emptying it, which needs no search."""
 
     queue: Queue
@@ -138,8 +138,7 @@ class Deal:
     fell_back: bool = False  # It has given up on flex, and must not get it by default.
 
 
-@dataclass(slots=True)
-class Scheduling:
+class Scheduling(msgspec.Struct):
     """The dispatcher's own notes on a call. The owner neither reads nor writes them."""
 
     place: Place[Any] | None = None  # Set while it is queued.
@@ -148,8 +147,7 @@ class Scheduling:
     deal: Deal | None = None
 
 
-@dataclass(slots=True, eq=False)
-class Call:
+class Call(msgspec.Struct, eq=False, kw_only=True):
     """One request to a provider, through all of its attempts."""
 
     # Written by the owner, who submits the call again after changing `priority` or `soonest`.
@@ -171,7 +169,7 @@ class Call:
     running: Task[Result] | None = None
     route: str = ""  # Of its latest attempt.
     provider_request_id: str = ""  # Of the attempt that is being streamed.
-    attempts: list[Attempt] = field(default_factory=list[Attempt])
+    attempts: list[Attempt] = []
     usd: float = 0  # Of all its attempts.
     validation: str = ""  # `passed` or `failed`, if it had a contract to check.
     transcript: Transcript | None = None  # Of the running attempt, up to its latest part.
@@ -179,7 +177,7 @@ class Call:
     # nobody may clear this.
     streamed: bool = False
 
-    scheduling: Scheduling = field(default_factory=Scheduling)
+    scheduling: Scheduling = msgspec.field(default_factory=Scheduling)
 
     @property
     def step(self) -> Step:

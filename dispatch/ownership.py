@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from ..schemas.dialects.passing import BATCH, NO_MODEL, UNNAMED
 from ..schemas.dialects.state import Made

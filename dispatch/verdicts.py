@@ -144,7 +144,7 @@ def _harmless(like: Plan) -> Plan | None:
     """The smallest request to the same endpoint and model. None if there is no cheap one."""
     # A header that one caller forwards may be the very thing that is refused.
     options = like.resolved.options.model_copy(update={"headers": {}})
-    like = replace(like, resolved=replace(like.resolved, options=options))
+    like = msgspec.structs.replace(like, resolved=replace(like.resolved, options=options))
     if like.batch_key:
         return harmless(like)
     request = like.target.dialect.refusals.harmless_request(
@@ -152,7 +152,7 @@ def _harmless(like: Plan) -> Plan | None:
     )
     if request is None:
         return None
-    return replace(
+    return msgspec.structs.replace(
         like,
         body=msgspec.json.encode(request.body),
         target=like.target._replace(path=request.path, stream=False),

@@ -28,7 +28,8 @@ class Sender:
         return transport is not None and not transport.get_write_buffer_size()
 
     async def write(self, data: bytes) -> None:
-        await self.response.prepare(self._request)
+        if not self.response.prepared:
+            await self.response.prepare(self._request)
         transport = self._request.transport
         if transport is None:
             raise ConnectionResetError

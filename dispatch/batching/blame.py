@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 
 import msgspec
+from msgspec.structs import replace
 
 from ...schemas.dialects.refusals import message_of
 from ...schemas.dialects.values import error_in, text_of

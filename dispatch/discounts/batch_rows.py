@@ -86,7 +86,7 @@ async def result_of(
     body: bytes, call: Call, *, provider: Provider, memory: AnswerMemory, checkers: Checkers
 ) -> Result:
     """For a row that was answered with HTTP 200. It passes the checks that any answer does."""
-    reception = Reception(memory, emit=lambda _data, _transcript: None)
+    reception = Reception(memory, emit=lambda _data, _transcript, _id: None)
     try:
         async with asyncio.timeout(_READ_S) as reception.time_limit:
             result = await provider.read(_Recorded(body), call.plan, reception)

@@ -118,7 +118,7 @@ class FairQueue(Generic[C]):
             priority, tenant = turn
             priorities = self._lines[tenant]
             lines = priorities[priority]
-            key = next(key for key in lines if key[1] or not movable_only)
+            key = next((key for key in lines if key[1]) if movable_only else iter(lines))
             line = lines.pop(key)
             taken, unwanted = self._take_from(line, sizing)
             if line:
@@ -139,6 +139,9 @@ class FairQueue(Generic[C]):
         self, must_wait: Callable[[str], bool] | None, movable_only: bool, unready: set[str]
     ) -> tuple[int, str] | None:
         """The priority and the tenant to serve next."""
+        if len(self._lines) == 1 and not (must_wait or movable_only or unready):  # No choice.
+            ((tenant, priorities),) = self._lines.items()
+            return max(priorities), tenant
         top_priorities = self._top_movable() if movable_only else self._top()
         while top_priorities:
             tenant = min(self._foremost(top_priorities), key=self._last_turn.__getitem__)

@@ -116,7 +116,7 @@ class GeneratedAnswers:
                         return trouble
             if reading.failed or (data and not parsed):  # Plain text may be an error too.
                 event = self._failures.without_key(event)
-            unsent.extend(event.decode(errors="replace").encode())
+            unsent.extend(event if event.isascii() else event.decode(errors="replace").encode())
             return None
 
         async for chunk in response.small_chunks:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from io import BytesIO
+
+import msgspec
 
 from ...schemas.bodies.transcript import Transcript
 from ...schemas.dialects.generation import Reading
@@ -14,13 +15,13 @@ from .memory import AnswerMemory
 from .owners import NewIds
 
 
-@dataclass(slots=True, eq=False)
-class Reception:
+class Reception(msgspec.Struct, eq=False):
     """It outlives an error in the attempt, so that what was seen before the error still counts."""
 
     memory: AnswerMemory
-    # Takes a stream's events as they come, except those that end it, and all of them so far.
-    emit: Callable[[bytes, Transcript], None]
+    # Takes a stream's events as they come, except those that end it, all of them so far, and the
+    # `request_id`. It must not refer to this, or each call's bodies would wait for the collector.
+    emit: Callable[[bytes, Transcript, str], None]
     request_id: str = ""  # The provider's name for the call.
     accepted: bool = False  # The status was 2xx.
     tool_ran: bool = False  # The answer shows that the provider ran a tool that may act.
@@ -51,9 +52,10 @@ class Reception:
 
     async def send_on(self, part: bytes, transcript: Transcript) -> None:
         """Emit some events of a stream. Their reader may at once use the ids in them."""
-        await self.save_ids()
+        if self.new_ids:
+            await self.save_ids()
         transcript.add(part)
-        self.emit(part, transcript)
+        self.emit(part, transcript, self.request_id)
 
     async def save_ids(self) -> None:
         if self.new_ids and self.new_ids.unsaved:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from ...client.caller import Caller
 from ...schemas.errors import Fault, Refusal

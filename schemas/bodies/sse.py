@@ -14,6 +14,8 @@ class Splitter:
 
     def feed(self, chunk: bytes) -> list[bytes]:
         """The events that this chunk completes, each with its blank line."""
+        if not self.rest and (first := _END.search(chunk)) and first.end() == len(chunk):
+            return [chunk]  # As nearly every chunk is.
         # Searching only the new bytes keeps an event of many megabytes linear.
         searched = max(0, len(self.rest) - 3)
         self.rest += chunk
@@ -41,6 +43,9 @@ class Array:
 
 def data_of(event: bytes) -> bytes:
     """An event's payload. Gemini sends an error as bare JSON, so that counts as one too."""
+    line, _, rest = event.partition(b"\n")
+    if rest == b"\n" and line.startswith(b"data:") and b"\r" not in line:
+        return line[5:].strip()  # As nearly every event is.
     event = event.removeprefix(codecs.BOM_UTF8)
     if event.lstrip().startswith((b"{", b"[")):
         return event.strip()

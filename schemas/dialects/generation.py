@@ -6,6 +6,8 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import msgspec
+
 from ..bodies.fingerprint import Json
 from .endpoint import Endpoint, SharedAs
 from .prompts import Block
@@ -14,17 +16,16 @@ from .values import invalid
 ACTING_TOOL = "a hosted tool that may act"  # A value of `Traits.changes_state`.
 
 
-@dataclass(slots=True)
-class Traits:
+class Traits(msgspec.Struct):
     """The facts about a request that decide whether it may be shared."""
 
     sampled: bool = False
     has_schema: bool = False
-    tools: list[str] = field(default_factory=list[str])  # Those the model may choose to use.
+    tools: list[str] = []  # Those the model may choose to use.
     changes_state: str = ""  # What makes it change state, if anything.
     max_output_tokens: int = 0
     # Any of these may ask for live data, as a search option does.
-    unknown_fields: list[str] = field(default_factory=list[str])
+    unknown_fields: list[str] = []
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +48,7 @@ class Contract:
     rules: SchemaRules = SchemaRules()
 
 
-@dataclass(slots=True)
-class Reading:
+class Reading(msgspec.Struct):
     """What a provider has said so far, in a whole answer or in the events of a stream."""
 
     ended: bool = False  # It gave a reason for stopping, so nothing is missing.
@@ -66,13 +66,13 @@ class Reading:
     tokens_written_1h: int = 0
     tier: str = ""  # That served it, in lower case, if the provider says.
     images: int = 0
-    texts: dict[int, str] = field(default_factory=dict[int, str])  # By choice.
-    calls: dict[object, list[str]] = field(default_factory=dict[object, list[str]])  # Name, JSON.
+    texts: dict[int, str] = {}  # By choice.
+    calls: dict[object, list[str]] = {}  # Name, JSON.
     # The number and id of the call that a fragment continues, by its choice and index.
-    last_calls: dict[object, tuple[int, str]] = field(default_factory=dict[object, tuple[int, str]])
-    open_choices: set[int] = field(default_factory=set[int])
+    last_calls: dict[object, tuple[int, str]] = {}
+    open_choices: set[int] = set()
     # The choices that hold something besides text, such as a call or an image.
-    filled: set[int] = field(default_factory=set[int])
+    filled: set[int] = set()
 
     @property
     def complete(self) -> bool:

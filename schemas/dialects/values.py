@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
 from ..bodies.fingerprint import Json, trim_edges
 from ..bodies.lenient import NOT_JSON, read_json, well_formed
@@ -16,13 +16,16 @@ def obj(value: object) -> Json:
 
     Only the provider validates bodies, so these helpers must read any shape without raising.
     """
-    return cast(Json, value) if isinstance(value, dict) else {}
+    # No `cast`, since that is a call, and this runs several times for each event of a stream.
+    return value if isinstance(value, dict) else {}  # pyright: ignore[reportUnknownVariableType]
 
 
 def objs(value: object) -> list[Json]:
     """The objects in a JSON array. A lone object counts as an array of one."""
-    items = cast(list[object], value) if isinstance(value, list) else [value]
-    return [cast(Json, item) for item in items if isinstance(item, dict)]
+    if value is None:
+        return []
+    items: Any = value if isinstance(value, list) else [value]  # pyright: ignore[reportUnknownVariableType]
+    return [item for item in items if isinstance(item, dict)]
 
 
 def text_of(value: object) -> str:

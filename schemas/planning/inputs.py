@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 
 import msgspec
 
@@ -19,7 +18,6 @@ _MAX_ESTIMATE = 100_000
 _TOO_DEEP = "The body is nested too deeply"
 
 _encode = msgspec.json.Encoder().encode
-_fields_of = attrgetter(*Plan.__slots__)
 
 
 def estimate_tokens(text: bytes) -> int:
@@ -69,14 +67,19 @@ def inputs_of(plan: Plan) -> Inputs | None:
 
 def input_planner(plan: Plan, inputs: Inputs) -> Callable[[int], Plan]:
     """Gives the plan of the input at an index. Its `body` is still that of them all."""
-    fields = _fields_of(plan)
 
     def plan_of(index: int) -> Plan:
-        own = Plan(*fields)  # Several times as quick as `dataclasses.replace`.
-        own.ownership, own.work, own.inputs, own.column = Ownership.SHARED, Work.ONE_INPUT, 1, None
-        own.fingerprint, own.batch_key = inputs.fingerprints[index], inputs.batch_key
-        own.input_json, own.tokens = inputs.values[index], inputs.tokens[index]
-        return own
+        return msgspec.structs.replace(
+            plan,
+            ownership=Ownership.SHARED,
+            work=Work.ONE_INPUT,
+            inputs=1,
+            column=None,
+            fingerprint=inputs.fingerprints[index],
+            batch_key=inputs.batch_key,
+            input_json=inputs.values[index],
+            tokens=inputs.tokens[index],
+        )
 
     return plan_of
 

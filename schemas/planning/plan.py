@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+import msgspec
+
 from ..bodies.fingerprint import digest
 from ..dialects.base import Target
 from ..dialects.endpoint import SharedAs
@@ -69,8 +71,8 @@ class ResolvedOptions:
     economy: bool = False  # It would rather wait than pay the ordinary price.
 
 
-@dataclass(slots=True)
-class Plan:
+# A Struct, since one is made for every request, and that is several times as quick as a dataclass.
+class Plan(msgspec.Struct, gc=False):
     resolved: ResolvedOptions
     body: bytes
     target: Target
@@ -104,7 +106,8 @@ class Plan:
 
     @property
     def headers(self) -> dict[str, str]:
-        return {name.lower(): value for name, value in self.resolved.options.headers.items()}
+        given = self.resolved.options.headers
+        return {name.lower(): value for name, value in given.items()} if given else {}
 
     @property
     def memory_lane(self) -> Lane:

@@ -162,12 +162,11 @@ class Provider:
         return completion(call.prompt, self.tokens).body
 
 
-@dataclass(eq=False)
-class Request(Call):
+class Request(Call, kw_only=True, dict=True):
     """A flight with one waiter. Await it for its answer, or for the fault that ended its wait."""
 
     patient: bool = True
-    done: asyncio.Future = field(default_factory=asyncio.Future)
+    done: asyncio.Future = msgspec.field(default_factory=asyncio.Future)
     ended_at: float = 0
 
     def __await__(self):

@@ -10,9 +10,10 @@ import secrets
 import time
 from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
+
+import msgspec
 
 from ...dispatch.call import Call
 from ...dispatch.dispatcher import Dispatcher
@@ -34,9 +35,8 @@ from ...transport.tasks import end, start_essential
 _LATE = fault("expired", "There was no answer within timeout_s")
 
 
-@dataclass(slots=True, eq=False)
-class _Call(Call):
-    answer: asyncio.Future[Answer] = field(default_factory=asyncio.Future[Answer])
+class _Call(Call, kw_only=True):
+    answer: asyncio.Future[Answer] = msgspec.field(default_factory=asyncio.Future[Answer])
 
 
 class Sender:
@@ -71,7 +71,7 @@ class Sender:
 
     async def send(self, plan: Plan) -> Answer:
         """For one input, or one generation that does not change state."""
-        call = _Call(next(self._ids), plan, priority=0)
+        call = _Call(id=next(self._ids), plan=plan, priority=0)
         call.soonest = time.time() + self._settings.timeout_s
         self._dispatcher.submit(call)
         try:

@@ -150,8 +150,9 @@ def _seeded(body: Json) -> bool:
 
 
 def _add_usage(reading: Reading, data: Json) -> None:
-    reading.tier = text_of(data.get("service_tier")) or reading.tier
-    if usage := obj(data.get("usage")):
+    if tier := data.get("service_tier"):
+        reading.tier = text_of(tier) or reading.tier
+    if "usage" in data and (usage := obj(data["usage"])):
         details = obj(usage.get("prompt_tokens_details") or usage.get("input_tokens_details"))
         reading.tokens_written = count_of(details.get("cache_write_tokens"))
         reading.tokens_cached = count_of(
@@ -232,7 +233,8 @@ class Chat(_Conversation):
             if message.get("audio") or message.get("images"):
                 reading.filled.add(index)
             reading.live |= live_data.cites_sources(message)
-            self._add_calls(reading, index, message)
+            if "tool_calls" in message or "function_call" in message:
+                self._add_calls(reading, index, message)
             reason = choice.get("finish_reason")
             if reason or not streamed:
                 reading.open_choices.discard(index)

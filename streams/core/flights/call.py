@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Protocol
 
 from ....dispatch.call import Call
@@ -12,8 +11,7 @@ from ....schemas.stored.answer import Answer
 from ....schemas.stored.audit import Attempt
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class FlightCall(Call):
+class FlightCall(Call, kw_only=True):
     listener: CallListener
     # For an input to embed: other flights that wait for it, and a stored vector to compare with.
     followers: dict[Follower, None] | None = None

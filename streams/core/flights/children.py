@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Generator, Iterator
-from dataclasses import replace
 from io import BytesIO
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from ....schemas.errors import Fault, Refusal, fault
 from ....schemas.events import wire

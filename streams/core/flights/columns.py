@@ -6,7 +6,6 @@ store, shared and called for on its own.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from itertools import groupby
 
 from ....schemas.errors import Fault
@@ -26,8 +25,7 @@ from .following import Following, SharedInputs, wake_followers
 from .responder import EXPIRED, Responder
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class InputCall(FlightCall):
+class InputCall(FlightCall, kw_only=True):
     flight: Flight
     column: Column
 

@@ -123,7 +123,7 @@ class Responder:
         assert flight.stream is not None
         if at := len(flight.stream.text) - len(data):
             encoded = _encode_part(flight, data, at=at)
-            return self._publisher.reply_all(flight.waiters, encoded, stream=flight.key)
+            return self._publisher.reply_all([*flight.waiters], encoded, stream=flight.key)
         for served in ("called", "joined"):
             waiters = [each for each in flight.waiters if _served(flight, each) == served]
             encoded = _encode_part(flight, data, at=0, served=served)

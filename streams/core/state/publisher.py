@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 from typing import Protocol
@@ -82,9 +82,15 @@ class Publisher:
         return self._topics.replies(tenant), partition_of(caller, count)
 
     def reply_all(
-        self, waiters: Iterable[Addressee], encoded: list[bytes], *, stream: str = ""
+        self, waiters: Sequence[Addressee], encoded: list[bytes], *, stream: str = ""
     ) -> None:
         """One reply for each waiter, or for each caller that takes many ids at once."""
+        if len(waiters) == 1:  # As most are, and once for each part of a stream.
+            (each,) = waiters
+            tenant, transient = each.resolved.tenant, each.transient
+            return self.reply(
+                tenant, each.caller, each.id, encoded, stream=stream, transient=transient
+            )
         groups: dict[tuple[str, str, bool], list[str]] = {}
         alone: list[Addressee] = []
         for each in waiters:
