@@ -9,7 +9,8 @@ from enum import IntEnum
 from .batches import ATTRIBUTES_AT, CRC_AT, LENGTH_AT, RECORDS_AT, checksum
 from .inflating import zstd
 
-_SMALLEST_BYTES = 512
+# One short request or answer shrinks too little to repay its writer, broker and reader.
+_SMALLEST_BYTES = 1280
 # Vectors, images and sound shrink too little. A sample finds that out for less.
 _SAMPLED_BYTES, _SAMPLE_BYTES = 2**15, 2**12
 _WORTH_IT = 0.7
