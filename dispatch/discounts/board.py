@@ -7,8 +7,9 @@ first in a prefix's line. If they do not, the cost is a wasted write or a bounde
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
 from itertools import islice
+
+import msgspec
 
 from ...schemas.stored.discounts import JOINING, Visit
 
@@ -17,13 +18,12 @@ KEPT_S = 270
 _MAX_PREFIXES = 50_000
 
 
-@dataclass(slots=True)
-class Prefix:
+class Prefix(msgspec.Struct, gc=False):
     seen: int = 0  # Requests that had it.
     seen_at: float = 0
     served: int = 0  # Those that the provider has read it for, since it was last cold.
     served_at: float = 0
-    line: dict[str, None] = field(default_factory=dict[str, None])  # Unfinished visits, in order.
+    line: dict[str, None] = {}  # Unfinished visits, in order.
 
     def times_served(self, now: float) -> int:
         return self.served if now - self.served_at < KEPT_S else 0
@@ -44,8 +44,9 @@ class Board:
         """Count a request."""
         prefixes = self._prefixes
         for key in keys:
-            prefix = prefixes.pop(key, None) or Prefix()
-            if now - prefix.seen_at > KEPT_S and not (prefix.line or prefix.times_served(now)):
+            if (prefix := prefixes.pop(key, None)) is None:
+                prefix = Prefix()
+            elif now - prefix.seen_at > KEPT_S and not (prefix.line or prefix.times_served(now)):
                 prefix.seen = 0
             prefix.seen, prefix.seen_at = prefix.seen + 1, now
             prefixes[key] = prefix
@@ -54,22 +55,23 @@ class Board:
 
     def apply(self, visit: Visit, now: float) -> set[str]:
         """Returns the prefixes whose lines have moved up, or that are now cached."""
+        known = self._prefixes.get
         if visit.step in JOINING:
             self._lined_up[visit.id] = visit.keys
-            for key in visit.keys:
-                self[key].line[visit.id] = None
+            for prefix in filter(None, map(known, visit.keys)):
+                prefix.line[visit.id] = None
             return set()
         staying = visit.keys if visit.step == "sent" else []
         keys = self._lined_up.pop(visit.id, [])
         moved = set(keys).difference(staying)
-        for key in moved:
-            self[key].line.pop(visit.id, None)
+        for prefix in filter(None, map(known, moved)):
+            prefix.line.pop(visit.id, None)
         if keys and staying:
             self._lined_up[visit.id] = staying
-        for key in visit.keys if visit.step == "left" else ():
-            prefix = self[key]
-            prefix.served, prefix.served_at = prefix.times_served(now) + 1, now
-            moved.add(key)
+        if visit.step == "left":
+            moved.update(visit.keys)
+            for prefix in filter(None, map(known, visit.keys)):
+                prefix.served, prefix.served_at = prefix.times_served(now) + 1, now
         return moved
 
     def visits_of(self, workers: Collection[str]) -> list[str]:

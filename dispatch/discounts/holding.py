@@ -125,9 +125,10 @@ class Holding(Generic[C]):
         )
         if self._gathers.get(call.plan.lane[:3]):
             stay.gathers_until = now + _GATHER_S
+        keys = prefixes.keys
         if is_new:
-            self._board.see(prefixes.keys, now)
-        self._tell(stay, "waits" if is_new else "returns", prefixes.keys)
+            self._board.see(keys, now)
+        self._tell(stay, "waits" if is_new else "returns", keys)
         self._consider(stay)
 
     def is_held(self, call: C) -> bool:

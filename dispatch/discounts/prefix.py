@@ -19,7 +19,7 @@ _FIRST_BOUNDARIES, _LAST_BOUNDARIES = 4, 12
 _KEY_CHARS = 16
 
 
-class Point(NamedTuple):
+class Point(msgspec.Struct, frozen=True, gc=False):
     """A place in a prompt."""
 
     key: str  # The hash of everything up to it.
