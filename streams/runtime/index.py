@@ -18,7 +18,7 @@ from ...schemas.stored.answer import Answer
 from ...schemas.stored.blocks import Block
 from ...schemas.stored.cache import held_until
 from ...schemas.stored.control import Purge
-from ...schemas.stored.results import Mark, read_result, write_result
+from ...schemas.stored.results import Mark, Result, read_result, write_result
 from ...transport.disk import full_disk
 from ..core.state.store import IndexLost
 from . import index_blocks
@@ -49,6 +49,7 @@ CREATE TABLE IF NOT EXISTS positions (
 );
 CREATE TABLE IF NOT EXISTS source (name TEXT);
 """
+_GET = "SELECT key, value, checksum FROM answers WHERE key = ?"
 _PUT = """
 INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (key) DO UPDATE SET
     model = excluded.model, at = excluded.at, expires = excluded.expires,
@@ -147,6 +148,19 @@ class SqliteIndex:
     def get(self, key: str) -> Answer | Mark | None:
         return self.get_many([key]).get(key)
 
+    def get_mark(self, key: str) -> Mark | None:
+        """Several are looked up for each event, and none is in a block or ever purged."""
+        if pending := self._pending.get(key):
+            found = pending[0]
+        else:
+            try:
+                row = self._db.execute(_GET, (bytes.fromhex(key),)).fetchone()
+                found = row and _checked(*row)
+            except sqlite3.DatabaseError:
+                self._start_again()
+                raise IndexLost from None
+        return found if isinstance(found, Mark) else None
+
     def get_many(self, keys: Sequence[str]) -> dict[str, Answer | Mark]:
         found: dict[str, Answer | Mark] = {}
         unseen: list[bytes] = []
@@ -176,9 +190,7 @@ class SqliteIndex:
         found: dict[str, Answer | Mark] = {**self._blocks.find(keys)} if self._blocks.size else {}
         query = f"SELECT key, value, checksum FROM answers WHERE key IN {marks(keys)}"
         for key, value, checksum in self._db.execute(query, keys).fetchall():
-            if not isinstance(value, bytes) or _checksum(key, value) != checksum:
-                raise Damaged
-            if isinstance(result := read_result(value), Answer | Mark):
+            if isinstance(result := _checked(key, value, checksum), Answer | Mark):
                 found[key.hex()] = result
         return found
 
@@ -212,7 +224,8 @@ class SqliteIndex:
             for block in self._pending_blocks:
                 self._blocks.add(block)
             self._db.executemany(_PUT, rows)
-            self._blocks.supersede([bytes.fromhex(key) for key in self._pending])
+            answers = (each for each, _ in self._pending.values() if isinstance(each, Answer))
+            self._blocks.supersede([bytes.fromhex(each.key) for each in answers])
             self._make_room(size // len(rows) if rows else _EVICTED_BYTES)
         self._pending, self._pending_blocks, self._pending_slots = {}, [], {}
 
@@ -314,6 +327,12 @@ class SqliteIndex:
 
 def _checksum(key: bytes, value: bytes) -> int:
     return crc32(value, crc32(key))
+
+
+def _checked(key: bytes, value: object, checksum: int) -> Result:
+    if not isinstance(value, bytes) or _checksum(key, value) != checksum:
+        raise Damaged
+    return read_result(value)
 
 
 def _row(result: Answer | Mark, value: bytes) -> tuple[object, ...]:

@@ -7,7 +7,7 @@ from itertools import count
 from carpool.schemas.stored.answer import Answer
 from carpool.schemas.stored.cache import Cache
 from carpool.schemas.stored.control import Cluster
-from carpool.schemas.stored.results import read_result
+from carpool.schemas.stored.results import Mark, read_result
 from carpool.streams.core.recovery.checkpoint import checkpoint
 from carpool.streams.core.recovery.holdings import Holdings
 from carpool.streams.core.recovery.kept import IndexLoader
@@ -38,6 +38,9 @@ class Index:
 
     def put(self, result, value):
         self._results[result.key] = read_result(value)
+
+    def get_mark(self, key):
+        return found if isinstance(found := self.get(key), Mark) else None
 
     def get_many(self, keys):
         return {key: found for key in keys if (found := self.get(key))}

@@ -23,7 +23,7 @@ from ..state.lanes import ParkingLane, TicketLane, Unready
 from ..state.partition_state import PartitionState
 from ..state.rows import HeldEntry
 from ..state.stops import Stops
-from .entity import SOURCE_LANE, Delivery, Entity, child_id_of
+from .entity import SOURCE_LANE, Delivery, Entity, child_id_of, lane_of_source
 from .marks import Marks, Place, Receipt
 from .refusals import Refusals, is_lasting
 from .rendering import plan_of, read_again
@@ -98,6 +98,7 @@ class Deliveries:
             carried=carried,
             source=source,
             settings=settings,
+            lane=lane_of_source(source.name, settings.tenant),
             receipt=receipt,
             record=record_name,
             child_id=str(record.offset) if receipt.from_v1 else event_name,

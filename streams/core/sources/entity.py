@@ -33,8 +33,7 @@ def lane_of_source(name: str, tenant: str) -> TicketLane:
     return TicketLane(SOURCE_LANE + name, tenant, priority=0)
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class Delivery:
+class Delivery(msgspec.Struct, eq=False, kw_only=True):
     """One event, from its arrival until its result has been delivered or it is passed over."""
 
     request: Waiter
@@ -43,12 +42,13 @@ class Delivery:
     carried: Carried | None  # If the worker renders its request.
     source: Source
     settings: EventSource
+    lane: TicketLane
     receipt: Receipt
     record: str  # Names its record: its offset, and what it holds.
     child_id: str
     held: Held | None = None  # Its record, in the journal.
     size: int = 0  # What its lane has been charged.
-    earlier: list[Delivery] = field(default_factory=list["Delivery"])  # The rest of its burst.
+    earlier: list[Delivery] = []  # The rest of its burst.
     child: Children | None = None  # Once it has been asked for.
     result: WireReply | None = None
     result_at: float = 0
@@ -62,10 +62,6 @@ class Delivery:
     @property
     def place(self) -> Place:
         return self.receipt.place
-
-    @property
-    def lane(self) -> TicketLane:
-        return lane_of_source(self.source.name, self.settings.tenant)
 
     @property
     def burst(self) -> list[Delivery]:

@@ -29,6 +29,10 @@ class Index(Protocol):
         """Raises IndexLost, since wrongly finding nothing could repeat a call."""
         ...
 
+    def get_mark(self, key: str) -> Mark | None:
+        """Raises IndexLost."""
+        ...
+
     def get_many(self, keys: Sequence[str]) -> dict[str, Answer | Mark]:
         """Those that it has. Raises IndexLost."""
         ...
@@ -75,7 +79,7 @@ class Store:
 
     def find_mark(self, key: str) -> Mark | None:
         """Raises IndexLost."""
-        return mark if isinstance(mark := self.index.get(key), Mark) else None
+        return self.index.get_mark(key)
 
     def may_be_on_disk(self, key: str) -> bool:
         try:
