@@ -16,7 +16,6 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from aiohttp.client_proto import ResponseHandler
-from aiohttp.connector import Connection
 from aiohttp.http import HttpProcessingError, StreamWriter
 from yarl import URL
 
@@ -29,6 +28,8 @@ _TCP_PROBE_S = 30
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id")
 _MAX_ID_CHARS = 200
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_LARGE_BODY_BYTES = 2**16
+_INTERIM = (100, *range(102, 200))  # Such as `103 Early Hints`. No HTTP follows a 101.
 _FAILURES = (aiohttp.ClientError, HttpProcessingError)
 
 
@@ -77,9 +78,13 @@ class Response:
         except (aiohttp.ClientError, OSError) as error:
             # Only the name: the text may hold an address or a proxy's password.
             raise NotSent(type(error).__name__) from error
+        if (protocol := connection.protocol) is None or protocol.should_close:
+            connection.close()  # What it heard while it was idle is no answer to this call.
+            raise NotSent("StaleConnection")
         self._connection = connection
         try:
-            await self._ask(connection)
+            await self._send(protocol)
+            await self._read_head(protocol)
         except BaseException as error:
             self._end(error)
             raise
@@ -88,9 +93,8 @@ class Response:
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         self._end(error)
 
-    async def _ask(self, connection: Connection) -> None:
-        target, body, protocol = self._target, self._body, connection.protocol
-        assert protocol is not None
+    async def _send(self, protocol: ResponseHandler) -> None:
+        target, body = self._target, self._body
         protocol.set_response_params(
             read_until_eof=True, read_timeout=self._read_s, read_bufsize=_BUFFER_BYTES
         )
@@ -98,7 +102,9 @@ class Response:
         headers.update(self._given)
         if body:
             headers["Content-Length"] = str(len(body))
-        path = target.url if target.proxy and not target.is_ssl() else target.url.raw_path_qs
+        # A plain proxy is told the whole address, which it may log.
+        is_relayed = target.proxy and not target.is_ssl()
+        path = target.url.with_user(None) if is_relayed else target.url.raw_path_qs
         writer = StreamWriter(protocol, target.loop)
         await writer.write_headers(f"{target.method} {path} HTTP/1.1", headers)
         if body:  # A server may refuse it before it has all gone, so this does not wait.
@@ -108,10 +114,20 @@ class Response:
             self._upload = asyncio.create_task(_time_once_sent(writer, protocol))
         else:
             protocol.start_timeout()
+
+    async def _read_head(self, protocol: ResponseHandler) -> None:
+        """The parser stops the timer as a response ends. One started after that would strike the
+        connection's next call."""
         message, self._content = await protocol.read()
-        while 100 <= message.code < 200:  # Interim, such as `103 Early Hints`.
-            protocol.start_timeout()
+        while message.code in _INTERIM:
+            has_more = len(protocol) > 0
+            if not has_more and not protocol.writing_paused:
+                protocol.start_timeout()
             message, self._content = await protocol.read()
+        is_early = self._upload is not None and self._upload.cancel()
+        # TLS hides how much has yet to go, so any refusal of a large body may be an early one.
+        if is_early or (message.code >= 300 and len(self._body or b"") > _LARGE_BODY_BYTES):
+            protocol.force_close()
         self.status: int = message.code
         self.headers: Mapping[str, str] = message.headers
 
