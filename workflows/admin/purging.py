@@ -16,9 +16,12 @@ from ...schemas.settings.models import Settings
 from ...schemas.stored.control import Purge
 from ..disk.erasing import erase_history
 from ..disk.finished import Finished
-from ..disk.usage import Held, measure
+from ..disk.usage import Held, Kind, measure
 from ..text import counted, utc_time
 from .announcing import announcing
+
+# The rest only grows meanwhile. The broker's own log does so by most of a megabyte at each start.
+_FREED: tuple[Kind, ...] = ("prompts", "answers", "stored", "index")
 
 
 class Purged(msgspec.Struct, kw_only=True):
@@ -67,7 +70,7 @@ async def purge(
         model=pinned,
         at=message.at,
         history=history,
-        freed_bytes=max(0, sum(before.bytes.values()) - sum(held.bytes.values())),
+        freed_bytes=max(0, sum(before.bytes[kind] - held.bytes[kind] for kind in _FREED)),
         held=held,
         remains=remains,
     )

@@ -9,6 +9,7 @@ import pytest
 
 from carpool.schemas.settings.models import Settings
 from carpool.transport.broker import Broker
+from carpool.transport.patches.batches import stored_batches
 from carpool.workflows.admin.purging import purge
 from carpool.workflows.disk import budget
 from carpool.workflows.disk.budget import trim
@@ -38,7 +39,14 @@ def data(broker):
 
 def files_with(folder, text):
     paths = (each for each in folder.rglob("*") if each.is_file() and "index" not in each.suffix)
-    return [each for each in paths if text.encode() in each.read_bytes()]
+    return [each for each in paths if any(text.encode() in part for part in contents_of(each))]
+
+
+def contents_of(path):
+    """Its bytes and, since a log segment's batches may be compressed, its records' values."""
+    yield (data := path.read_bytes())
+    if path.parent.parent.name == "topics" and ".log" in path.suffixes:
+        yield from (each.value or b"" for batch in stored_batches(data) for each in batch)
 
 
 def holding(provider, word):
@@ -146,6 +154,7 @@ async def test_the_commands_say_what_is_held_and_free_it_with_no_carpool_running
     assert json.loads((await run(*embed, "--dry-run", "--json")).out)["paid_for"] == 3000
     (home / "carpool.toml").unlink()
 
+    assert files_with(home / "data" / "kafka", f"{secret} 2999")
     said = (await run("purge", "--all")).out
     assert "vectors for up to 30 days. `carpool purge --history` deletes them" in said
     ran = await run("purge", "--history", "--json")
