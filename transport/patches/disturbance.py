@@ -11,6 +11,8 @@ from typing import Any
 from aiokafka import TopicPartition, conn
 
 _conn: Any = conn
+# With no reason, it was given up before it was ready, as when a seek cancels a fetch.
+_HARMLESS = (_conn.CloseReason.IDLE_DROP, _conn.CloseReason.SHUTDOWN, None)
 
 
 class Disturbance:
@@ -24,7 +26,7 @@ class Disturbance:
         usual = client._on_connection_closed
 
         def on_closed(connection: Any, reason: Any) -> None:
-            self.seen |= reason not in (_conn.CloseReason.IDLE_DROP, _conn.CloseReason.SHUTDOWN)
+            self.seen |= reason not in _HARMLESS
             usual(connection, reason)
 
         client._on_connection_closed = on_closed

@@ -15,7 +15,6 @@ from . import asking
 from .asking import COUNT, NO_LEADER, RETRY_S, Place
 from .unpacking import Step, next_offset_in, unpack
 
-_errors: Any = errors
 _API = 1
 _PARTITION_BYTES, _FETCH_BYTES = 2**20, 50 * 2**20
 _BRIEF_WAIT_MS = 10
@@ -30,10 +29,10 @@ class _Layout(NamedTuple):
     """How one version of a fetch is written. `x` is a byte that is sent as 0, or not read."""
 
     version: int
-    session: bytes
-    asked: struct.Struct  # Partition, offset and most bytes, with `unknown` around the offset.
-    last: bytes
-    topics_at: int
+    session: bytes  # Says that the broker need not remember this fetch.
+    asked: struct.Struct  # Partition, offset and most bytes, with `_UNKNOWN` around the offset.
+    last: bytes  # The topics for a session to forget: none.
+    topics_at: int  # In the answer.
     answered: struct.Struct  # Partition, error, the log's end, and how many were aborted.
 
 
@@ -67,12 +66,12 @@ class Fetcher:
         self.positions: dict[Place, int] = {}  # The offset after all that `poll` has given.
         self._fetch_from: dict[Place, int] = {}  # The next to be served is first.
         self._log_ends: dict[Place, int] = {}
-        self._unread: dict[Place, deque[Iterator[Step]]] = {}
-        self._by_leader: dict[int, set[Place]] | None = None
-        self._fetches: dict[int, asyncio.Task[None]] = {}
-        self._news: asyncio.Future[None] | None = None
+        self._unread: dict[Place, deque[Iterator[Step]]] = {}  # An iterator for each fetch.
+        self._by_leader: dict[int, set[Place]] | None = None  # None until `_leaders` is asked.
+        self._fetches: dict[int, asyncio.Task[None]] = {}  # By leader.
+        self._news: asyncio.Future[None] | None = None  # What `poll` waits for.
         self._error: Exception | None = None
-        self._read_bytes = 0
+        self._read_bytes = 0  # In this turn of the event loop.
         self._client.cluster.add_listener(self._on_metadata)
 
     def seek(self, starts: Mapping[Place, int]) -> None:
@@ -118,7 +117,7 @@ class Fetcher:
         try:
             step = next(fetches[0])
         except errors.KafkaError:
-            self.seek(self.positions)
+            self._fetch_from[place] = self.positions[place]  # The other partitions go on.
             raise
         if step.is_last:
             fetches.popleft()
@@ -168,6 +167,7 @@ class Fetcher:
             connection = await asking.connection_to(self._client, node)
             layout = _NEW if asking.highest_version(connection, _API) >= _NEW.version else _OLD
             own, unread = self._leaders().get(node, set[Place]()), self._unread
+            # A partition is fetched at most one fetch ahead of the one that is being read.
             asked = {
                 place: offset
                 for place, offset in self._fetch_from.items()
@@ -230,7 +230,7 @@ class Fetcher:
         start = self._fetch_from[place]
         if (next_offset := next_offset_in(data, start)) == start:
             return  # Part of a batch. It comes whole once its partition is the first to be served.
-        del self._fetch_from[place]
+        del self._fetch_from[place]  # So that it goes to the back.
         self._fetch_from[place] = next_offset
         steps = unpack(data, partition=place[1], start=start, aborted=aborted)
         self._unread.setdefault(place, deque()).append(steps)

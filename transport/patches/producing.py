@@ -100,26 +100,28 @@ class Producer:
         if unknown := [topic for topic in topics if known(topic) is None]:
             await self._client._wait_on_metadata(unknown[0])
         else:
-            self._client.force_metadata_update()
-            await asyncio.sleep(RETRY_S)
+            # Another try at a frozen broker that no longer leads would take a whole timeout.
+            await asyncio.gather(self._client.force_metadata_update(), asyncio.sleep(RETRY_S))
 
     async def _send(
         self, node: int, places: list[Place], batches: Mapping[Place, tuple[bytes, Codec]]
     ) -> list[tuple[Place, int, int]]:
         """Each place with its error code and offset. None at all if the broker did not answer."""
-        entries: list[tuple[str, tuple[bytes, bytes]]] = []
-        for topic, partition in places:
-            plain, codec = batches[topic, partition]
-            batch = pack(plain, codec) if self._may_compress else plain
-            entries.append((topic, (_BATCH.pack(partition, len(batch)), batch)))
         try:
             connection = await asking.connection_to(self._client, node)
+            # Only now, or each retry in an outage would compress them all for nothing.
+            entries = [self._entry(place, *batches[place]) for place in places]
             version = min(_VERSION, asking.highest_version(connection, _API))
             parts = [_OPTIONS, *asking.by_topic(entries)]
             answer = await asking.ask(connection, api=_API, version=version, parts=parts)
         except errors.KafkaError:
             return []
         return list(_outcomes(answer, version))
+
+    def _entry(self, place: Place, plain: bytes, codec: Codec) -> tuple[str, tuple[bytes, bytes]]:
+        topic, partition = place
+        batch = pack(plain, codec) if self._may_compress else plain
+        return topic, (_BATCH.pack(partition, len(batch)), batch)
 
 
 def _outcomes(answer: bytes, version: int) -> Iterator[tuple[Place, int, int]]:

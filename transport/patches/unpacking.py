@@ -18,7 +18,8 @@ from . import batches
 _control_record: Any = control_record
 _default_records: Any = default_records
 _memory_records: Any = memory_records
-_STEP_BYTES = 2**20
+# More at once would keep timers and replies waiting while they are handled.
+_STEP_BYTES, _STEP_RECORDS = 2**20, 5000
 
 
 class Step(NamedTuple):
@@ -60,6 +61,10 @@ def unpack(
                 records += _records_in(piece, partition=partition, start=start)
                 start = max(start, records[-1].offset + 1) if records else start
                 size += len(piece)
+                while len(records) > _STEP_RECORDS:
+                    some, records = records[:_STEP_RECORDS], records[_STEP_RECORDS:]
+                    yield Step(some, next_offset=records[0].offset, size=size, is_last=False)
+                    size = 0
         start = max(start, parsed.next_offset)
     yield Step(records=records, next_offset=start, size=size, is_last=True)
 

@@ -5,6 +5,9 @@ import random
 import time
 
 import pytest
+from aiokafka import AIOKafkaClient
+from aiokafka.conn import AIOKafkaConnection, CloseReason
+from aiokafka.errors import KafkaConnectionError
 from confluent_kafka import Consumer, TopicPartition
 
 from carpool.transport.connection import admin_api
@@ -128,3 +131,85 @@ async def test_a_busy_outbox_gathers_records_and_compresses_streams(log, codecs)
         assert outbox.next_round - first_round <= 2 + (time.monotonic() - began) / 0.002
     assert [record.value for record in await log.records(topic)] == 200 * PROSE
     assert Codec.GZIP in codecs
+
+
+async def test_tiny_records_come_a_few_thousand_at_a_time(log):
+    await log.make(topic := log.topics.requests)
+    await log.write(topic, values := [b"%d" % number for number in range(12_000)])
+
+    async with Reader(log.connection) as reader:
+        runs = [run async for run in reader.scan(topic, {0: 0}, {0: len(values)})]
+    assert [record.value for run in runs for record in run] == values
+    assert max(map(len, runs)) <= 5000
+
+
+async def test_a_damaged_batch_is_fetched_again_and_holds_up_no_other_partition(log, monkeypatch):
+    await log.make(topic := log.topics.dead_letters, partitions=2)
+    await log.write(topic, [b"frail"], 0)
+    await log.write(topic, [b"sound"], 1)
+    ask = asking.ask
+
+    async def damaging(*args, **options):
+        return (await ask(*args, **options)).replace(b"frail", b"frayl")
+
+    async with Reader(log.connection, following=True) as reader, asyncio.timeout(20):
+        with monkeypatch.context() as patch:
+            patch.setattr(asking, "ask", damaging)
+            runs = reader.follow({(topic, 0): 0, (topic, 1): 0})
+            assert [record.value for record in (await anext(runs))[1]] == [b"sound"]
+        assert [record.value for record in (await anext(runs))[1]] == [b"frail"]
+
+
+async def test_a_seek_during_a_handshake_is_not_taken_for_a_loss(log, monkeypatch):
+    """Or each relocation would cause the next, while one broker is slower than another."""
+    await log.make(topic := log.topics.requests)
+    await log.write(topic, PROSE)
+    greeting, relocations = asyncio.Event(), []
+    look_up = AIOKafkaConnection._do_version_lookup
+
+    async def slowly(connection):
+        greeting.set()
+        await asyncio.sleep(0.2)
+        await look_up(connection)
+
+    async def relocate():
+        relocations.append(topic)
+        return {(topic, 0): 0}
+
+    async with Reader(log.connection, following=True) as reader:
+        await reader.ends(topic, [0])
+        for connection in reader._consumer._client._conns.values():
+            connection.close(CloseReason.IDLE_DROP)
+        monkeypatch.setattr(AIOKafkaConnection, "_do_version_lookup", slowly)
+        first = asyncio.ensure_future(anext(reader.follow({(topic, 0): 0})))
+        await greeting.wait()
+        first.cancel()
+        _, run = await anext(reader.follow({(topic, 0): 0}, relocate=relocate))
+    assert ([record.value for record in run], relocations) == (PROSE, [])
+
+
+async def test_a_write_that_got_no_answer_waits_for_the_leaders_and_is_kept_once(log, monkeypatch):
+    await log.make(topic := log.topics.requests)
+    await log.write(topic, [b"first"])
+    steps, ask, update = [], asking.ask, AIOKafkaClient._metadata_update
+
+    async def losing_one_answer(*args, **options):
+        answer = await ask(*args, **options)
+        steps.append("write")
+        if len(steps) == 1:
+            raise KafkaConnectionError
+        return answer
+
+    async def slowly(*args):
+        await asyncio.sleep(1)
+        steps.append("leaders")
+        return await update(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(asking, "ask", losing_one_answer)
+        patch.setattr(AIOKafkaClient, "_metadata_update", slowly)
+        await log.write(topic, [b"second"])
+    await log.write(topic, [b"third"])
+
+    assert steps == ["write", "leaders", "write"]
+    assert [record.value for record in await log.records(topic)] == [b"first", b"second", b"third"]
