@@ -8,14 +8,19 @@ from __future__ import annotations
 
 import asyncio
 import struct
+import time
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from aiokafka import TopicPartition, conn
+import structlog
+from aiokafka import TopicPartition, conn, errors
 from aiokafka.errors import CorrelationIdError, KafkaConnectionError, NodeNotReadyError
 
+log = structlog.get_logger()
+
 _conn: Any = conn
+_errors: Any = errors
 Place = tuple[str, int]  # Topic and partition.
 RETRY_S = 0.1
 NO_LEADER = -1
@@ -56,6 +61,18 @@ async def ask(connection: Any, *, api: int, version: int, parts: Sequence[bytes]
         connection.close(_conn.CloseReason.OUT_OF_SYNC)
         raise CorrelationIdError("Kafka answered another question")
     return answer
+
+
+def warn_of_refusal(topic: str, code: int) -> None:
+    """For one that will be retried. A change of leader is routine, and goes unsaid."""
+    if not _errors.for_code(code).invalid_metadata:
+        _warn_once(topic, code, minute=time.monotonic() // 60)
+
+
+@lru_cache(maxsize=256)
+def _warn_once(topic: str, code: int, *, minute: float) -> None:
+    error = _errors.for_code(code).__name__
+    log.warning("Kafka refuses a partition for now; retrying", topic=topic, error=error, code=code)
 
 
 def leader_of(client: Any, place: Place) -> int:

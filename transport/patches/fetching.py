@@ -187,6 +187,8 @@ class Fetcher:
                 await self._go_to_beginning(place, asked[place])
             elif code == errors.TopicAuthorizationFailedError.errno:
                 raise errors.TopicAuthorizationFailedError(place[0])
+            else:
+                asking.warn_of_refusal(place[0], code)
         return all(code == errors.OffsetOutOfRangeError.errno for code in refusals.values())
 
     def _question(self, layout: _Layout, asked: Mapping[Place, int], wait_ms: int) -> list[bytes]:

@@ -92,7 +92,9 @@ class Producer:
         for code, topic in topics.items():
             if code in _NO_SUCH_CODEC and compressed:
                 self._may_compress = False
-            elif not _errors.for_code(code).retriable:
+            elif _errors.for_code(code).retriable:
+                asking.warn_of_refusal(topic, code)
+            else:
                 raise _errors.for_code(code)(topic)
 
     async def _find_leaders(self, topics: set[str]) -> None:

@@ -7,12 +7,13 @@ import time
 import pytest
 from aiokafka import AIOKafkaClient
 from aiokafka.conn import AIOKafkaConnection, CloseReason
-from aiokafka.errors import KafkaConnectionError
+from aiokafka.errors import KafkaConnectionError, NotEnoughReplicasError
 from confluent_kafka import Consumer, TopicPartition
+from structlog.testing import capture_logs
 
 from carpool.transport.connection import admin_api
 from carpool.transport.outbox import Outbox
-from carpool.transport.patches import asking, batches, unpacking
+from carpool.transport.patches import asking, batches, producing, unpacking
 from carpool.transport.patches.packing import Codec
 from carpool.transport.reader import Reader
 from carpool.transport.session import Session
@@ -213,3 +214,17 @@ async def test_a_write_that_got_no_answer_waits_for_the_leaders_and_is_kept_once
 
     assert steps == ["write", "leaders", "write"]
     assert [record.value for record in await log.records(topic)] == [b"first", b"second", b"third"]
+
+
+async def test_a_refusal_that_is_retried_is_logged_but_not_each_time(log, monkeypatch):
+    await log.make(topic := log.topics.requests)
+    codes, outcomes = [NotEnoughReplicasError.errno] * 5, producing._outcomes
+
+    def refusing(*args):
+        return [(at, codes.pop() if codes else code, end) for at, code, end in outcomes(*args)]
+
+    monkeypatch.setattr(producing, "_outcomes", refusing)
+    with capture_logs() as logs:
+        await log.write(topic, [b"once"])
+    assert 1 <= [each.get("error") for each in logs].count("NotEnoughReplicasError") <= 2
+    assert [record.value for record in await log.records(topic)] == [b"once"]
