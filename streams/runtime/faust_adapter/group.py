@@ -51,7 +51,7 @@ class Group:
         # How long Kafka keeps a member that has gone quiet.
         self.session_s = min(connection.settings.session_timeout_s, REBALANCE_S)
         self._generation: int | None = None
-        self._recovering = False
+        self._joining = self._recovering = False
         self._kept: set[int] = set()
         self._setup_error: SetupError | None = None
         self._table = JournalTable(connection, outbox)
@@ -117,6 +117,10 @@ class Group:
         generation, consumer = self._generation, self._consumer
 
         async def commit() -> bool:
+            # It would wait behind the request to join, and fail. aiokafka would then join again,
+            # and a steady flow of commits would keep the group rebalancing for ever.
+            if self._joining:
+                return False
             # An empty group takes a commit from anyone, even from a member that it has expelled.
             if Coordinator(consumer).generation == generation:
                 await consumer.commit(places)
@@ -141,6 +145,7 @@ class Group:
     async def _on_revoked(self) -> None:
         self._recovering = False
         await self._member.on_revoked()
+        self._joining = True
 
     def _on_assigned(self, places: set[Any], generation: int) -> None:
         own = {place.partition for place in places if place.topic == self._topics.requests}
@@ -150,7 +155,7 @@ class Group:
             self._setup_error = SetupError(f"Partitions were added to {topics}. {FIXED_COUNT}")
             own = set[int]()
         unbroken = self._generation is not None and generation == self._generation + 1
-        self._generation, self._recovering = generation, True
+        self._generation, self._joining, self._recovering = generation, False, True
         self._kept = self._member.on_assigned(own, unbroken)
 
     async def _replay(self, highwaters: Mapping[Any, int]) -> None:

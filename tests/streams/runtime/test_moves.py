@@ -132,3 +132,25 @@ async def test_a_call_that_fails_during_a_drain_is_retried_without_waiting(carpo
     await cluster.add_worker()
 
     assert answers((await finals(cluster, 1))["plain"], "slow")
+
+
+async def test_commits_that_are_asked_for_during_a_rebalance_do_not_start_another(carpool):
+    """A provider's batch asks for a checkpoint until it gets one."""
+    cluster = await carpool(gateways=0)
+    checkpoints = cluster.workers[0].parts.worker._checkpoints
+
+    async def keep_committing():
+        while True:
+            await checkpoints.confirm_ownership()
+            await asyncio.sleep(0.001)
+
+    committing = asyncio.create_task(keep_committing())
+    try:
+        before = checkpoints._group._generation
+        async with asyncio.timeout(30):
+            for workers in (2, 3):
+                await cluster.add_worker()
+                await cluster.balanced(workers)
+        assert checkpoints._group._generation <= before + 4
+    finally:
+        committing.cancel()
