@@ -13,6 +13,7 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Self
 
+from ..schemas.bodies.lenient import UNREADABLE
 from ..schemas.errors import Refusal, fault
 from ..schemas.events import wire
 from ..schemas.events.columns import ColumnReply
@@ -36,7 +37,7 @@ from .columns import OutgoingColumn, columns_of
 from .exchange import NO_ROOM, Arrival, Exchange, PendingRequest
 from .listening import Listener
 from .repeats import Repeats
-from .replies import BROKEN, UNREADABLE, column_reply_in, reply_in
+from .replies import BROKEN, column_reply_in, reply_in
 from .spool import Spool, SpooledReply, Spools, in_memory, spooled
 from .spreading import Spreader
 

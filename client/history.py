@@ -9,8 +9,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from math import inf
 
-import msgspec
-
+from ..schemas.bodies.lenient import UNREADABLE
 from ..schemas.events.records import Record
 from ..schemas.events.wire import TICKET, encode
 from ..schemas.planning.embeddings import read_input_id
@@ -211,7 +210,7 @@ class History:
                 continue
             try:
                 record = read_audit(value)
-            except (msgspec.DecodeError, UnicodeDecodeError):
+            except UNREADABLE:
                 self.unreadable += 1
                 continue
             self._seen[each.partition].drop_repeats(record)

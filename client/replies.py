@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
-import msgspec
-
+from ..schemas.bodies.lenient import UNREADABLE
 from ..schemas.errors import fault
 from ..schemas.events import wire
 from ..schemas.events.columns import ColumnReply, is_column_reply, read_column_reply
@@ -17,7 +16,6 @@ from ..schemas.settings.environment import SetupError
 from ..transport.reader import Reader
 
 BROKEN = fault("stream_broken", "The answer broke off, because its worker or provider was lost")
-UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError)
 
 K = TypeVar("K", bound=Hashable)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from ..schemas.bodies.lenient import UNREADABLE
 from ..schemas.events.records import Record
 from ..schemas.stored.control import Cluster, Message, key_of, read_message
 from .connection import Connection
@@ -52,7 +53,7 @@ class Control:
     def _fold(self, record: Record, heard_at: float) -> Message | None:
         try:
             message = read_message(record.value or b"")
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except UNREADABLE:
             return None  # A tombstone, or a kind from a newer release.
         self.cluster.apply(message, heard_at)
         return message

@@ -11,12 +11,12 @@ from urllib.parse import quote, urlencode
 import msgspec
 
 from ...schemas.bodies.fingerprint import Json
+from ...schemas.bodies.lenient import UNREADABLE
 from ...schemas.dialects.values import count_of, error_in, obj, objs, text_of
 from ...schemas.events.public import MAX_BODY_BYTES
 from ...schemas.settings.fields import DAY_S
 from ...schemas.stored.discounts import BatchEntry
 from ..provider.client import Provider
-from ..provider.failures import UNREADABLE
 from ..provider.http import Lost, NotSent, Response
 
 # If Carpool never comes back, the provider deletes the files after this long.

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from ...schemas.bodies import fingerprint
+from ...schemas.bodies.lenient import UNREADABLE
 from ...schemas.dialects.generation import Generation
 from ...schemas.planning.plan import Plan
 from ...schemas.settings.routes import Route
@@ -18,7 +19,7 @@ from ..batching import batches
 from ..call import Call, Result
 from ..contracts.checkers import Checkers
 from ..provider.client import Provider
-from ..provider.failures import UNREADABLE, one_line
+from ..provider.failures import one_line
 from ..provider.http import Response
 from ..provider.memory import AnswerMemory
 from ..provider.reception import Reception

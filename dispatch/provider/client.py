@@ -11,6 +11,7 @@ import msgspec
 
 from ...schemas.bodies import fingerprint
 from ...schemas.bodies.fingerprint import Json
+from ...schemas.bodies.lenient import UNREADABLE
 from ...schemas.dialects import DIALECTS
 from ...schemas.dialects.values import obj
 from ...schemas.events.public import MAX_BODY_BYTES
@@ -21,7 +22,7 @@ from ..batching import batches
 from ..call import Result
 from .embedded import EmbeddedAnswers
 from .encodings import Encodings
-from .failures import UNREADABLE, Failures
+from .failures import Failures
 from .generated import GeneratedAnswers
 from .http import Http, Lost, NotSent, Response
 from .owners import IdOwners, NewIds

@@ -9,14 +9,13 @@ from urllib.parse import quote
 
 import msgspec
 
+from ...schemas.bodies.lenient import UNREADABLE
 from ...schemas.dialects.values import error_in
 from ...schemas.errors import Fault, fault
 from ...schemas.stored.answer import Answer, failed
 from ..call import Kind, Result
 from . import signals
 from .http import Response
-
-UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 _REDACTED = b"[redacted]"
 _MIN_KEY_CHARS = 8  # A placeholder such as "x" is everywhere.

@@ -8,7 +8,7 @@ import re
 import msgspec
 
 from ...schemas.bodies import sse
-from ...schemas.bodies.lenient import JSON_AS_TEXT, NOT_JSON, read_json
+from ...schemas.bodies.lenient import JSON_AS_TEXT, NOT_JSON, UNREADABLE, read_json
 from ...schemas.bodies.transcript import Transcript
 from ...schemas.dialects.generation import Reading
 from ...schemas.dialects.values import error_in, obj
@@ -20,7 +20,7 @@ from ...schemas.settings.prices import Usage
 from ...schemas.stored.answer import STREAM, Answer
 from ..call import Result
 from . import signals
-from .failures import UNREADABLE, Failures, one_line
+from .failures import Failures, one_line
 from .http import Lost, Response
 from .reception import Reception
 

@@ -7,11 +7,11 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
-import msgspec
 import structlog
 from aiokafka.errors import KafkaError
 
 from ...client.history import Filter, History, Pace
+from ...schemas.bodies.lenient import UNREADABLE
 from ...schemas.stored.audit import AuditRecord, read_dead_letter
 from ...transport.connection import Connection
 from ...transport.reader import Reader
@@ -96,7 +96,7 @@ class Watch:
             async with aclosing(reader.follow(starts)) as runs:
                 async for _, run in runs:
                     for record in run:
-                        with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                        with suppress(*UNREADABLE):
                             letter = read_dead_letter(record.value or b"")
                             self.window.add_letter(record.offset, letter, time.time())
                     await self._pace()

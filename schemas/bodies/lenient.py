@@ -5,9 +5,13 @@ from __future__ import annotations
 import json
 from typing import Any
 
+import msgspec
+
 # The type of JSON that travels as a reply's `text`, because strict readers would refuse it.
 JSON_AS_TEXT = "application/json; charset=utf-8"
 NOT_JSON = (ValueError, RecursionError)
+# What msgspec raises for bytes that it will not read.
+UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def read_json(data: bytes | str) -> Any:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
+from ..bodies.lenient import UNREADABLE
 from ..errors import Refusal
 from .public import MAX_NAME_CHARS
 
@@ -51,7 +52,7 @@ def shortened(event: bytes) -> bytes:
         return event
     try:
         outline = _outline(event)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except UNREADABLE:
         return msgspec.json.encode(sender_fields(event))
     given = {"id": outline.id, "caller": outline.caller, "tenant": outline.tenant}
     return msgspec.json.encode(
@@ -69,6 +70,6 @@ def sender_fields(start: bytes) -> dict[str, str]:
             break
         depth += bool(opens) - bool(closes)
         if depth == 1 and text and name in _WANTED:
-            with suppress(msgspec.DecodeError, UnicodeDecodeError):
+            with suppress(*UNREADABLE):
                 found[name[1:-1].decode()] = msgspec.json.decode(text, type=str)
     return found

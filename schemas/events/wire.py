@@ -12,6 +12,7 @@ from typing import Annotated, Any, cast
 import msgspec
 from msgspec import Meta, Raw
 
+from ..bodies.lenient import UNREADABLE
 from ..bodies.transcript import Transcript
 from ..errors import Fault, Refusal
 from . import skimming
@@ -32,7 +33,6 @@ _name = msgspec.json.Decoder(
 ).decode
 _moment = msgspec.json.Decoder(Annotated[datetime, Meta(tz=True)]).decode
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 # Id, caller, options, body, deadline, traceparent. A plain tuple: one is made for every request.
 Event = tuple[str, str, bytes, bytes, float | None, str]
@@ -56,7 +56,7 @@ def read_event(value: bytes) -> Event:
             deadline = None if moment == NO_BODY else _moment(moment).timestamp()
         if "traceparent" in fields:
             trace = valid_trace(bytes(fields.pop("traceparent"))[1:-1].decode())
-    except (*_UNREADABLE, OverflowError) as error:
+    except (*UNREADABLE, OverflowError) as error:
         raise Refusal("invalid_request", f"{field}: {error}") from None
     body = bytes(fields.pop("body", NO_BODY))
     options = encode(fields)
@@ -80,7 +80,7 @@ def sender_of(value: bytes) -> tuple[str, str, str]:
         for name, given in cast(dict[str, Any], event).items() if isinstance(event, dict) else ():
             if name in found and given is not None:
                 found[name] = ""
-                with suppress(*_UNREADABLE):
+                with suppress(*UNREADABLE):
                     found[name] = str(_name(json.dumps(given)))
     return found["tenant"], found["caller"], found["id"]
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
+from ..bodies.lenient import UNREADABLE
 from ..dialects.values import obj, text_of
 from ..events.wire import WireReply, encode
 
@@ -17,7 +18,7 @@ def naming_input(reply: WireReply, index: int) -> WireReply:
         return reply
     label = f"input[{index}]: "
     named = replace(reply, error=replace(reply.error, message=label + reply.error.message))
-    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    with suppress(*UNREADABLE):
         body = obj(msgspec.json.decode(reply.body))
         error = obj(body.get("error")) or body
         field = next((name for name in ("message", "error") if text_of(error.get(name))), None)

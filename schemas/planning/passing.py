@@ -13,6 +13,7 @@ import msgspec
 from ..bodies import fingerprint, forms
 from ..bodies.fingerprint import Json
 from ..bodies.forms import Part
+from ..bodies.lenient import UNREADABLE
 from ..dialects.base import Target
 from ..dialects.endpoint import BodyKind
 from ..dialects.passing import BATCH, NO_MODEL, UNNAMED, Runs
@@ -54,7 +55,7 @@ def pack(content: bytes) -> bytes:
 def _unpack(body: bytes) -> bytes:
     try:
         return _read_packed(body).base64
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except UNREADABLE:
         raise invalid('With content_type, the body must be {"base64": "..."}') from None
 
 

@@ -6,6 +6,7 @@ from typing import Literal, cast
 
 import msgspec
 
+from ..bodies.lenient import UNREADABLE
 from ..errors import Refusal
 from ..events.records import Headers, Record
 
@@ -65,5 +66,5 @@ _decode = msgspec.json.Decoder(Carried).decode
 def read_carried(body: bytes) -> Carried:
     try:
         return _decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except UNREADABLE as error:
         raise Refusal("invalid_request", f"body: {error}") from None

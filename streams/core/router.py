@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from collections import OrderedDict
 
-import msgspec
-
+from ...schemas.bodies.lenient import UNREADABLE
 from ...schemas.errors import Fault, Refusal, fault
 from ...schemas.events import wire
 from ...schemas.events.records import CHILD_REPLY, FORWARDED, TRANSIENT, Record, header, piece_of
@@ -243,7 +242,7 @@ def child_reply_in(record: Record) -> WireReply | None:
     try:
         is_reply = header(record, CHILD_REPLY) is not None
         return wire.read_reply(record.value or b"") if is_reply else None
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+    except UNREADABLE:
         return None
 
 

@@ -11,8 +11,7 @@ from collections.abc import Collection, Mapping
 from contextlib import aclosing, suppress
 from pathlib import Path
 
-import msgspec
-
+from ...schemas.bodies.lenient import UNREADABLE
 from ...schemas.events.landmarks import Landmark
 from ...schemas.events.records import Record
 from ...schemas.settings.environment import SetupError
@@ -140,7 +139,7 @@ class OwnerLog:
         for record in run:
             try:
                 owner = read_owner(record.value or b"")
-            except (msgspec.DecodeError, UnicodeDecodeError):
+            except UNREADABLE:
                 owner = None  # It was deleted, or is from a newer release. Its id is refused.
             self._put(record.key or b"", owner)
         self._execute("COMMIT")

@@ -37,5 +37,6 @@ def test_a_stream_keeps_to_its_first_attempt():
 
 
 def test_a_record_that_is_no_reply_is_passed_over():
-    for value in (None, b"not JSON", b"[]"):
+    too_deep = b'{"body":%b%b}' % (b"[" * 100_000, b"]" * 100_000)
+    for value in (None, b"not JSON", b"[]", too_deep):
         assert reply_in(SimpleNamespace(value=value)) is None

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from ...schemas.bodies.lenient import UNREADABLE
 from ...schemas.errors import Refusal
 from ...schemas.events.records import Record
 from ...schemas.planning.planner import Planner, planner_for
@@ -43,7 +44,7 @@ def entry_in(record: Record, cluster: Cluster) -> Entry | None:
     """None for a record that is not Carpool's."""
     try:
         letter = read_dead_letter(record.value or b"")
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except UNREADABLE:
         return None
     redriven_at = cluster.redriven_at(record.offset, letter.at)
     return Entry(id=record.offset, letter=letter, redriven_at=redriven_at)

@@ -12,6 +12,7 @@ import msgspec
 
 from ...client.history import Filter, History
 from ...client.replies import PartialReplies, reply_in
+from ...schemas.bodies.lenient import UNREADABLE
 from ...schemas.errors import Refusal
 from ...schemas.events import wire
 from ...schemas.events.records import Record
@@ -90,7 +91,7 @@ async def _gather_answers(archive: Archive, connection: Connection, reader: Read
             if earliest is None:
                 return
             async for record in records_of(reader, topic, since=earliest - reach_s):
-                with suppress(msgspec.DecodeError, UnicodeDecodeError):
+                with suppress(*UNREADABLE):
                     if archive.has_flight((record.key or b"").decode()):
                         for answer in _answers_in(record):
                             if answer.body and archive.has_flight(answer.flight):

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from ...schemas.bodies.lenient import UNREADABLE
 from ...schemas.stored.control import (
     Arrival,
     Departure,
@@ -85,7 +86,7 @@ def _without_offsets(value: bytes | None) -> bytes | None:
     """In the new `requests`, the places that it names would hold other callers' prompts."""
     try:
         fields = msgspec.json.decode(value or b"", type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except UNREADABLE:
         return value
     column: dict[str, Any] = fields.get("column") or {}
     for record in (fields, *column.get("failed", ())):
