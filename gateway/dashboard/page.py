@@ -112,8 +112,9 @@ class Dashboard:
             raise Refusal("unavailable", _UNREADABLE)
         window, workers = watch.window, cluster.workers(now)
         state = window.summary(now)
-        state["totals"]["calls"] += sum(each.unaudited_calls for each in workers)
-        state["totals"]["throttled"] += sum(each.unaudited_429s for each in workers)
+        calls, throttled = window.unaudited.beyond_the_audit(workers)
+        state["totals"]["calls"] += calls
+        state["totals"]["throttled"] += throttled
         state["dead_letters"] = [
             each | {"redriven_at": cluster.redriven_at(each["number"], each["at"])}
             for each in state["dead_letters"]

@@ -13,6 +13,7 @@ from ...schemas.stored.audit import AuditRecord, DeadLetter
 from ...schemas.stored.tally import Duplicates, Tally, failure_of
 from .hot_keys import Keys, top
 from .tenants import TenantFigures
+from .unaudited import Unaudited
 
 # The spans that can be shown, and the seconds that one bar of the chart stands for in each.
 STEPS_S = {300: 5, 3600: 60, 86_400: 1800}
@@ -47,7 +48,7 @@ class Window:
         self._fine_until = (self.since // self._step_s + _FINE_STEPS) * self._step_s
         self._steps = defaultdict[tuple[float, float], _Step](_Step)  # By start and end.
         self._failures: dict[str, tuple[float, str]] = {}  # By code: the latest, and its message.
-        self._duplicates = Duplicates()
+        self._duplicates, self.unaudited = Duplicates(), Unaudited()
         self._letters: list[dict[str, Any]] = []
         # By second, route and model, for the last minute.
         self._uses = defaultdict[tuple[int, str, str], Use](Use)
@@ -63,6 +64,7 @@ class Window:
         if shared := step.tally.add_requests(record):
             step.hot.add(record, shared)
         step.tenants.add(record)
+        self.unaudited.add(record, now)
         if record.action and (reason := self._duplicates.reason(record)):
             step.reasons[reason] += 1
             step.unshared[reason].add(record, 1)

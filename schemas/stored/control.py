@@ -88,6 +88,7 @@ class Report(_Message):
     # Provider calls of flights that have not ended.
     unaudited_calls: int = 0
     unaudited_429s: int = 0
+    unaudited_at: float = 0  # When they were counted.
     pipelines: dict[str, PipelineReport] = {}
     visits: list[Visit] = []  # Since its last report.
     flights: int = 0

@@ -22,6 +22,7 @@ class Unaudited:
         if report.at >= self._counted_at + HEARTBEAT_S / 2:
             self._tally, self._counted_at = self._count(), report.at
         report.unaudited_calls, report.unaudited_429s = self._tally.calls, self._tally.throttled
+        report.unaudited_at = self._counted_at
 
     def _count(self) -> Tally:
         self._calls = {call for call in self._calls if call.active}

@@ -5,11 +5,14 @@ import time
 import tracemalloc
 
 import pytest
+from msgspec.structs import replace
 
 from carpool.gateway.dashboard import Dashboard, watch
 from carpool.gateway.dashboard.window import Window
 from carpool.schemas.events import wire
+from carpool.schemas.stored.control import Report
 from carpool.transport.reader import Reader
+from carpool.workflows.simulator import error_for
 from tests.gateway.monitoring.traffic import flight, state_until, write_audit
 from tests.rigs.cluster import CHAT, chat, eventually
 
@@ -145,3 +148,41 @@ def test_unshared_flights_are_duplicates_only_when_close_in_time_in_whatever_ord
     (unshared,) = window.summary(now)["unshared"]
     assert unshared["count"] == 2
     assert "read_only_tools" in unshared["why"]
+
+
+async def test_a_refused_call_counts_once_while_its_flight_goes_on_and_as_it_ends(
+    carpool, provider
+):
+    release = asyncio.Event()
+
+    async def refuse_and_then_hold(call, _):
+        if len(provider.calls) == 1:
+            return error_for(call, 429, retry_after_s=0.05)
+        await release.wait()
+        return None
+
+    cluster, provider.hook = await carpool(), refuse_and_then_hold
+    asking = asyncio.create_task(cluster.post(CHAT, chat("refused once")))
+    during = (await state_until(cluster, lambda state: state["totals"]["calls"]))["totals"]
+    release.set()
+    await asking
+    after = (await state_until(cluster, lambda state: state["totals"]["requests"]))["totals"]
+
+    assert (during["calls"], during["throttled"]) == (1, 1)
+    assert (after["calls"], after["throttled"]) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("counted_at", "partitions", "left"),
+    [(99.5, [0], 2), (98.5, [0], 3), (100.5, [0], 3), (99.5, [1], 3)],
+    ids=["in both", "refused since", "ended before", "another worker's"],
+)
+def test_a_reports_calls_are_left_out_once_the_audit_has_them(counted_at, partitions, left):
+    window, record = Window(300, now=101), flight(1, at=100, partition=0)
+    refused = replace(record.attempts[0], at=98, took_s=1, result="throttled", status=429)
+    record.attempts.insert(0, refused)
+    window.add(record, now=101)
+    report = Report(worker="w", sequence=1, at=counted_at, partitions=partitions)
+    report.unaudited_calls, report.unaudited_429s, report.unaudited_at = 3, 3, counted_at
+
+    assert window.unaudited.beyond_the_audit([report]) == (left, left)
