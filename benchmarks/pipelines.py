@@ -18,8 +18,8 @@ import uvloop
 
 from carpool.schemas.dialects.embedding import pack
 from carpool.transport.broker import Broker
-from carpool.transport.pipeline_topics import create_topic
 from carpool.transport.reader import Reader
+from carpool.transport.topic_admin import create_topic
 from carpool.workflows.simulator import vector_for
 from tests.rigs.cluster import Cluster
 from tests.rigs.pipelines import EMBEDDING, Piped

@@ -13,12 +13,12 @@ import time
 from itertools import count
 from typing import NamedTuple
 
-from aiokafka.errors import KafkaError, TopicAlreadyExistsError, for_code
+from aiokafka.errors import KafkaError
 
 from ..schemas.events.records import Headers, Made, Record, header
-from ..schemas.settings.environment import SetupError
-from .connection import Connection, Unreachable, admin_api, is_embedded
+from .connection import Connection, Unreachable, is_embedded
 from .outbox import Outbox
+from .topic_admin import create_topic
 
 # On both the original and its copy.
 WRITE_ID = "carpool-write"
@@ -48,18 +48,11 @@ class DurableWrites:
         try:
             async with self._connection.admin() as admin:
                 self._copying = is_embedded(await admin.describe_cluster())
-                if not self._copying or name in await admin.list_topics():
-                    return
-                topic = admin_api.NewTopic(
-                    name, num_partitions=1, replication_factor=1, topic_configs=_REDO_CONFIG
-                )
-                response = await admin.create_topics([topic])
-                code = response.topic_errors[0][1]
+                if self._copying and name not in await admin.list_topics():
+                    await create_topic(self._connection, admin, name, 1, _REDO_CONFIG, copies=1)
         except KafkaError as error:
             where = self._connection.address
             raise Unreachable(f"Kafka at {where} stopped answering: {error!r}") from error
-        if code not in (0, TopicAlreadyExistsError.errno):
-            raise SetupError(f"Cannot create the topic {name}: {for_code(code).__name__}")
 
     def send(
         self,

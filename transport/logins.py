@@ -71,7 +71,8 @@ def _token_source(settings: Kafka) -> Callable[[], str]:
         try:
             signer = import_module("aws_msk_iam_sasl_signer.MSKAuthTokenProvider")
         except ImportError:
-            raise SetupError("AWS_MSK_IAM needs AWS's signer: install carpool[aws]") from None
+            why = "AWS_MSK_IAM needs AWS's signer: run pip install '.[aws]' in a clone of Carpool"
+            raise SetupError(why) from None
         return partial(_signed_by_aws, signer, settings.aws_region)
     if not (token := settings.sasl_token):
         raise SetupError("OAUTHBEARER needs kafka.sasl_token_env or kafka.sasl_token_file")

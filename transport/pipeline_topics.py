@@ -6,14 +6,13 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from aiokafka import partitioner
-from aiokafka.errors import TopicAlreadyExistsError, for_code
 
-from ..schemas.events.records import PIECE_BYTES
 from ..schemas.settings.environment import SetupError
-from .connection import Connection, admin_api, close, topic_partition
+from .connection import Connection, close, topic_partition
+from .topic_admin import check_takes_records, create_topic, partition_counts
+from .topic_configs import describe
 
 _partitioner: Any = partitioner
-_BATCH_BYTES = PIECE_BYTES + 50_000
 # A new output topic keeps its records as the source does.
 _COPIED = ("cleanup.policy", "retention.ms", "delete.retention.ms")
 
@@ -27,27 +26,6 @@ class OutputTopic(NamedTuple):
         return (_partitioner.murmur2(key) & 0x7FFFFFFF) % self.partitions
 
 
-async def partition_counts(admin: Any) -> dict[str, int]:
-    # Asking for a topic by name would make some brokers create it.
-    return {each["topic"]: len(each["partitions"]) for each in await admin.describe_topics()}
-
-
-async def create_topic(
-    connection: Connection, admin: Any, name: str, partitions: int, config: Mapping[str, str]
-) -> None:
-    """Raises SetupError unless the topic exists afterwards."""
-    brokers = len((await admin.describe_cluster())["brokers"])
-    topic = admin_api.NewTopic(
-        name,
-        num_partitions=partitions,
-        replication_factor=connection.settings.replication_factor or min(3, brokers),
-        topic_configs=dict(config),
-    )
-    code = (await admin.create_topics([topic])).topic_errors[0][1]
-    if code not in (0, TopicAlreadyExistsError.errno):
-        raise SetupError(f"Cannot create the topic {name}: {for_code(code).__name__}")
-
-
 async def prepare_output(connection: Connection, name: str, *, source: str) -> OutputTopic:
     """Make it like the source if it is missing. Raises SetupError if it cannot be written."""
     async with connection.admin() as admin:
@@ -59,8 +37,7 @@ async def prepare_output(connection: Connection, name: str, *, source: str) -> O
             await create_topic(connection, admin, name, count, config)
         else:
             raise missing(name)
-    if int(config.get("max.message.bytes", _BATCH_BYTES)) < _BATCH_BYTES:
-        raise SetupError(f"The topic {name} needs max.message.bytes of {_BATCH_BYTES} or more")
+    check_takes_records(name, config)
     return OutputTopic(partitions=count, compacted="compact" in config.get("cleanup.policy", ""))
 
 
@@ -70,10 +47,8 @@ def missing(topic: str) -> SetupError:
 
 async def _config_of(admin: Any, name: str) -> dict[str, str]:
     """Empty if it may not be read."""
-    kinds = admin_api.config_resource
-    resource = kinds.ConfigResource(kinds.ConfigResourceType.TOPIC, name)
-    (response,) = await admin.describe_configs([resource])
-    return {entry[0]: entry[1] for each in response.resources for entry in each[4]}
+    found = (await describe(admin, [name])).get(name)
+    return found.config if found else {}
 
 
 async def committed_offsets(admin: Any, group: str, topic: str) -> dict[int, int]:

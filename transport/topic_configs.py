@@ -14,15 +14,20 @@ from typing import Any, NamedTuple
 import structlog
 from aiokafka import errors
 
-from ..schemas.events.records import PIECE_BYTES
 from ..schemas.settings.environment import SetupError
 from .connection import admin_api
+from .topic_admin import (
+    CREATED,
+    RECORD_BYTES,
+    Config,
+    check_takes_records,
+    takes_records,
+    topic_resource,
+)
 
 log = structlog.get_logger()
 
-Config = dict[str, str]
 
-_RECORD_BYTES = PIECE_BYTES + 50_000
 _SET_ON_TOPIC = 1  # Kafka's number for a setting's source, as against a broker's default.
 _UNCLEAN = "unclean.leader.election.enable"
 _LONGER_SEGMENTS_MS = (600_000, 14_400_000)
@@ -118,7 +123,7 @@ async def _create_all(
         ]
         response = await admin.create_topics(new, validate_only=validate_only)
         for name, code, *detail in response.topic_errors:
-            if code not in (0, errors.TopicAlreadyExistsError.errno):
+            if code not in CREATED:
                 refusals[name] = code, detail
     return refusals
 
@@ -175,8 +180,8 @@ def _corrections(topic: Wanted, config: Config) -> Config:
     """Only what Kafka reports can be seen to be wrong."""
     keys = ("retention.ms", "flush.messages")
     right = {key: topic.config[key] for key in keys if key in topic.config} | {_UNCLEAN: "false"}
-    if int(config.get("max.message.bytes", _RECORD_BYTES)) < _RECORD_BYTES:
-        right["max.message.bytes"] = str(_RECORD_BYTES)
+    if not takes_records(config):
+        right["max.message.bytes"] = str(RECORD_BYTES)
     if "delete" not in config.get("cleanup.policy", "delete"):
         right.pop("retention.ms", None)
     return {key: value for key, value in right.items() if config.get(key, value) != value}
@@ -225,8 +230,7 @@ def _check_safety(name: str, topic: Wanted, config: Config) -> None:
     needs = f"The topic {name} needs"
     if not _is_cleaned_safely(topic, config):
         raise SetupError(f"{needs} cleanup.policy={topic.config['cleanup.policy']}")
-    if int(config.get("max.message.bytes", _RECORD_BYTES)) < _RECORD_BYTES:
-        raise SetupError(f"{needs} max.message.bytes of {_RECORD_BYTES} or more")
+    check_takes_records(name, config)
     if config.get(_UNCLEAN) == "true":
         why = "or a broker that is behind may take over, and lose accepted requests"
         raise SetupError(f"{needs} {_UNCLEAN}=false, {why}")
@@ -234,8 +238,3 @@ def _check_safety(name: str, topic: Wanted, config: Config) -> None:
         raise SetupError(
             f"{needs} retention.ms of {least} or more, but has {has}.{_LESS_RETENTION}"
         )
-
-
-def topic_resource(name: str, config: Config | None = None) -> Any:
-    kinds = admin_api.config_resource
-    return kinds.ConfigResource(kinds.ConfigResourceType.TOPIC, name, config)

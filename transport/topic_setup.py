@@ -13,6 +13,7 @@ from ..schemas.settings.environment import SetupError
 from ..schemas.settings.fields import DAY_S
 from ..schemas.settings.models import Settings
 from .connection import Connection, is_embedded
+from .topic_admin import copies_in, partition_counts
 from .topic_configs import Wanted, check_configs, create
 
 log = structlog.get_logger()
@@ -115,7 +116,7 @@ async def prepare(settings: Settings, connection: Connection, change: bool = Tru
                     del wanted[name]
             missing = wanted.keys() - found.keys()
             if change and missing:
-                copies = settings.kafka.replication_factor or min(3, len(cluster["brokers"]))
+                copies = copies_in(cluster, settings.kafka)
                 for name in await create(
                     admin, {name: wanted[name] for name in sorted(missing)}, copies
                 ):
@@ -159,12 +160,8 @@ async def _once_made(admin: Any, wanted: dict[str, Wanted]) -> dict[str, int]:
 
 
 async def _partition_counts(admin: Any, wanted: dict[str, Wanted]) -> dict[str, int]:
-    # Asking for topics by name would make some brokers create them, with the wrong settings.
-    return {
-        topic["topic"]: len(topic["partitions"])
-        for topic in await admin.describe_topics()
-        if topic["topic"] in wanted and topic["partitions"]
-    }
+    counts = await partition_counts(admin)
+    return {name: count for name, count in counts.items() if name in wanted and count}
 
 
 def _check_partitions(wanted: dict[str, Wanted], found: dict[str, int]) -> None:

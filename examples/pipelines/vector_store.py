@@ -9,7 +9,7 @@ import lancedb
 import pyarrow as pa
 from aiokafka import TopicPartition
 
-from carpool.transport.pipeline_topics import create_topic, partition_counts
+from carpool.transport.topic_admin import create_topic, partition_counts
 from carpool.workflows.running.config import data_folder, load_settings
 from carpool.workflows.running.parts import kafka
 

@@ -15,6 +15,7 @@ from ...schemas.planning.embeddings import read_input_id
 from ...schemas.planning.planner import Planner
 from ...transport.connection import Connection
 from ...transport.reader import Reader
+from ...transport.scanning import runs_of
 
 _MOST = 5
 _RUN_BYTES = 2**20
@@ -26,9 +27,7 @@ async def find_waiting(
     """Those with this id that are within their deadlines, and not `ended`. Never their bodies."""
     topic, needle, found = connection.topics.requests, wanted.needle, dict[str, dict[str, Any]]()
     async with Reader(connection, max_bytes=_RUN_BYTES) as reader:
-        numbers = await reader.partitions(topic)
-        starts = await reader.offsets_at(topic, dict.fromkeys(numbers, wanted.since))
-        async with aclosing(reader.scan(topic, starts, await reader.ends(topic, numbers))) as runs:
+        async with aclosing(runs_of(reader, topic, since=wanted.since)) as runs:
             async for run in runs:
                 await pace()
                 for record in run:

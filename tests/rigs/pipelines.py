@@ -7,7 +7,7 @@ from zlib import crc32
 
 from carpool.schemas.dialects.embedding import pack
 from carpool.transport.outbox import Outbox
-from carpool.transport.pipeline_topics import create_topic, partition_counts
+from carpool.transport.topic_admin import create_topic, partition_counts
 from carpool.workflows.simulator import vector_for
 from tests.rigs.cluster import eventually
 

@@ -18,11 +18,12 @@ from aiokafka.errors import UnknownTopicOrPartitionError, for_code
 
 from ...schemas.events.records import Joiner, Made, header
 from ...schemas.events.topics import REDO_SUFFIX
-from ..connection import Connection, admin_api
+from ..connection import Connection
 from ..durable import WRITE_ID, Copy, read_copy
 from ..outbox import Outbox
 from ..patches.batches import stored_batches
 from ..reader import Reader
+from ..topic_admin import topic_resource
 from .segments import segments_of, sync
 
 log = structlog.get_logger()
@@ -124,8 +125,7 @@ async def _find_lost(
 
 async def _kept_since(connection: Connection, topics: set[str]) -> dict[str, float]:
     """The oldest time that each topic keeps, in milliseconds. A deleted topic is left out."""
-    kinds, found = admin_api.config_resource, dict[str, float]()
-    resources = [kinds.ConfigResource(kinds.ConfigResourceType.TOPIC, name) for name in topics]
+    resources, found = list(map(topic_resource, topics)), dict[str, float]()
     async with connection.admin() as admin:
         for response in await admin.describe_configs(resources):
             for code, _, _, name, entries in response.resources:

@@ -10,9 +10,10 @@ import orjson
 from ...schemas.dialects.embedding import pack
 from ...transport.connection import Connection
 from ...transport.outbox import Outbox
-from ...transport.pipeline_topics import create_topic, prepare_output
+from ...transport.pipeline_topics import prepare_output
 from ...transport.reader import Reader
 from ...transport.session import Session
+from ...transport.topic_admin import create_topic
 from ..simulator import Simulator, vector_for
 
 _SOURCE, _OUTPUT = "docs", "docs.vectors"

@@ -19,7 +19,8 @@ from ...schemas.stored.results import Release, write_result
 from ...transport.connection import Connection, is_embedded
 from ...transport.outbox import Outbox
 from ...transport.reader import Reader
-from ...transport.topic_configs import describe, topic_resource
+from ...transport.topic_admin import topic_resource
+from ...transport.topic_configs import describe
 from .finished import FILLER, Finished, delete_before
 from .folder import topics_folder
 from .usage import kind_of, segments

@@ -10,7 +10,7 @@ from ...schemas.events.records import Record
 from ...schemas.settings.environment import SetupError
 from ...streams.core.state.rows import RowData, read_row
 from ...transport.reader import Reader
-from ..scanning import records_of
+from ...transport.scanning import records_of
 
 
 class LiveRow(NamedTuple):

@@ -25,8 +25,8 @@ from ...schemas.stored.blocks import Block
 from ...schemas.stored.results import read_result
 from ...transport.connection import Connection
 from ...transport.reader import Reader
+from ...transport.scanning import records_of
 from ...transport.session import read_cluster
-from ..scanning import records_of
 from ..text import counted
 from .archive import Archive, Prompt, entries_of, place_of
 

@@ -18,11 +18,11 @@ from ...schemas.stored.control import Cluster
 from ...schemas.stored.results import Result, read_result
 from ...transport.connection import Connection, Unreachable
 from ...transport.reader import Reader
+from ...transport.scanning import runs_of
 from ...transport.session import read_cluster
 from ..disk.folder import may_have_topics
 from ..running.parts import kafka
 from ..running.upstreams import NO_PROVIDER
-from ..scanning import runs_of
 from .numbering import DIGEST, digests_of, search
 
 

@@ -12,9 +12,9 @@ from ...transport.connection import despite_outages
 from ...transport.outbox import Outbox
 from ...transport.pipeline_topics import Committer
 from ...transport.reader import Reader
+from ...transport.scanning import records_of
 from ...transport.session import Session
 from ..admin.announcing import MAX_UNWRITTEN_BYTES, Announcing
-from ..scanning import records_of
 
 T = TypeVar("T")
 # On each copy: the format's version, its stage, and the partition and offset of its original.

@@ -21,7 +21,7 @@ from ...schemas.stored.cache import MIN_STAY_S
 from ...schemas.stored.results import Mark, Result, write_result
 from ...streams.core.recovery.logs import result_in
 from ...streams.runtime.index import SqliteIndex
-from ..scanning import records_of
+from ...transport.scanning import records_of
 from .copying import Copier, Origin, Side
 
 _KEYS_AT_ONCE = 500

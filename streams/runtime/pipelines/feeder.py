@@ -25,16 +25,11 @@ from ....schemas.sources.carried import Origin
 from ....schemas.sources.topic import TopicRenderer
 from ....transport.connection import Connection
 from ....transport.outbox import Outbox
-from ....transport.pipeline_topics import (
-    Committer,
-    committed_offsets,
-    missing,
-    partition_counts,
-    prepare_output,
-)
+from ....transport.pipeline_topics import Committer, committed_offsets, missing, prepare_output
 from ....transport.reader import Positions, Reader
 from ....transport.session import Session
 from ....transport.tasks import end
+from ....transport.topic_admin import partition_counts
 from ...core.state.context import WorkerContext
 from .pace import Offsets, Pace
 

@@ -11,8 +11,9 @@ from carpool.schemas.settings.environment import SetupError
 from carpool.schemas.settings.kafka import Kafka
 from carpool.schemas.settings.models import Settings
 from carpool.transport.connection import Connection, Unreachable
-from carpool.transport.pipeline_topics import committed_offsets, create_topic
+from carpool.transport.pipeline_topics import committed_offsets
 from carpool.transport.reader import Reader
+from carpool.transport.topic_admin import create_topic
 from carpool.workflows.simulator import answer_for
 from tests.rigs.cluster import CHAT, Cluster, chat, said
 from tests.rigs.pipelines import EMBEDDING, Piped, is_vector_of

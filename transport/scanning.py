@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 
 from ..schemas.events.records import Record
-from ..transport.reader import Reader
+from .reader import Reader
 
 
 async def runs_of(
