@@ -245,7 +245,7 @@ class RunningAttempt(Generic[C]):
         if result and (result.answer.tokens_in or result.answer.tokens_out):
             answer = result.answer
             return usage._replace(tokens_in=answer.tokens_in, tokens_out=answer.tokens_out)
-        if result is None or self._stream_events or result.kind in ("answered", "violated"):
+        if result is None or self._stream_events or result.model_answered:
             written = result.written // BYTES_PER_TOKEN if result else 0
             tokens_in, tokens_out = self._prompt_tokens(), written or self._stream_events
             is_guess = self._plans[0].target.endpoint.uses_tokens and bool(tokens_in or tokens_out)

@@ -57,6 +57,11 @@ class Result(msgspec.Struct):
     usage: Usage | None = None  # As reported, if there is more to it than the answer's tokens.
     written: int = 0  # Characters of answer, to guess from if the provider reports no usage.
 
+    @property
+    def model_answered(self) -> bool:
+        """Whether the provider did the work, even if its answer breaks a contract."""
+        return self.kind in ("answered", "violated")
+
 
 def credit(answer: Answer, attempt: Attempt) -> Answer:
     """Note on an answer which attempt it came from."""
@@ -183,6 +188,10 @@ class Call(msgspec.Struct, eq=False, kw_only=True):
     def step(self) -> Step:
         """The route and model that it asked for."""
         return Step(route=self.plan.lane.route, model=self.plan.lane.model)
+
+    def note_check(self, result: Result) -> None:
+        if result.checked:
+            self.validation = "failed" if result.kind == "violated" else "passed"
 
     def deactivate(self) -> None:
         self.active = False

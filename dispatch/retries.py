@@ -41,8 +41,7 @@ class Retries(Generic[C]):
     ) -> None:
         """Finish the call or queue it again. `answer` is this call's own part of `result`."""
         step = used.quota.step
-        if result.checked:
-            call.validation = "failed" if result.kind == "violated" else "passed"
+        call.note_check(result)
         answer.reusable &= step.model == call.plan.lane.model
         if not routing.may_try_again(self.settings, call, step, result):
             finish(self._owner, call, answer)

@@ -94,8 +94,7 @@ def blames_account(settings: Settings, call: Call, step: Step, result: Result) -
     """Whether the route refused its key, or is a pool's stand-in that lacks the model."""
     if result.answer.error and result.answer.error.code == "provider_auth":
         return True
-    own = Step(route=call.plan.lane.route, model=call.plan.lane.model)
-    return result.status == 404 and step in pool_mates(settings, own)
+    return result.status == 404 and step in pool_mates(settings, call.step)
 
 
 def may_try_again(settings: Settings, call: Call, step: Step, result: Result) -> bool:

@@ -189,7 +189,7 @@ class Desk(Generic[C]):
         seeker, now = self._seekers[call], self._clock()
         deal, abandoned, seeker.abandons = seeker.deal, seeker.abandons, False
         is_own = (record.route, record.model) == call.step
-        if result and result.kind in ("answered", "violated"):
+        if result and result.model_answered:
             if seeker.suspect and is_own:
                 quota = self._around.quota(call.step)
                 self._tactics.set(quota, seeker.suspect, "refused", now, _REFUSED_S)
@@ -231,8 +231,7 @@ class Desk(Generic[C]):
         around, answer = self._around, result.answer
         around.owner.on_attempt(call, record)
         credit(answer, record)
-        if result.checked:
-            call.validation = "failed" if result.kind == "violated" else "passed"
+        call.note_check(result)
         if routing.may_try_again(around.settings, call, call.step, result):
             self._on_unanswered_row(call, False)
         else:

@@ -57,7 +57,7 @@ class Terms(NamedTuple):
 
     def are_declined(self, result: Result) -> bool:
         """Whether the failure may be due to the asking, and so says nothing of the route."""
-        if result.answer.error is None or result.kind in ("answered", "violated", "unsent"):
+        if result.answer.error is None or result.model_answered or result.kind == "unsent":
             return False
         if self.flex and (lacks_capacity(result) or result.kind == "failed"):
             return True

@@ -29,7 +29,7 @@ class Health:
             self._heard_at = now
         if result.kind not in ("failed", "unsent"):
             self._failing_since = 0
-        if result.kind in ("answered", "violated"):
+        if result.model_answered:
             self.answered_at, self._refused_since = now, 0
         elif result.kind == "throttled":
             self._throttled_since, self._throttled_at = self._throttled_since or now, now

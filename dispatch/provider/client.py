@@ -88,7 +88,7 @@ class Provider:
         """A call of Carpool's own, about what the route's account stores."""
         url = self.dialect.address(self.route, path, "", False)
         return self._http.open(
-            url + (query and ("&" if "?" in url else "?") + query),
+            passing.with_query(url, query),
             self._usual_headers | {"content-type": content_type},
             body,
             connect_s=self.route.connect_timeout_s,

@@ -60,7 +60,7 @@ class Encodings:
             if tried.vectors and len(tried.vectors[0].body) == expected:
                 works = True
                 return tried
-            if tried.kind not in ("answered", "violated") and tried.status not in _REFUSALS:
+            if not tried.model_answered and tried.status not in _REFUSALS:
                 return tried
             result = await post(floats)
             result.resent = True

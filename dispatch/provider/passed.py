@@ -82,12 +82,8 @@ class PassedCall:
         result.may_have_acted = result.kind == "failed"
         return result
 
-    def _url(self, query: str) -> str:
-        joint = "&" if "?" in self._address else "?"
-        return self._address + joint + query if query else self._address
-
     async def _call(self) -> Result:
-        url = self._url(self._plan.target.query)
+        url = passing.with_query(self._address, self._plan.target.query)
         result = await self._send(url=url, read=self._read)
         if result.status in _REDIRECTS and self._plan.resolved.options.method == "GET":
             # Gemini sends a download on to another path. The key goes to no other host.
@@ -103,7 +99,9 @@ class PassedCall:
 
         async def fetch(query: str) -> Json:
             nonlocal last
-            last = await self._send(url=self._url(query), read=self._read_page)
+            last = await self._send(
+                url=passing.with_query(self._address, query), read=self._read_page
+            )
             if last.kind != "answered":
                 raise _PageFailed(last)
             return obj(read_json(last.answer.body))

@@ -224,6 +224,11 @@ def with_model(content: bytes, content_type: str | None, model: str) -> bytes:
     return forms.with_field(content_type, forms.read_form(content_type, content), "model", model)
 
 
+def with_query(address: str, query: str) -> str:
+    """The address may have a query of its own, as Azure's do."""
+    return f"{address}{'&' if '?' in address else '?'}{query}" if query else address
+
+
 def without_parameters(query: str, names: Container[str]) -> str:
     """The query without those parameters. The others keep their order and their spelling."""
     pairs = query.split("&")

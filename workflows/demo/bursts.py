@@ -136,8 +136,7 @@ class Callers:
     async def _post(self, url: str, burst: Burst, body: Json) -> bytes:
         target = resolve(url)
         address = target.dialect.address(self.route, target.path, burst.model, stream=False)
-        headers = dict(target.dialect.default_headers)
-        headers |= target.dialect.credentials(self.route, self.key) if self.key else {}
+        headers = target.dialect.headers(self.route, self.key)
         headers |= {"x-carpool-tier": "economy"} if burst.economy and self.is_carpool else {}
         retries = RETRIES
         while True:

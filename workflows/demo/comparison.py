@@ -21,8 +21,9 @@ from ...schemas.settings.routes import Route
 from ...schemas.stored.tally import Tally
 from ...transport.connection import Connection
 from ..history.audit import Audit
-from ..running.config import upstream_route, validated
+from ..running.config import validated
 from ..running.parts import serving
+from ..running.upstreams import upstream_route
 from ..simulator import PRICE, Call, Hook, Simulator
 from ..text import printable
 from .bursts import RETRIES, Burst, Callers, read_answer
