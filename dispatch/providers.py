@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 
 from ..schemas.settings.models import Settings
-from ..schemas.stored.control import Catalogue
+from ..schemas.stored.control import VIA, Catalogue
 from .provider.client import Provider
 from .provider.http import Http
 from .provider.owners import IdOwners
@@ -19,7 +19,7 @@ class Providers:
     def __init__(self, *, http: Http, worker: str, publish: Callable[[Catalogue], None]) -> None:
         self._http, self._publish = http, publish
         # So that a gateway can tell when its own worker is calling it.
-        self._via = f"1.1 carpool-{worker}"
+        self._via = f"1.1 {VIA}{worker}"
         self._watching = False
         self.by_route: dict[str, Provider] = {}
         self.watches: dict[str, Watch] = {}

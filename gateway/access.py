@@ -19,6 +19,7 @@ from ..schemas.dialects import DIALECTS
 from ..schemas.errors import Refusal
 from ..schemas.settings.environment import Secret, SetupError
 from ..schemas.settings.models import Settings
+from ..schemas.stored.control import VIA
 
 # What proxies, tunnels and CDNs add. `Via` is judged by its value.
 _PROXY_HEADER = re.compile(
@@ -26,7 +27,7 @@ _PROXY_HEADER = re.compile(
     r"|(x-original|x-envoy|x-proxy|tailscale|ngrok)-.*",
     re.IGNORECASE,
 )
-_WORKERS_VIA = re.compile(r"1\.1 carpool-[\w-]+")
+_WORKERS_VIA = re.compile(rf"1\.1 {VIA}[\w-]+")
 SIGNATURE = "carpool_signature"  # The last parameter of a signed link.
 
 

@@ -19,6 +19,7 @@ from ..schemas.events import wire
 from ..schemas.settings.environment import SetupError
 from ..schemas.settings.models import Settings
 from ..schemas.stored.audit import AuditRecord, Outcome
+from ..schemas.stored.control import VIA
 from ..transport.connection import Connection
 from . import catalogue
 from .access import Access, Identity
@@ -180,7 +181,7 @@ class Gateway:
 
     def _check_loop(self, via: str) -> None:
         """Raises Refusal if one of this cluster's own workers sent the request."""
-        if any(f"carpool-{name}" in via for name in self.caller.control.cluster.reports):
+        if any(VIA + name in via for name in self.caller.control.cluster.reports):
             why = "A route's base_url points at Carpool itself. Point it at the provider."
             raise Refusal("invalid_request", why)
 

@@ -10,7 +10,7 @@ from ..schemas.bodies.fingerprint import Json
 from ..schemas.dialects.base import Dialect
 from ..schemas.errors import Refusal
 from ..schemas.settings.models import Settings
-from ..schemas.stored.control import budget_account
+from ..schemas.stored.account_names import budget_account
 
 
 def models(caller: Caller, tenant: str, dialect: Dialect) -> dict[str, Json]:

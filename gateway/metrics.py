@@ -32,8 +32,7 @@ class Metrics(Collector):
         caller, budget = gateway.caller, gateway.budget
         caller.flush_audit()
         policy = caller.planner.policy
-        reports = caller.control.cluster.workers(time.time())
-        held = {number for report in reports for number in report.partitions}
+        held = caller.control.cluster.held(time.time())
         yield from self._requests.readings(policy.routes)
         yield "carpool_unserved_partitions", (), max(0, policy.partitions - len(held))
         yield "carpool_memory_pressure", ("gateway",), budget.used / budget.max_bytes

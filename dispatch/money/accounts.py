@@ -6,7 +6,8 @@ from collections import defaultdict
 
 from ...schemas.settings.models import Settings
 from ...schemas.settings.prices import price_finder
-from ...schemas.stored.control import Cluster, Ledger, day_account, is_closed
+from ...schemas.stored.account_names import day_account, is_closed
+from ...schemas.stored.control import Cluster, Ledger
 from ..call import Step
 
 # Callers choose model names, and some servers answer to any. Past so many accounts in a worker's

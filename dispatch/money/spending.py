@@ -5,8 +5,8 @@ from __future__ import annotations
 from ...schemas.errors import Fault, fault
 from ...schemas.settings.prices import Price, Usage
 from ...schemas.settings.tenants import Tenant
+from ...schemas.stored.account_names import budget_account
 from ...schemas.stored.audit import Attempt
-from ...schemas.stored.control import budget_account
 from ..limits.quota import Quota
 from .accounts import NEAR_CAP, Accounts
 from .list_prices import list_price

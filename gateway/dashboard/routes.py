@@ -8,7 +8,8 @@ from typing import Any
 
 from ...schemas.settings.models import Settings
 from ...schemas.settings.routes import Limits
-from ...schemas.stored.control import Cluster, QuotaReport, Trouble, day_account, quota_of
+from ...schemas.stored.account_names import day_account, quota_of
+from ...schemas.stored.control import Cluster, QuotaReport, Trouble
 from .backlog import parked_by
 from .window import Use
 

@@ -9,8 +9,9 @@ from itertools import accumulate
 from typing import Any
 
 from ...schemas.settings.tenants import Tenant
+from ...schemas.stored.account_names import budget_account
 from ...schemas.stored.audit import FAILED, AuditRecord
-from ...schemas.stored.control import Cluster, budget_account
+from ...schemas.stored.control import Cluster
 from ...schemas.stored.tally import Tally, latencies
 from .backlog import parked_by
 

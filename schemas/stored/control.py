@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime
 from functools import lru_cache
 from hashlib import sha256
 from typing import Any, Literal
-from zoneinfo import ZoneInfo
 
 import msgspec
 
+from .account_names import is_closed
 from .answer import Answer
 from .discounts import Visit
 from .lessons import Lesson
 
 HEARTBEAT_S = 1.0
 ALIVE_S = 5.0
+VIA = "carpool-"  # And then its name: a worker in the `Via` header of its calls.
 
 
 class _Message(msgspec.Struct, tag=True, tag_field="kind", kw_only=True):
@@ -134,9 +134,12 @@ class Purge(_Message):
     tenant: str | None = None
     model: str | None = None
 
+    def names(self, tenant: str, model: str) -> bool:
+        return self.tenant in (None, tenant) and self.model in (None, model)
+
     def covers(self, answer: Answer) -> bool:
-        named = self.tenant in (None, answer.tenant) and self.model in (None, answer.model)
-        return named and answer.at <= self.at and not answer.pinned
+        was_stored = answer.at <= self.at and not answer.pinned
+        return was_stored and self.names(answer.tenant, answer.model)
 
 
 class Replaced(_Message):
@@ -218,28 +221,6 @@ def key_of(message: Message) -> bytes:
 @lru_cache(maxsize=4)
 def policy_digest(policy: bytes) -> str:
     return sha256(policy).hexdigest()[:16]
-
-
-def budget_account(tenant: str, period: str, now: float) -> str:
-    pattern = {"day": "%Y-%m-%d", "month": "%Y-%m", "total": "total"}[period]
-    return f"budget {tenant} {datetime.fromtimestamp(now, UTC):{pattern}}"
-
-
-def day_account(kind: str, route: str, model: str, timezone: str, now: float) -> str:
-    """`kind` is `calls` or `usd`."""
-    return f"{kind} {route} {model} {datetime.fromtimestamp(now, ZoneInfo(timezone)).date()}"
-
-
-def quota_of(account: str) -> tuple[str, str] | None:
-    """The route and model of a `day_account`."""
-    kind, route, rest = account.split(" ", 2)
-    return None if kind == "budget" else (route, rest.rpartition(" ")[0])
-
-
-def is_closed(account: str, now: float) -> bool:
-    """Whether the account's day or month has ended in every time zone."""
-    period = account.rpartition(" ")[2]
-    return period < f"{datetime.fromtimestamp(now - 2 * 86_400, UTC):%Y-%m-%d}"[: len(period)]
 
 
 class Cluster:
@@ -359,14 +340,17 @@ class Cluster:
             }:
                 yield Ledger(worker=worker, totals=left | lost)
 
+    def held(self, now: float) -> set[int]:
+        """The partitions that have a live worker."""
+        return {number for report in self.workers(now) for number in report.partitions}
+
     def serving(self, now: float, partitions: int) -> bool:
-        return len({p for report in self.workers(now) for p in report.partitions}) >= partitions
+        return len(self.held(now)) >= partitions
 
     def unserved(self, ends: Mapping[int, int], now: float) -> int:
         """About how many requests wait on partitions with no worker, given where those end."""
-        held = {number for report in self.workers(now) for number in report.partitions}
         waiting = 0
-        for number in ends.keys() - held:
+        for number in ends.keys() - self.held(now):
             left = self.progress.get(number, Progress(next_offset=0, unfinished=0))
             waiting += left.unfinished + max(0, ends[number] - left.next_offset)
         return waiting

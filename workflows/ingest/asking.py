@@ -79,9 +79,5 @@ def missing_requests(
 
 
 def _purged_at(cluster: Cluster, lane: Lane) -> float:
-    named = (
-        each
-        for each in cluster.purges.values()
-        if each.tenant in (None, lane.tenant) and each.model in (None, lane.model)
-    )
+    named = (each for each in cluster.purges.values() if each.names(lane.tenant, lane.model))
     return max((each.at for each in named), default=0)

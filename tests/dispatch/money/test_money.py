@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from carpool.schemas.stored.control import budget_account, day_account, is_closed
+from carpool.schemas.stored.account_names import budget_account, day_account, is_closed
 from tests.dispatch.limiters import script
 from tests.dispatch.rig import NOON, Provider, Reply, Rig, codes, completion, error, now, simulated
 
