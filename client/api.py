@@ -169,9 +169,9 @@ class AsyncClient:
         return reply.status == "cancelled"
 
     async def _ask_job(self, kind: str, job: str) -> WireReply:
-        options = {"kind": kind, "tenant": self._tenant, "job": job, "timeout_s": 30}
+        options = wire.job_options(kind=kind, tenant=self._tenant, job=job)
         with _refusals():
-            return await self._caller.ask_job(wire.write_options(options), new_id())
+            return await self._caller.ask_job(options, new_id())
 
     def _plan(self, url: str, body: Body, options: dict[str, Any]) -> tuple[Plan, str]:
         trace = wire.valid_trace(options.pop("traceparent", ""))

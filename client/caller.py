@@ -17,6 +17,7 @@ from ..schemas.bodies.lenient import UNREADABLE
 from ..schemas.errors import Refusal, fault
 from ..schemas.events import wire
 from ..schemas.events.columns import ColumnReply
+from ..schemas.events.public import WEBHOOK
 from ..schemas.events.records import COLUMN, FORWARDED, TRANSIENT, Headers, Record
 from ..schemas.events.topics import partition_of
 from ..schemas.events.wire import WireReply
@@ -272,12 +273,12 @@ class Caller:
         if not self.kafka_is_down and not self.control.cluster.why_closed:
             for plan, request_id in requests:
                 source = plan.resolved.options.source
-                caller = f"webhook:{source.webhook}" if source else self.name
+                caller = f"{WEBHOOK}{source.webhook}" if source else self.name
                 self.write(plan, caller, request_id, trace, durably=True)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_KAFKA_DOWN_S):
                     return await self.outbox.flush()
-        raise Refusal(_UNAVAILABLE.code, _UNAVAILABLE.message, _UNAVAILABLE.retry_after_s)
+        raise Refusal.of(_UNAVAILABLE)
 
     async def ask_job(self, options: bytes, request_id: str) -> WireReply:
         """Poll or cancel a job. Raises Refusal if the options are invalid."""
@@ -375,8 +376,8 @@ class Caller:
         for request_id in ids:
             pending = self._pending.pop(request_id, None)
             if pending and pending.plan and cancel:
-                options = {"kind": "cancel", "tenant": pending.plan.resolved.tenant}
-                self._command(pending.partition, wire.write_options(options), request_id)
+                options = wire.cancel_options(pending.plan.resolved.tenant)
+                self._command(pending.partition, options, request_id)
 
     def _take(self, run: list[Record]) -> None:
         own = self.name.encode()

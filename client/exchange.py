@@ -12,6 +12,7 @@ from functools import partial
 
 import msgspec
 
+from ..schemas.bodies.lenient import JSON_TYPE
 from ..schemas.dialects.embedding import Vector
 from ..schemas.errors import Fault, fault
 from ..schemas.events import wire
@@ -199,7 +200,7 @@ class Exchange:
             self._notify()
         if reply.status == "part":
             return None
-        is_text = reply.text is not None and reply.content_type != "application/json"
+        is_text = reply.text is not None and reply.content_type != JSON_TYPE
         whole = spooled(reply, text.spool, size=text.size, is_text=is_text)
         if reply.error:
             whole = arrival.whole or in_memory(whole)

@@ -14,7 +14,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.web import BaseRequest, RequestPayloadError
 
 from ..client.spool import Spools
-from ..schemas.errors import Refusal
+from ..schemas.errors import Refusal, body_too_large
 from ..schemas.events.public import MAX_BODY_BYTES
 
 # A body is held as it came, as an event, in Kafka's buffers, and for a moment parsed.
@@ -107,4 +107,4 @@ def _inflate(body: bytes, encoding: str, max_bytes: int) -> bytes:
 
 def _check_size(size: int, max_bytes: int) -> None:
     if size > max_bytes:
-        raise Refusal("too_large", f"The body is over {max_bytes >> 20} MiB")
+        raise body_too_large(max_bytes)

@@ -19,7 +19,7 @@ from ..client.caller import NO_WORKER_S, Caller, new_id
 from ..client.spool import SpooledReply, in_memory
 from ..schemas.dialects.base import Dialect, HttpRequest, Target
 from ..schemas.dialects.table import DEFAULT_DIALECT, resolve
-from ..schemas.errors import Refusal
+from ..schemas.errors import CONFLICT, Refusal
 from ..schemas.events import wire
 from ..schemas.events.wire import WireReply
 from ..schemas.planning import passing, prompts
@@ -204,8 +204,7 @@ class Calls:
                         plan.resolved.tenant, kind="poll", job=job, request_id=new_id()
                     )
                     if known.fingerprint not in (None, plan.fingerprint):
-                        why = "This key was already used for another request"
-                        raise Refusal("idempotency_conflict", why)
+                        raise Refusal.of(CONFLICT)
         return _pending(job, incoming.id, extra_headers={"preference-applied": "respond-async"})
 
     async def job(self, incoming: Incoming, identity: Identity, job: str) -> web.StreamResponse:
@@ -220,8 +219,8 @@ class Calls:
         return await _send(incoming, reply)
 
     async def _ask(self, tenant: str, kind: str, job: str, request_id: str) -> WireReply:
-        options = {"kind": kind, "tenant": tenant, "job": job, "timeout_s": 30}
-        return await self._caller.ask_job(wire.write_options(options), request_id)
+        options = wire.job_options(kind=kind, tenant=tenant, job=job)
+        return await self._caller.ask_job(options, request_id)
 
 
 async def _send(incoming: Incoming, reply: WireReply) -> web.StreamResponse:

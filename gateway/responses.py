@@ -12,6 +12,7 @@ from aiohttp import web
 
 from ..client.spool import SpooledReply
 from ..schemas.bodies import sse
+from ..schemas.bodies.lenient import JSON_TYPE
 from ..schemas.dialects.base import Dialect
 from ..schemas.errors import Refusal
 from ..schemas.events import wire
@@ -21,19 +22,18 @@ from .bodies import Hold
 from .keep_alive import KeepAlive
 from .sending import Sender
 
-_JSON = "application/json"
 # Carpool has already retried everything else, and an SDK's retries would multiply ours.
 _WORTH_RETRYING = ("shed", "unavailable", "request_timeout")
 
 
 def json_response(value: object, status: int = 200, **headers: str) -> web.Response:
     return web.Response(
-        status=status, body=wire.encode(value), headers={"content-type": _JSON} | headers
+        status=status, body=wire.encode(value), headers={"content-type": JSON_TYPE} | headers
     )
 
 
 def reply_headers(reply: WireReply, request_id: str) -> dict[str, str]:
-    headers = {**reply.headers, "content-type": _JSON, "x-request-id": request_id}
+    headers = {**reply.headers, "content-type": JSON_TYPE, "x-request-id": request_id}
     if reply.served:
         headers["x-carpool-served"] = reply.served
     if reply.route:
@@ -118,7 +118,7 @@ async def respond_streaming(
 
     def set_headers(first: WireReply | None = None) -> None:
         headers = reply_headers(first, request_id) if first else {"x-request-id": request_id}
-        headers["content-type"] = _JSON if as_array else STREAM
+        headers["content-type"] = JSON_TYPE if as_array else STREAM
         if first and (first.encoding or (first.status == "ok" and first.content_type != STREAM)):
             headers = _content_headers(first, request_id)  # The provider did not stream it.
         response.headers.update(headers)

@@ -66,6 +66,17 @@ class Refusal(Exception):
         super().__init__(message)
         self.fault = fault(code, message, retry_after_s)
 
+    @classmethod
+    def of(cls, why: Fault) -> Refusal:
+        return cls(why.code, why.message, why.retry_after_s)
+
+
+CONFLICT = fault("idempotency_conflict", "This key was already used for another request")
+
+
+def body_too_large(max_bytes: int) -> Refusal:
+    return Refusal("too_large", f"The body is over {max_bytes >> 20} MiB")
+
 
 def describe(error: ValidationError) -> str:
     """Name each invalid field and its problem, without the values: they may be secrets."""

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from ...schemas.bodies.lenient import UNREADABLE
+from ...schemas.bodies.lenient import JSON_TYPE, UNREADABLE
 from ...schemas.dialects.values import error_in
 from ...schemas.errors import Fault, fault
 from ...schemas.stored.answer import Answer, failed
@@ -96,7 +96,7 @@ def _answer(body: bytes, status: int, content_type: str) -> Answer:
     except UNREADABLE:
         pass
     if _is_loose_json(body):
-        content_type = "application/json"  # Carried as text, so that any reader takes the reply.
+        content_type = JSON_TYPE  # Carried as text, so that any reader takes the reply.
     elif "json" in content_type or not (content_type.isascii() and content_type.isprintable()):
         content_type = "text/plain"
     return Answer(

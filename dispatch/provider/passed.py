@@ -14,7 +14,7 @@ import msgspec
 
 from ...schemas.bodies import sse
 from ...schemas.bodies.fingerprint import Json
-from ...schemas.bodies.lenient import NOT_JSON, read_json
+from ...schemas.bodies.lenient import JSON_TYPE, NOT_JSON, read_json
 from ...schemas.bodies.transcript import Transcript
 from ...schemas.dialects.passing import Paging, Runs, usage_in
 from ...schemas.dialects.state import Made
@@ -229,16 +229,14 @@ def _json_answer(data: Json, *, status: int) -> Answer:
     try:
         return Answer(v=1, form="json", http_status=status, body=msgspec.json.encode(data))
     except UnicodeEncodeError:  # Half an emoji, which only an escape can hold.
-        return _bytes_answer(
-            json.dumps(data).encode(), status=status, content_type=passing.JSON_TYPE
-        )
+        return _bytes_answer(json.dumps(data).encode(), status=status, content_type=JSON_TYPE)
 
 
 def _bytes_answer(body: bytes, *, status: int, content_type: str) -> Answer:
     content_type = content_type if _fits_in_a_header(content_type) else _BYTES_TYPE
     answer = Answer(v=1, form="text", http_status=status, body=body, content_type=content_type)
     # In a reply, text of exactly this type would stand for a JSON body.
-    if content_type == passing.JSON_TYPE:
+    if content_type == JSON_TYPE:
         answer.content_type += "; charset=utf-8"
     try:
         body.decode()

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from ...client.caller import Caller
 from ...schemas.errors import Fault, Refusal
 from ...schemas.events import wire
+from ...schemas.events.public import WEBHOOK
 from ...schemas.planning.plan import Plan
 from ...schemas.settings.models import Settings
 from ...schemas.sources.rendering import MAX_EVENTS, MAX_RENDERED_BYTES
@@ -125,7 +126,7 @@ class Webhooks:
         """Raises Refusal unless Kafka has it all. A sender that tries again is a redelivery."""
         caller = self._caller
         for event, why in () if caller.kafka_is_down else delivery.malformed:
-            outcome = Outcome(caller=f"webhook:{hook.name}", id=event.name, result="error")
+            outcome = Outcome(caller=WEBHOOK + hook.name, id=event.name, result="error")
             payload = as_json(event.variables["payload"])
             letter = DeadLetter(
                 v=1, kind="malformed", at=time.time(), reason=why, tenant=hook.tenant, event=payload

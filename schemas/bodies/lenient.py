@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+JSON_TYPE = "application/json"
 # The type of JSON that travels as a reply's `text`, because strict readers would refuse it.
 JSON_AS_TEXT = "application/json; charset=utf-8"
 NOT_JSON = (ValueError, RecursionError)

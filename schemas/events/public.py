@@ -12,6 +12,7 @@ MAX_INPUTS = 20_000
 MAX_COLUMN_INPUTS = 128
 DEFAULT_PRIORITY = 5
 MAX_CONTEXT_CHARS = 4096
+WEBHOOK = "webhook:"  # And then its name: the caller of a webhook's events.
 PIPELINE = "pipeline:"  # And then its name: the caller of a pipeline's events.
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARS)]

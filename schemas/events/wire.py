@@ -12,7 +12,7 @@ from typing import Annotated, Any, cast
 import msgspec
 from msgspec import Meta, Raw
 
-from ..bodies.lenient import UNREADABLE
+from ..bodies.lenient import JSON_TYPE, UNREADABLE
 from ..bodies.transcript import Transcript
 from ..errors import Fault, Refusal
 from . import skimming
@@ -24,9 +24,10 @@ WHOLE_BYTES = 850_000
 NO_BODY = Raw(b"null")
 # A ticket is the caller of its children: `carpool:<partition>:<key>`.
 TICKET = "carpool:"
+_JOB_ASKING_S = 30
 
 encode = msgspec.json.Encoder().encode
-_fields = msgspec.json.Decoder(dict[str, Raw]).decode
+read_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _name = msgspec.json.Decoder(
     Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
     | Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -44,7 +45,7 @@ def read_event(value: bytes) -> Event:
     try:
         if len(value) > skimming.MAX_OPTIONS_BYTES:
             skimming.check_options(value)
-        fields = _fields(value)
+        fields = read_fields(value)
         field = "id"
         request_id = str(_name(fields.pop("id", NO_BODY)))
         field = "caller"
@@ -90,8 +91,18 @@ def write_options(options: Mapping[str, Any]) -> bytes:
     return encode({"v": 1} | {name: value for name, value in options.items() if value is not None})
 
 
+def cancel_options(tenant: str) -> bytes:
+    """For an event that withdraws its caller's request with the same id."""
+    return write_options({"kind": "cancel", "tenant": tenant})
+
+
+def job_options(*, kind: str, tenant: str, job: str) -> bytes:
+    """For an event that polls or cancels a job."""
+    return write_options({"kind": kind, "tenant": tenant, "job": job, "timeout_s": _JOB_ASKING_S})
+
+
 def change_options(options: bytes, **changes: Any) -> bytes:
-    return write_options(_fields(options) | changes)
+    return write_options(read_fields(options) | changes)
 
 
 def write_event(
@@ -181,7 +192,7 @@ def encode_unaddressed(reply: WireReply) -> list[bytes]:
             part = msgspec.structs.replace(part, **{k: getattr(reply, k) for k in about})
         records.append(encode(part)[_BLANK_HEAD:])
         at += len(chunk)
-    content_type = reply.content_type or "application/json"
+    content_type = reply.content_type or JSON_TYPE
     if reply.status != "part":
         last = msgspec.structs.replace(
             reply, attempt=attempt, at=at, text="", body=NO_BODY, content_type=content_type
@@ -246,7 +257,7 @@ class Parts:
         if self.add(reply) is None:
             return None
         content = b"".join(self.chunks) if self._transcript is None else self._transcript.read()
-        if reply.content_type == "application/json":
+        if reply.content_type == JSON_TYPE:
             body = Raw(content)
             return msgspec.structs.replace(reply, at=0, body=body, text=None, content_type=None)
         return msgspec.structs.replace(reply, at=0, text=content.decode())

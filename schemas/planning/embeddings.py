@@ -14,7 +14,7 @@ from ..dialects.values import obj
 from ..errors import Fault, fault
 from ..events.wire import WireReply, change_options, encode, failure
 from .blame import naming_input
-from .plan import Plan
+from .plan import PACKED, Plan
 from .planner import Planner
 
 _read_vector = msgspec.json.Decoder(Vector).decode
@@ -90,7 +90,7 @@ def request_inputs(plan: Plan, child_id: str) -> int:
 
 def render_vectors(endpoint: Embedding, shape: str, vectors: list[Vector]) -> bytes:
     """The body of the answer, in the provider's format and the shape that the caller asked for."""
-    if shape.startswith("packed:"):
+    if shape.startswith(PACKED):
         return encode(vectors[0])
     rows = [_render_row(endpoint, shape, n, vector.packed) for n, vector in enumerate(vectors)]
     tokens = sum(vector.tokens for vector in vectors)
@@ -221,7 +221,7 @@ def gather_in_steps(
     is a failure, nothing was written.
     """
     endpoint = plan.target.embedding
-    if plan.shape.startswith("packed:"):
+    if plan.shape.startswith(PACKED):
         write(encode(vector_of(replies[0])))
         return summarise(plan, replies)
 

@@ -13,20 +13,19 @@ import msgspec
 from ..bodies import fingerprint, forms
 from ..bodies.fingerprint import Json
 from ..bodies.forms import Part
-from ..bodies.lenient import UNREADABLE
+from ..bodies.lenient import JSON_TYPE, UNREADABLE
 from ..dialects.base import Target
 from ..dialects.endpoint import BodyKind
 from ..dialects.passing import BATCH, NO_MODEL, UNNAMED, Runs
 from ..dialects.state import Reference, referring
 from ..dialects.values import invalid
-from ..errors import Refusal
+from ..errors import Refusal, body_too_large
 from ..events.public import MAX_BODY_BYTES, MAX_NAME_CHARS
 from ..settings.policy import Policy
 from .inputs import estimate_tokens
 from .plan import Lane, Plan, ResolvedOptions
 from .references import BATCH_INPUT, SharedAccounts
 
-JSON_TYPE = "application/json"
 NO_BODY = b"null"
 _MAX_ESTIMATE = 1000  # Most of such a body is sound or pictures.
 # Servers disagree on what `;` and `#` mean in a query.
@@ -37,6 +36,7 @@ _OVERRIDES = {"key", "apikey", "accesstoken", "oauthtoken", "method", "httpmetho
 _STREAM_FIELDS = {"stream": (True, "true"), "stream_format": ("sse",), "alt": ("sse",)}
 _SINGLE_FIELDS = ("model", "purpose")
 _BATCH_FILE_FIELDS = ("input_file_id", "fileName", "file_name")
+TAKES_JSON = "This path takes JSON, so leave content_type out"
 
 
 class _Packed(msgspec.Struct, forbid_unknown_fields=True):
@@ -158,14 +158,14 @@ def _read_body(resolved: ResolvedOptions, target: Target, raw: bytes) -> _Body:
         raise invalid(f"A {resolved.options.method} takes no body")
     content = raw if content_type is None else _unpack(raw)
     if len(content) > MAX_BODY_BYTES:
-        raise Refusal("too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB")
+        raise body_too_large(MAX_BODY_BYTES)
     if content_type is None:
         hashed = fingerprint.canonical(fingerprint.parse(raw))
         return _Body(objects=[fingerprint.parse(raw)], parts=[], hashed=hashed)
     if kind is BodyKind.BYTES:
         return _Body(objects=[], parts=[], hashed=sha256(content).digest())
     if kind is not BodyKind.FORM:
-        raise invalid("This path takes JSON, so leave content_type out")
+        raise invalid(TAKES_JSON)
     parts = forms.read_form(content_type, content)
     objects = forms.form_fields(parts)
     for name in _SINGLE_FIELDS:

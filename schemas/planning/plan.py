@@ -16,6 +16,8 @@ from ..dialects.state import Reference
 from ..events.public import Options
 from ..settings.policy import Sharing, Workload
 
+PACKED = "packed:"  # Begins the `shape` of one input whose reply is a packed vector.
+
 
 class Ownership(Enum):
     """What a request's flight is found by, and so who else may wait for it."""

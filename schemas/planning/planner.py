@@ -19,7 +19,7 @@ from ..dialects.base import Dialect, Target
 from ..dialects.embedding import Input
 from ..dialects.endpoint import SharedAs
 from ..dialects.generation import Traits
-from ..errors import Refusal, describe
+from ..errors import Refusal, body_too_large, describe
 from ..events.public import (
     MAX_BODY_BYTES,
     MAX_COLUMN_INPUTS,
@@ -32,8 +32,8 @@ from ..events.skimming import MAX_OPTIONS_BYTES, too_many_options
 from ..events.topics import partition_of
 from ..settings.policy import DEFAULT_EMBEDDING_TTL_S, Policy, Sharing, Workload
 from .inputs import batch_key, estimate_tokens, frame, inputs_of, read_input
-from .passing import PassingPlanner
-from .plan import Lane, Ownership, Plan, ResolvedOptions, Work
+from .passing import TAKES_JSON, PassingPlanner
+from .plan import PACKED, Lane, Ownership, Plan, ResolvedOptions, Work
 from .references import SharedAccounts
 from .sharing import decide, share_of
 
@@ -205,9 +205,9 @@ class Planner:
     ) -> tuple[Plan, bytes]:
         """A plan that lacks only its fingerprint, and the bytes to take that from."""
         if len(raw) > MAX_BODY_BYTES:
-            raise Refusal("too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB")
+            raise body_too_large(MAX_BODY_BYTES)
         if resolved.options.content_type is not None:
-            raise Refusal("invalid_request", "This path takes JSON, so leave content_type out")
+            raise Refusal("invalid_request", TAKES_JSON)
         body, endpoint = fingerprint.parse(raw), target.endpoint
         if endpoint.default_model and "model" not in body:
             target = target._replace(model=endpoint.default_model)  # The body goes on without it.
@@ -317,7 +317,7 @@ class Planner:
         plan.inputs = len(inputs)
         plan.work = Work.SPLIT if len(inputs) > 1 else Work.ONE_INPUT
         packed = plan.resolved.options.packed
-        plan.shape = f"packed:{packed}" if packed else endpoint.shape(body)
+        plan.shape = PACKED + packed if packed else endpoint.shape(body)
         key = batch_key(plan, inputs[0])
         options = self._without_ignored(plan, dict(inputs[0].options))
         plan.input_frame = frame(options, named=named)

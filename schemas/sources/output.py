@@ -12,14 +12,12 @@ from ..bodies import fingerprint
 from ..bodies.lenient import NOT_JSON, read_json
 from ..dialects.generation import Generation
 from ..errors import Refusal
-from ..events.wire import WireReply, encode
+from ..events.wire import WireReply, encode, read_fields
 from ..planning import embeddings
 from ..planning.plan import Plan
 from ..planning.prompts import answer_text
 from .carried import Origin
 from .templates import as_json
-
-_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Output(NamedTuple):
@@ -37,7 +35,7 @@ def result_of(plan: Plan, reply: WireReply, *, packed: bool) -> bytes:
         try:
             vectors = [_numbers(each.packed) for each in embeddings.vectors_in(plan, reply.content)]
         except ValueError:
-            raise Refusal("bad_answer", embeddings.UNMATCHED.message) from None
+            raise Refusal.of(embeddings.UNMATCHED) from None
         return vectors[0] if len(vectors) == 1 else b"[%b]" % b",".join(vectors)
     if plan.passes_through or not isinstance(plan.target.endpoint, Generation):
         return _strict(reply.content)
@@ -66,6 +64,6 @@ def with_fields(payload: str, added: Mapping[str, bytes]) -> bytes:
         payload = f'{{"value":{payload}}}'
     own = {name: msgspec.Raw(each) for name, each in added.items()}
     try:
-        return encode(_fields(payload) | own)
+        return encode(read_fields(payload) | own)
     except (msgspec.DecodeError, RecursionError):  # As for NaN. It stays as its producer wrote it.
         return b"%b,%b" % (payload.rstrip()[:-1].encode(), encode(own)[1:])

@@ -10,11 +10,11 @@ import msgspec
 
 from ..dialects.values import obj
 from ..errors import Refusal
+from ..events.wire import read_fields
 from . import payloads
 from .rendering import type_of
 from .templates import as_json
 
-_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _NOT_TEXT = (
     "The value is not UTF-8 text, so it may be Avro or Protobuf. A pipeline reads JSON, "
     "Debezium's JSON or plain text: convert the topic first"
@@ -84,7 +84,7 @@ def _read_debezium(text: str) -> Value | None:
 def _text_of(name: str, text: str, parsed: dict[str, Any]) -> str:
     """The JSON of one field of an object."""
     try:
-        return bytes(_fields(text)[name]).decode()
+        return bytes(read_fields(text)[name]).decode()
     except (msgspec.DecodeError, RecursionError):  # As for NaN.
         return as_json(parsed[name])
 

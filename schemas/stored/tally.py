@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ..events.wire import TICKET
 from ..planning.embeddings import read_input_id
+from ..planning.plan import PACKED
 from ..planning.sharing import NOT_KEPT
 from .audit import FAILED, SERVED, Attempt, AuditRecord, ColumnAudit, Outcome
 
@@ -114,7 +115,7 @@ class Tally:
 
 def part_of_a_call(outcome: Outcome) -> float:
     """A thousand embedding inputs in one request would have been one call, not a thousand."""
-    if not outcome.shape.startswith("packed:"):
+    if not outcome.shape.startswith(PACKED):
         return 1
     if outcome.caller.startswith(FILE_CALLER):
         return 1 / _FULL_CALL

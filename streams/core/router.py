@@ -139,9 +139,7 @@ class Router:
         responder, cancels, stops = self._responder, self._early_cancels, self._context.stops
         if waiter.deadline <= now:
             why = _EXPIRED_PARKED if came_from else _EXPIRED_UNREAD
-            if plan.resolved.options.job:
-                self.jobs.fail_unless_known(key, plan.resolved.tenant, why, now)
-            responder.refuse(plan, waiter, why, now)
+            self._refuse_for_good(key, plan, waiter, why, now)
         elif cancels and cancels.pop(waiter.identity, -1) >= record.timestamp:
             responder.refuse(plan, waiter, CANCELLED, now)
         elif responder.answer_from_store(key, plan, waiter, now):
@@ -151,13 +149,19 @@ class Router:
             and not _is_probe(record)  # It starts nothing, and its call may be running.
             and (why := stops.reason(plan.resolved, caller=waiter.caller, sent_at=waiter.sent_at))
         ):
-            if plan.resolved.options.job:
-                self.jobs.fail_unless_known(key, plan.resolved.tenant, why, now)
-            responder.refuse(plan, waiter, why, now)
+            self._refuse_for_good(key, plan, waiter, why, now)
         elif record.headers and _is_probe(record) and key not in self.flights.by_key:
             self._look_for_original(plan, waiter, came_from)
         elif self._state.admit(lane_of(plan), record.offset, came_from):
             self.flights.arrive(key, plan, waiter, now)
+
+    def _refuse_for_good(
+        self, key: str, plan: Plan, waiter: Waiter, why: Fault, now: float
+    ) -> None:
+        """If it is a job, its polls get the same error."""
+        if plan.resolved.options.job:
+            self.jobs.fail_unless_known(key, plan.resolved.tenant, why, now)
+        self._responder.refuse(plan, waiter, why, now)
 
     def _look_for_original(self, plan: Plan, probe: Waiter, came_from: ParkingLane | None) -> None:
         """Wait behind it wherever it may be parked. A ticket that has its answer ignores LOST."""

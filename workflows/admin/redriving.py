@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ...schemas.errors import Refusal
 from ...schemas.events import wire
+from ...schemas.events.public import WEBHOOK
 from ...schemas.events.records import Record
 from ...schemas.planning.planner import Planner
 from ...schemas.stored.audit import DeadLetter, Outcome
@@ -91,7 +92,7 @@ def _check_is_an_event(letter: DeadLetter) -> None:
         return
     if "\ufffd" in letter.event:
         raise Refusal("invalid_request", "The event was not UTF-8")
-    if any(each.caller.startswith("webhook:") for each in letter.waiters):
+    if any(each.caller.startswith(WEBHOOK) for each in letter.waiters):
         # It holds the sender's payload, which must never be read as a request event.
         why = "It is a webhook's payload. Mend the template, and have the sender redeliver it"
         raise Refusal("invalid_request", why)

@@ -94,7 +94,7 @@ def _send_filler(outbox: Outbox, topics: Topics, name: str, number: int, tenant:
     """A record that the topic's readers understand, and that changes nothing."""
     value, headers = None, ()
     if name == topics.requests:
-        options = wire.write_options({"kind": "cancel", "tenant": tenant})
+        options = wire.cancel_options(tenant)
         value, headers = wire.write_event(FILLER, FILLER, options, b"null"), ((FORWARDED, b""),)
     elif name in (topics.results, topics.kept):
         nothing = Release(v=1, form="released", key="0" * 64, flight=FILLER, partition=number)

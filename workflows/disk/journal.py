@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import msgspec
-
 from ...schemas.events.records import Record
-from ...schemas.settings.environment import SetupError
 from ...streams.core.state.rows import RowData, read_row
 from ...transport.reader import Reader
 from ...transport.scanning import records_of
@@ -28,10 +25,7 @@ async def live_rows(reader: Reader, topic: str) -> list[LiveRow]:
             latest[record.partition, record.key] = record
         else:
             latest.pop((record.partition, record.key), None)
-    try:
-        return [
-            LiveRow(each.partition, each.offset, each.key or b"", read_row(each.value or b""))
-            for each in latest.values()
-        ]
-    except msgspec.DecodeError as error:
-        raise SetupError(f"The table holds a row from a newer Carpool: {error}") from None
+    return [
+        LiveRow(each.partition, each.offset, each.key or b"", read_row(each.value or b""))
+        for each in latest.values()
+    ]

@@ -14,12 +14,11 @@ import msgspec
 from ...schemas.dialects import resolve
 from ...schemas.events.wire import TICKET, change_options, encode
 from ...schemas.planning.embeddings import read_input_id
-from ...schemas.planning.plan import Plan
+from ...schemas.planning.plan import PACKED, Plan
 from ...schemas.planning.planner import Planner
 from ...schemas.stored.answer import Answer, read_answer, write_answer
 from ...schemas.stored.audit import SERVED, AuditRecord, Outcome, read_audit
 
-PACKED = "packed:"
 _NO_BODY = ("", sha256().hexdigest())
 
 # `whole` names what its caller saw as one request, which for embeddings has many `inputs`.

@@ -9,7 +9,7 @@ import msgspec
 
 from ...gateway.responses import error_event
 from ...schemas.bodies import sse
-from ...schemas.bodies.lenient import NOT_JSON, read_json, well_formed
+from ...schemas.bodies.lenient import JSON_TYPE, NOT_JSON, read_json, well_formed
 from ...schemas.dialects import DEFAULT_DIALECT, DIALECTS, resolve
 from ...schemas.dialects.base import Target
 from ...schemas.dialects.embedding import Embedding, Vector
@@ -19,10 +19,9 @@ from ...schemas.errors import CODES, Fault, Refusal
 from ...schemas.events import wire
 from ...schemas.planning import embeddings
 from ...schemas.planning.blame import naming_input
+from ...schemas.planning.plan import PACKED
 from ...schemas.stored.answer import STREAM, Answer
-from .archive import PACKED, Archive, Entry, place_of
-
-_JSON = "application/json"
+from .archive import Archive, Entry, place_of
 
 
 class RecordedResponse(msgspec.Struct, omit_defaults=True):
@@ -105,14 +104,14 @@ def _render(response: RecordedResponse, entry: Entry, answers: list[Answer]) -> 
             for each in answers
         ]
         body = embeddings.render_vectors(endpoint, outcome.shape.removeprefix(PACKED), vectors)
-        response.content_type = _JSON
+        response.content_type = JSON_TYPE
     elif entry.partial:
         body = entry.partial + error_event(answer.reply("", "", None), dialect)
         response.http_status, response.content_type = 200, STREAM
     elif answer.error and not answer.body:
-        body, response.content_type = wire.encode(dialect.error(answer.error)), _JSON
+        body, response.content_type = wire.encode(dialect.error(answer.error)), JSON_TYPE
     else:
-        body, response.content_type = answer.body, answer.content_type or _JSON
+        body, response.content_type = answer.body, answer.content_type or JSON_TYPE
         if answer.error and (place := place_of(entry)).inputs > 1:
             named = naming_input(answer.reply("", "", None), place.input)
             body, response.error = named.content, named.error
@@ -120,7 +119,7 @@ def _render(response: RecordedResponse, entry: Entry, answers: list[Answer]) -> 
 
     if outcome.rendered == "array" and response.content_type == STREAM:
         body = sse.Array().feed(body) + (b"" if response.error else sse.Array.END)
-        response.content_type = _JSON
+        response.content_type = JSON_TYPE
     elif outcome.rendered == "text" and not response.error:
         assert isinstance(endpoint, Generation)
         body = read_generation(endpoint, answer).texts.get(0, "").encode()

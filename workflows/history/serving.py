@@ -18,7 +18,7 @@ from ...gateway.server import Server, tls_context
 from ...schemas.errors import Refusal
 from ...schemas.events.wire import WireReply
 from ...schemas.planning import embeddings
-from ...schemas.planning.plan import Plan
+from ...schemas.planning.plan import PACKED, Plan
 from ...schemas.planning.planner import planner_for
 from ...schemas.settings.environment import SetupError
 from ...schemas.settings.models import Settings
@@ -26,7 +26,7 @@ from ...schemas.settings.tenants import Tenant
 from ...schemas.stored.answer import Answer
 from ...schemas.stored.audit import AuditRecord
 from ...transport.connection import Connection
-from .archive import PACKED, Archive, Entry, without_ticket
+from .archive import Archive, Entry, without_ticket
 from .nearest import nearest
 
 

@@ -153,7 +153,7 @@ class Children:
         """Withdraw those that have not answered."""
         if not self.sent or self.answered:
             return
-        options = wire.write_options({"kind": "cancel", "tenant": self._plan.resolved.tenant})
+        options = wire.cancel_options(self._plan.resolved.tenant)
         try:
             plans = list(self._plans(timeout_s=0))
         except Refusal:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ....schemas.bodies import fingerprint
-from ....schemas.errors import Fault, fault
+from ....schemas.errors import CONFLICT, Fault, fault
 from ....schemas.events import wire
 from ....schemas.planning.plan import Ownership, Plan
 from ....schemas.stored.answer import STREAM, Answer
@@ -14,7 +14,6 @@ from .flight import Flight, State, Waiter
 
 EXPIRED = fault("expired", "The deadline passed before there was an answer")
 CANCELLED = fault("cancelled", "The request was cancelled")
-CONFLICT = fault("idempotency_conflict", "This key was already used for another request")
 # A flight's audit record lists no more of those who left it.
 _MAX_LEFT = 1000
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from math import inf
 
 from ....schemas.bodies.transcript import Transcript
-from ....schemas.errors import Fault, fault
+from ....schemas.errors import CONFLICT, Fault, fault
 from ....schemas.planning.embeddings import request_inputs
 from ....schemas.planning.plan import Plan, Work
 from ....schemas.stored.answer import Answer, failed
@@ -21,7 +21,7 @@ from .column import Column
 from .columns import Columns
 from .flight import Flight, Keeper, State, Waiter, lane_of
 from .following import Following, SharedInputs, wake_followers
-from .responder import CONFLICT, Responder
+from .responder import Responder
 from .reuse import reusable_s
 from .tickets import Tickets
 

@@ -8,13 +8,12 @@ from functools import partial
 
 import msgspec
 
-from ....schemas.errors import Fault, Refusal
+from ....schemas.errors import CONFLICT, Fault, Refusal
 from ....schemas.events import wire
 from ....schemas.events.records import CHILD_REPLY, header
 from ....schemas.planning.plan import Plan
 from ....schemas.stored.audit import DeadLetter, Outcome
 from ..flights.flight import Flight, Waiter
-from ..flights.responder import CONFLICT
 from ..flights.table import UNKNOWN
 from ..partition import FAILED, Partition
 from ..router import LOST, child_reply_in, ticket_of
@@ -120,7 +119,7 @@ class _StoredFlight:
         waiters = [self._waiter(each) for each in entry.callers]
         flight = flights.by_key.get(entry.key)
         if flight and not entry.shared and flight.plan.fingerprint != plan.fingerprint:
-            raise Refusal(CONFLICT.code, CONFLICT.message)
+            raise Refusal.of(CONFLICT)
         flight = flight or self._create(plan)
         flight.may_have_acted |= entry.may_have_acted
         if flight.may_have_acted and flight.id != entry.id:

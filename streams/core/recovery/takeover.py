@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 
-import msgspec
-
 from ....schemas.events.records import Record
-from ....schemas.settings.environment import SetupError
 from ....schemas.stored.blocks import Block
 from ....schemas.stored.cache import MIN_STAY_S
 from ....schemas.stored.control import Cluster
@@ -122,7 +119,4 @@ class Takeover:
 
 
 def _read_rows(rows: Mapping[bytes, bytes]) -> dict[bytes, RowData]:
-    try:
-        return {key: read_row(value) for key, value in rows.items()}
-    except msgspec.DecodeError as error:
-        raise SetupError(f"The table holds a row from a newer Carpool: {error}") from None
+    return {key: read_row(value) for key, value in rows.items()}

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from ....schemas.events.records import Made, Record
+from ....schemas.settings.environment import SetupError
 from ....schemas.stored.discounts import BatchEntry
 
 # Larger bodies and records are named by their offset in `requests`.
@@ -106,5 +107,13 @@ class RowData(msgspec.Struct, omit_defaults=True):
         return bodies + [each.offset for each in self.held if each.value is None]
 
 
-read_row = msgspec.msgpack.Decoder(RowData).decode
+_decode_row = msgspec.msgpack.Decoder(RowData).decode
 write_row = msgspec.msgpack.Encoder().encode
+
+
+def read_row(value: bytes) -> RowData:
+    """Raises SetupError."""
+    try:
+        return _decode_row(value)
+    except msgspec.DecodeError as error:
+        raise SetupError(f"The table holds a row from a newer Carpool: {error}") from None
