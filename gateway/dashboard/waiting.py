@@ -26,16 +26,18 @@ async def find_waiting(
 ) -> list[dict[str, Any]]:
     """Those with this id that are within their deadlines, and not `ended`. Never their bodies."""
     topic, needle, found = connection.topics.requests, wanted.needle, dict[str, dict[str, Any]]()
-    async with Reader(connection, max_bytes=_RUN_BYTES) as reader:
-        async with aclosing(runs_of(reader, topic, since=wanted.since)) as runs:
-            async for run in runs:
-                await pace()
-                for record in run:
-                    if record.value and needle in record.value:
-                        with suppress(Refusal):
-                            found |= _waiting(record, planner, wanted, ended)
-                if len(found) >= _MOST:
-                    break
+    async with (
+        Reader(connection, max_bytes=_RUN_BYTES) as reader,
+        aclosing(runs_of(reader, topic, since=wanted.since)) as runs,
+    ):
+        async for run in runs:
+            await pace()
+            for record in run:
+                if record.value and needle in record.value:
+                    with suppress(Refusal):
+                        found |= _waiting(record, planner, wanted, ended)
+            if len(found) >= _MOST:
+                break
     return list(found.values())[:_MOST]
 
 
