@@ -35,10 +35,10 @@ def _both(name, out, *options):
     """The release's rows, and today's."""
     if name in _OWN_COPY:
         python, source = installs.release()
-        old = _rows(python, name, out / "then", *options, cwd=source)
-        return old, _rows(sys.executable, name, out / "now", *options)
+        old = _rows(python, name, out / name / "then", *options, cwd=source)
+        return old, _rows(sys.executable, name, out / name / "now", *options)
     return [
-        _rows(sys.executable, name, out / when, *options, "--fronts", front)
+        _rows(sys.executable, name, out / name / when, *options, "--fronts", front)
         for when, front in (("then", peers.RELEASED), ("now", "Carpool"))
     ]
 
