@@ -6,6 +6,7 @@ The Python client, the gateway and the commands are all built on this.
 from __future__ import annotations
 
 import asyncio
+import os
 import secrets
 import time
 from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
@@ -59,7 +60,7 @@ _TRANSIENT, _OF_A_COLUMN = ((TRANSIENT, b""),), ((TRANSIENT, COLUMN),)
 
 
 def new_id() -> str:
-    return secrets.token_hex(12)
+    return os.urandom(12).hex()
 
 
 class Caller:
