@@ -18,6 +18,7 @@ _SAME_LOAD = {"throughput": 0.5, "stampede": 1, "ingestion": 1, "embed_file": 0.
 _OWN_COPY = {"worker": 0.25, "quota": 0.3, "streams": 1, "webhooks": 0.4, "audit": 0.25}
 _OWN_COPY |= {"interfaces": 0.4, "scale": 0.4}
 _SCALES = _SAME_LOAD | _OWN_COPY
+_FRONTS = peers.RELEASED, "Carpool"
 _WORST = 1.1
 # Columns that describe the work, or that are not Carpool's.
 _SIZES = {"at once", "deliveries", "entities", "from", "records", "rows", "streams"}
@@ -37,10 +38,10 @@ def _both(name, out, *options):
         python, source = installs.release()
         old = _rows(python, name, out / name / "then", *options, cwd=source)
         return old, _rows(sys.executable, name, out / name / "now", *options)
-    return [
-        _rows(sys.executable, name, out / name / when, *options, "--fronts", front)
-        for when, front in (("then", peers.RELEASED), ("now", "Carpool"))
-    ]
+    if name == "throughput":  # Its fronts take turns.
+        rows = _rows(sys.executable, name, out / name, *options, "--fronts", *_FRONTS)
+        return [[row for row in rows if row["front"] == front] for front in _FRONTS]
+    return [_rows(sys.executable, name, out / name, *options, "--fronts", each) for each in _FRONTS]
 
 
 def _figures(rows):

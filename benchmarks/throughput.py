@@ -1,6 +1,9 @@
 """HTTP requests a second and added latency, with wrk against an instant provider."""
 
 import asyncio
+from collections import defaultdict
+from contextlib import AsyncExitStack
+from itertools import product
 
 from . import peers, report, rig
 from .wrk import Load, wrk
@@ -36,17 +39,19 @@ async def _round(front, load, name, seconds):
 
 
 async def run(kafka, folder, seed, scale=1, *, fronts=peers.FRONTS, loads=LOADS):
-    rows, seconds = [], max(1, round(4 * scale))
-    async with rig.simulated(folder) as provider:
+    """The fronts take turns within each round, since the machine's speed drifts."""
+    rounds, seconds = defaultdict(list), max(1, round(4 * scale))
+    async with rig.simulated(folder) as provider, AsyncExitStack() as stack:
+        started = {}
         for name in fronts:
-            async with peers.front(name, provider.url, folder) as front:
-                # Node and Java compile what is hot only after a while.
-                await wrk(front, loads[0], f"{seed}-warm", 4 * seconds)
-                for index, load in enumerate(loads):
-                    rounds = [
-                        await _round(front, load, f"{seed}{index}{number}", seconds)
-                        for number in range(_ROUNDS)
-                    ]
-                    rows.append({"workload": load.name, "front": name} | report.over_rounds(rounds))
-    order = [load.name for load in loads]
-    return sorted(rows, key=lambda row: order.index(row["workload"]))
+            started[name] = await stack.enter_async_context(peers.front(name, provider.url, folder))
+            # Node and Java compile what is hot only after a while.
+            await wrk(started[name], loads[0], f"{seed}-warm", 4 * seconds)
+        for index, load in enumerate(loads):
+            for number, (name, front) in product(range(_ROUNDS), started.items()):
+                figures = await _round(front, load, f"{seed}{index}{number}", seconds)
+                rounds[load.name, name].append(figures)
+    return [
+        {"workload": workload, "front": name} | report.over_rounds(figures)
+        for (workload, name), figures in rounds.items()
+    ]
