@@ -29,6 +29,7 @@ _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "apim-request-id")
 _MAX_ID_CHARS = 200
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _LARGE_BODY_BYTES = 2**16
+_PIECE_BYTES = 2**18
 _INTERIM = (100, *range(102, 200))  # Such as `103 Early Hints`. No HTTP follows a 101.
 _FAILURES = (aiohttp.ClientError, HttpProcessingError)
 
@@ -50,6 +51,7 @@ class Response:
         "_connection",
         "_content",
         "_given",
+        "_is_answered",
         "_pool",
         "_read_s",
         "_target",
@@ -71,6 +73,7 @@ class Response:
         self._pool, self._target, self._given, self._body = pool, target, headers, body
         self._connect_s, self._read_s = connect_s, read_s
         self._upload: asyncio.Task[None] | None = None
+        self._is_answered = False
 
     async def __aenter__(self) -> Response:
         try:
@@ -107,24 +110,35 @@ class Response:
         path = target.url.with_user(None) if is_relayed else target.url.raw_path_qs
         writer = StreamWriter(protocol, target.loop)
         await writer.write_headers(f"{target.method} {path} HTTP/1.1", headers)
-        if body:  # A server may refuse it before it has all gone, so this does not wait.
-            await writer.write(body, drain=False)
-        writer.set_eof()
-        if protocol.writing_paused:
-            self._upload = asyncio.create_task(_time_once_sent(writer, protocol))
-        else:
-            protocol.start_timeout()
+        if body:
+            await writer.write(body[:_PIECE_BYTES], drain=False)
+        writer.send_headers()
+        protocol.start_timeout()
+        if body and len(body) > _PIECE_BYTES:  # A server may answer before it has all gone.
+            self._upload = asyncio.create_task(self._send_rest(writer, protocol, memoryview(body)))
+
+    async def _send_rest(
+        self, writer: StreamWriter, protocol: ResponseHandler, body: memoryview
+    ) -> None:
+        """An upload that moves is no silence. TLS would take it whole, and hide how it goes."""
+        with suppress(ConnectionError):  # The reader hears of that too.
+            for at in range(_PIECE_BYTES, len(body), _PIECE_BYTES):
+                await asyncio.sleep(0)  # TLS hears of a broken connection only in the next turn.
+                await writer.drain()
+                await writer.write(body[at : at + _PIECE_BYTES], drain=False)
+                if not self._is_answered and len(protocol) == 0:
+                    protocol.start_timeout()
 
     async def _read_head(self, protocol: ResponseHandler) -> None:
         """The parser stops the timer as a response ends. One started after that would strike the
         connection's next call."""
         message, self._content = await protocol.read()
         while message.code in _INTERIM:
-            has_more = len(protocol) > 0
-            if not has_more and not protocol.writing_paused:
+            if len(protocol) == 0:  # No later response has come yet.
                 protocol.start_timeout()
             message, self._content = await protocol.read()
-        is_early = self._upload is not None and self._upload.cancel()
+        self._is_answered = True
+        is_early = self._upload is not None and not self._upload.done()
         # TLS hides how much has yet to go, so any refusal of a large body may be an early one.
         if is_early or (message.code >= 300 and len(self._body or b"") > _LARGE_BODY_BYTES):
             protocol.force_close()
@@ -134,9 +148,8 @@ class Response:
     def _end(self, error: BaseException | None) -> None:
         """A connection is used again only if nothing of this call is left on it."""
         connection, transport = self._connection, self._connection.transport
-        if self._upload:
-            self._upload.cancel()
-        if transport and transport.get_write_buffer_size():
+        is_cut_short = self._upload is not None and self._upload.cancel()
+        if transport and (is_cut_short or transport.get_write_buffer_size()):
             transport.abort()  # Closing would wait for the server to read the rest.
             connection.close()
         elif error:
@@ -211,13 +224,6 @@ class Http:
         return Response(
             self._pool, target, headers=headers, body=body, connect_s=connect_s, read_s=read_s
         )
-
-
-async def _time_once_sent(writer: StreamWriter, protocol: ResponseHandler) -> None:
-    """A long upload is no silence of the server's."""
-    with suppress(ConnectionError):  # The reader hears of that too.
-        await writer.drain()
-        protocol.start_timeout()
 
 
 def _probed_socket(address: tuple[int, int, int, str, object]) -> socket.socket:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import random
 import ssl
 from contextlib import AsyncExitStack, suppress
 
@@ -105,36 +106,71 @@ def tls(request, tmp_path, monkeypatch):
     return context
 
 
-async def test_a_large_upload_is_refused_early_and_its_connection_not_used_again(serve, call, tls):
+@pytest.mark.parametrize("status", [200, 413])
+async def test_an_early_answer_to_an_upload_ends_its_connection(serve, call, tls, status):
     async def script(head, reader, writer):
         is_upload = head.startswith(b"POST")
-        writer.write(response(b"Too large", 413) if is_upload else response(b"Yes"))
+        writer.write(response(b"Early", status) if is_upload else response(b"Yes"))
         if is_upload:
             await asyncio.Event().wait()
 
     address = await serve(script, tls)
-    assert await call(address, LARGE, read_s=10) == (413, b"Too large")
+    assert await call(address, LARGE, read_s=10) == (status, b"Early")
     assert await call(address) == (200, b"Yes")
+
+
+async def read_slowly(reader):
+    """It takes longer than a silence may, but the sockets' buffers are soon emptied at the end."""
+    parts = []
+    for _ in range(16):
+        await asyncio.sleep(0.1)
+        parts.append(await reader.readexactly(2**20))
+    return b"".join([*parts, await reader.readexactly(len(LARGE) - 16 * 2**20)])
 
 
 @pytest.mark.parametrize("first", [b"", b"HTTP/1.1 100 Continue\r\n\r\n"])
 @pytest.mark.parametrize("answers", [True, False])
-async def test_silence_is_timed_from_the_end_of_a_slow_upload(serve, call, first, answers):
-    received = []
+async def test_silence_is_timed_from_the_end_of_a_slow_upload(serve, call, tls, first, answers):
+    body, arrived_whole = random.randbytes(len(LARGE)), []
 
     async def script(head, reader, writer):
         writer.write(first)
-        await asyncio.sleep(2)
-        received.append(len(await reader.readexactly(len(LARGE))))
+        arrived_whole.append(await read_slowly(reader) == body)
         writer.write(response(b"Yes") if answers else b"")
 
-    calling = call(await serve(script), LARGE, read_s=1)
+    calling = call(await serve(script, tls), body, read_s=1)
     if answers:
         assert await calling == (200, b"Yes")
     else:
         with pytest.raises(Lost, match="Timeout"):
             await calling
-    assert received == [len(LARGE)]
+    assert arrived_whole == [True]
+
+
+async def test_an_upload_that_the_server_stops_reading_is_a_silence(serve, call, tls):
+    with pytest.raises(Lost, match="Timeout"):
+        await call(await serve(lambda *_: asyncio.Event().wait(), tls), LARGE)
+
+
+async def test_an_upload_goes_on_after_its_answer_has_begun(serve, call, tls):
+    async def script(head, reader, writer):
+        writer.write(response(b"Yes")[:-1])
+        await reader.readexactly(len(LARGE))
+        writer.write(b"s")
+
+    assert await call(await serve(script, tls), LARGE, read_s=10) == (200, b"Yes")
+
+
+async def test_a_connection_is_used_again_after_a_whole_upload(serve, call, tls):
+    async def script(head, reader, writer):
+        await reader.readexactly(2**20 + 1)
+        writer.write(response(b"Yes"))
+
+    address = await serve(script, tls)
+    for _ in range(2):
+        assert await call(address, bytes(2**20 + 1)) == (200, b"Yes")
+        await asyncio.sleep(2 * SILENCE_S)
+    assert serve.connections == 1
 
 
 async def test_a_compressed_body_is_inflated_within_the_limit(serve, call):
