@@ -84,7 +84,7 @@ class Connection:
     def _with_latest_password(self, client: Any) -> Any:
         """aiokafka reconnects by itself, so the password is looked up for each connection."""
         if self._logs_in_locally:
-            local_login.look_up_password(client, self._local_password)
+            local_login.look_up_password(client, self._local_password, embedded=True)
         elif self.settings.sasl_password_file and (password := self.settings.sasl_password):
             local_login.look_up_password(client, partial(for_connecting, password.read))
         return client

@@ -1,4 +1,4 @@
-"""Logging in to the embedded broker, with a password that is looked up for each connection."""
+"""Logging in with a password that is looked up for each connection."""
 
 from __future__ import annotations
 
@@ -33,9 +33,7 @@ async def _locally(connecting: Awaitable[T]) -> T:
         _local_login.set(False)
 
 
-class _LocalClient(_aiokafka.AIOKafkaClient):
-    """Opens no connection unless this user's embedded broker is alive at its address."""
-
+class _Client(_aiokafka.AIOKafkaClient):
     find_password: Callable[[], str | None]
 
     @property
@@ -44,6 +42,10 @@ class _LocalClient(_aiokafka.AIOKafkaClient):
             return password
         raise KafkaConnectionError("The embedded broker is not running")
 
+
+class _LocalClient(_Client):
+    """Opens no connection unless this user's embedded broker is alive at its address."""
+
     async def bootstrap(self) -> None:
         await _locally(_aiokafka.AIOKafkaClient.bootstrap(self))
 
@@ -51,8 +53,10 @@ class _LocalClient(_aiokafka.AIOKafkaClient):
         return await _locally(_aiokafka.AIOKafkaClient._get_conn(self, *args, **options))
 
 
-def look_up_password(client: Any, find_password: Callable[[], str | None]) -> None:
+def look_up_password(
+    client: Any, find_password: Callable[[], str | None], *, embedded: bool = False
+) -> None:
     """Have a client that has not yet started call `find_password` whenever it connects."""
     network = network_client(client)
-    network.__class__ = _LocalClient
+    network.__class__ = _LocalClient if embedded else _Client
     network.find_password = find_password

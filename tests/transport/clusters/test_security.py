@@ -16,6 +16,7 @@ from carpool.transport.reader import Reader
 from carpool.transport.topic_admin import create_topic
 from carpool.workflows.simulator import answer_for
 from tests.rigs.cluster import CHAT, Cluster, chat, said
+from tests.rigs.company import put
 from tests.rigs.pipelines import EMBEDDING, Piped, is_vector_of
 from tests.transport.clusters.secured import MANUAL, PASSWORD, Secured, certificate
 
@@ -68,6 +69,17 @@ async def test_a_refused_login_names_its_cause(secured, monkeypatch, tmp_path, m
     with pytest.raises(Unreachable, match=cause) as refused:
         await Connection(Kafka(**kafka)).consumer()
     assert "a-wrong-guess" not in str(refused.value)
+
+
+@pytest.mark.parametrize("source", ["env", "file"])
+async def test_a_password_that_is_sent_in_the_clear_is_warned_of(secured, caplog, tmp_path, source):
+    kafka = secured.settings("SASL_PLAINTEXT")
+    if source == "file":
+        del kafka["sasl_password_env"]
+        kafka["sasl_password_file"] = put(tmp_path / "password", PASSWORD)
+    caplog.set_level("WARNING", logger="aiokafka.conn")
+    async with Connection(Kafka(**kafka)).admin():
+        assert "in the clear" in caplog.text
 
 
 def administered(secured, provider, folder, leave_out=None):
