@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
+import structlog
+
 from ...schemas.settings.kafka import Kafka
 from ...transport.broker import running_address
 from ...transport.connection import Connection
+
+log = structlog.get_logger()
 
 
 def broker_folder(data_dir: Path) -> Path:
@@ -28,5 +32,8 @@ def known_address(kafka: Kafka, data_dir: Path) -> str | None:
 
 
 def connection_to(address: str, kafka: Kafka, data_dir: Path) -> Connection:
+    # aiokafka says so too, but commands show its log only when debugging.
+    if (kafka.security_protocol, kafka.sasl_mechanism) == ("SASL_PLAINTEXT", "PLAIN"):
+        log.warning("Kafka's password is sent in the clear: use SASL_SSL", address=address)
     own = kafka.model_copy(update={"bootstrap_servers": address})
     return Connection(own, broker_folder=broker_folder(data_dir))
