@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterable
 from hashlib import sha256
 from typing import Any, cast
@@ -52,6 +53,7 @@ _decode = msgspec.json.Decoder(Json, float_hook=_number).decode
 _decode_verbatim = msgspec.json.Decoder(Json, float_hook=msgspec.Raw).decode
 _encode = msgspec.json.Encoder().encode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
+_counted = deque[int](maxlen=256)
 _TOO_DEEP = f"The body is nested deeper than {MAX_DEPTH} levels"
 
 
@@ -71,7 +73,7 @@ def parse(body: bytes) -> Json:
 
 
 def _decode_large(body: bytes, decode: Callable[[bytes], Json]) -> Json:
-    if count_values(body, MAX_VALUES) <= MAX_VALUES:
+    if _has_few_values(body):
         return decode(body)
     inputs = bytes(_decode_inputs(body).input)
     if arrays := _token_arrays(inputs):
@@ -81,6 +83,18 @@ def _decode_large(body: bytes, decode: Callable[[bytes], Json]) -> Json:
             if parsed["input"] is None:  # Or the same text came earlier, and that was replaced.
                 return parsed | {"input": arrays}
     raise Refusal("too_large", f"The body has over {MAX_VALUES:,} JSON values")
+
+
+def _has_few_values(body: bytes) -> bool:
+    """A body is parsed again on its way, and counting takes several times as long as that.
+
+    Only its hash is remembered, so that its memory is not held. Python seeds that at random.
+    """
+    if hash(body) not in _counted:
+        if count_values(body, MAX_VALUES) > MAX_VALUES:
+            return False
+        _counted.append(hash(body))
+    return True
 
 
 def _token_arrays(inputs: bytes) -> list[msgspec.Raw]:

@@ -91,6 +91,21 @@ def test_unparsed_token_arrays_keep_their_fingerprint(monkeypatch):
     assert plan(body, EMBED, by=planner()).fingerprint == parsed
 
 
+def test_a_large_body_is_counted_once_and_vouches_for_no_other(monkeypatch):
+    count, counted = fingerprint.count_values, []
+    monkeypatch.setattr(
+        fingerprint, "count_values", lambda *given: counted.append(1) or count(*given)
+    )
+    zeros = b"0," * fingerprint.MAX_VALUES + b"0"
+    light, heavy = b'{"once":"%b"}' % zeros, b'{"once":[%b]}' % zeros
+    assert fingerprint.parse(light) == {"once": zeros.decode()}
+    assert fingerprint.outgoing(light, None) == light
+    assert len(counted) == 1
+    for _ in range(2):
+        with pytest.raises(Refusal, match="JSON values"):
+            fingerprint.parse(heavy)
+
+
 def test_nested_schemas_are_encoded_once(monkeypatch):
     encode, sizes = fingerprint._encode, []
     monkeypatch.setattr(fingerprint, "_encode", lambda value: sizes.append(1) or encode(value))
