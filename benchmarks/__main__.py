@@ -21,7 +21,8 @@ from . import embed_file, installs, peers, report
 
 NAMES = (
     *("worker", "throughput", "unshared", "stampede", "ingestion", "embed_file", "quota", "zoo"),
-    *("streams", "webhooks", "pipelines", "audit", "interfaces", "scale", "discounts", "tenants"),
+    *("streams", "webhooks", "pipelines", "audit", "interfaces", "features", "scale"),
+    *("discounts", "tenants"),
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -1,20 +1,12 @@
-"""The Python client, the commands and each kind of endpoint, against an instant provider."""
+"""The rates of the Python client and the commands, against an instant provider."""
 
 import asyncio
 import json
-import os
-import statistics
 import time
-from collections import defaultdict
-from unittest import mock
 
-import aiohttp
-
-from tests.rigs.cluster import Cluster, chat
+from tests.rigs.cluster import CHAT, Cluster, chat
 
 from . import report, rig
-
-_KEYS = {"BENCH_KEY_A": "key-of-tenant-a", "BENCH_KEY_B": "key-of-tenant-b"}
 
 
 async def _rate(work, count, at_once):
@@ -55,20 +47,24 @@ async def _client_rows(client, seed, scale):
     return rows
 
 
-async def _command_rows(cluster, seed, scale):
+async def _command_rows(cluster, provider_url, seed, scale):
     count = int(20_000 * scale)
     lines = (
-        {"custom_id": str(n), "method": "POST", "url": "/v1/chat/completions"}
+        {"custom_id": str(n), "method": "POST", "url": CHAT}
         | {"body": chat(rig.text(f"{seed} batch", n, 600))}
         for n in range(count)
     )
     (cluster.folder / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    texts = [rig.text(f"{seed} map", n, 600) for n in range(count)]
+    (cluster.folder / "in.csv").write_text("\n".join(["text", *texts]))
+    mapping = "map", "in.csv", "--model", "sim-chat", "--prompt", "{{ text }}", "--out", "out.csv"
     ask, rows = ("ask", "Why?", "--model", "sim-chat"), []
     for name, arguments, rounds in (
         ("--help", ["--help"], 9),
         ("ask, through Kafka", ask, 5),
         ("ask, through a gateway", [*ask, "--url", cluster.url], 5),
         (f"batch, {count:,} requests", ["batch", "in.jsonl", "--out", "out.jsonl"], 1),
+        (f"map, {count:,} rows", mapping, 1),
     ):
         took = []
         for _ in range(rounds):
@@ -77,58 +73,13 @@ async def _command_rows(cluster, seed, scale):
             took.append(round(time.perf_counter() - began, 2))
             assert ran.code == 0, ran.err
         rows.append({"command": name, "seconds": report.spread(took)})
-    return rows
 
+    async def direct(number):
+        async with cluster.http.post(provider_url + CHAT, json=chat(texts[number])) as response:
+            assert (await response.json())["choices"]
 
-def _endpoint_cases(unique):
-    """Each case's name, path, and the arguments of its request."""
-    messages = chat(unique, model="claude-sonnet-5", max_tokens=100)
-    version = {"anthropic-version": "2023-06-01"}
-    ranking = {"model": "sim-rerank", "query": unique, "documents": [unique] * 20}
-    sound = aiohttp.FormData({"model": "sim-whisper"})
-    sound.add_field("file", unique.encode() * 500, filename="sound.wav")
-    return [
-        ("Anthropic message", "/v1/messages", {"json": messages, "headers": version}),
-        (
-            "Anthropic stream",
-            "/v1/messages",
-            {"json": messages | {"stream": True}, "headers": version},
-        ),
-        ("rerank, 20 documents", "/v1/rerank", {"json": ranking}),
-        (
-            "response, its ids kept",
-            "/v1/responses",
-            {"json": {"model": "sim-chat", "input": unique}},
-        ),
-        ("speech, 185 KB back", "/v1/audio/speech", {"json": {"model": "sim", "input": unique}}),
-        ("transcription of 300 KB", "/v1/audio/transcriptions", {"data": sound}),
-        ("read, its id checked", "/v1/conversations/{id}", {}),
-    ]
-
-
-async def _endpoint_rows(cluster, provider_url, seed, scale):
-    """One unique request at a time, on an account that two tenants share."""
-    key = {"authorization": f"Bearer {_KEYS['BENCH_KEY_A']}"}
-    id = (await cluster.post("/v1/conversations", {}, key)).json["id"]
-    took = defaultdict(list)
-    for number in range(max(3, int(300 * scale))):
-        for way, url in (("direct", provider_url), ("Carpool", cluster.url)):
-            for name, path, request in _endpoint_cases(rig.text(f"{seed} endpoints", number, 600)):
-                send = cluster.http.post if request else cluster.http.get
-                request["headers"] = key | request.get("headers", {})
-                began = time.perf_counter()
-                async with send(url + path.format(id=id), **request) as response:
-                    body = await response.read()
-                took[name, way].append(1000 * (time.perf_counter() - began))
-                assert response.status == 200, body
-    return [
-        {"call": name}
-        | {
-            f"{way} ms": round(statistics.median(took[name, way]), 2)
-            for way in ("direct", "Carpool")
-        }
-        for name, _, _ in _endpoint_cases("")
-    ]
+    seconds = round(count / await _rate(direct, count, at_once=64), 2)
+    return [*rows, {"command": f"none: {count:,} direct calls, 64 at once", "seconds": seconds}]
 
 
 async def run(kafka, folder, seed, scale=1):
@@ -139,16 +90,4 @@ async def run(kafka, folder, seed, scale=1):
         ) as own,
     ):
         rows = await _client_rows(await own.client(), seed, scale)
-        rows += await _command_rows(own, seed, scale)
-    (folder := folder / "endpoints").mkdir()
-    with mock.patch.dict(os.environ, _KEYS):
-        async with rig.simulated(folder) as provider:
-            routes = {
-                "main": {"base_url": f"{provider.url}/v1"},
-                "claude": {"kind": "anthropic", "base_url": provider.url},
-            }
-            tenants = {name.lower(): {"api_key_env": name} for name in _KEYS}
-            async with Cluster(
-                kafka, provider.url, folder, processes=True, routes=routes, tenants=tenants
-            ) as shared:
-                return rows + await _endpoint_rows(shared, provider.url, seed, scale)
+        return rows + await _command_rows(own, provider.url, seed, scale)

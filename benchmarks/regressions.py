@@ -41,7 +41,10 @@ def _both(name, out, *options):
     if name == "throughput":  # Its fronts take turns.
         rows = _rows(sys.executable, name, out / name, *options, "--fronts", *_FRONTS)
         return [[row for row in rows if row["front"] == front] for front in _FRONTS]
-    return [_rows(sys.executable, name, out / name, *options, "--fronts", each) for each in _FRONTS]
+    return [
+        _rows(sys.executable, name, out / name / when, *options, "--fronts", front)
+        for when, front in zip(("then", "now"), _FRONTS, strict=True)
+    ]
 
 
 def _figures(rows):
