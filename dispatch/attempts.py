@@ -173,7 +173,9 @@ class RunningAttempt(Generic[C]):
             quota_result = replace(result, kind="declined")
         else:
             quota_result = result
-        quota.end(attempt, quota_result, Used(as_written=used, with_cap=with_cap), now)
+        tokens = Used(as_written=used, with_cap=with_cap)
+        deadline = min(call.soonest for call in self.calls)
+        quota.end(attempt, quota_result, tokens, now, deadline=deadline)
         if result:
             self.quota_queue.health.end(result, now)
         if self._bill:

@@ -51,7 +51,7 @@ class Result(msgspec.Struct):
     may_have_acted: bool = False  # It failed, but state may have changed, whatever `kind` says.
     in_doubt: bool = False  # The refusal may be this request's alone, or the first of many.
     too_large: bool = False  # It may have timed out or been throttled for its batch's size alone.
-    refused_alone: bool = False  # It keeps getting 429 while other calls are answered.
+    refused_alone: bool = False  # Its 429 is a stray, or one of many while others are answered.
     resent: bool = False  # It took two calls, since the first asked for base64 in vain.
     vectors: list[Answer] | None = None
     usage: Usage | None = None  # As reported, if there is more to it than the answer's tokens.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from ...schemas.stored.lessons import Pace
+from .strays import Strays
 
 _MINUTE_S, _RECENT_S = 60, 20
 _FEWEST = 5  # Fewer calls than this say nothing of a rate.
@@ -51,6 +52,7 @@ class LearntLimit:
         self._most_open = 0  # As calls were answered, since the last pause.
         self._crowds: list[int] = []  # The calls that were open at the latest refusals.
         self._crowds_needed = 2
+        self._strays = Strays()
 
     def per_s(self, stated_per_s: float, now: float) -> float:
         """The calls a second to allow, or 0 for no pace. `stated_per_s` is a known limit, or 0."""
@@ -98,7 +100,8 @@ class LearntLimit:
             self._admitted.append([int(now), 0])
         self._admitted[-1][1] += calls
 
-    def answered(self, *, open_calls: int, took_s: float) -> None:
+    def answered(self, *, open_calls: int, took_s: float, now: float) -> None:
+        self._strays.answered(now)
         self.usual_s += (took_s - self.usual_s) * (0.2 if self.usual_s else 1)
         self._most_open = max(self._most_open, open_calls)
 
@@ -131,8 +134,22 @@ class LearntLimit:
             ended = until if refused_at == spell.began else refused_at
             pace = self._minute_limit(spell, ended=ended, now=now)
         pace = pace or self._rate_limit(spell, until=until, stated_per_s=stated_per_s, now=now)
+        if pace and pace.by_minute:
+            self._strays.forget_rate()  # A part of a minute can carry any rate.
+        elif admitted and self._strays.are_shown(
+            admitted_per_s=admitted / max(until - self._resumed_at, 1e-3),
+            refused_per_s=spell.refused_per_s,
+            crowd=crowd,
+            now=now,
+        ):
+            # Strays have set the pace, so more is tried at once.
+            pace = Pace(at=now, hold_s=1, low=spell.refused_per_s, high=2 * spell.refused_per_s)
         self._resumed_at, self.since_pause, self._most_open = until, 0, 0
         return pace
+
+    def is_stray(self, *, wait_s: float, now: float) -> bool:
+        """Count a 429 that asks for this wait. True if it says nothing of other calls."""
+        return wait_s <= _LONG_REFUSAL_S and self.since_pause > 0 and self._strays.excuse(now)
 
     def pass_over(self, until: float) -> None:
         """A pause has ended that had nothing to do with the number of calls."""

@@ -216,14 +216,16 @@ class Quota:
             self._accounts.add(account, 1)
         self._sent[attempt.id] = sent, account
 
-    def end(self, attempt: Attempt, result: Result | None, used: Used, now: float) -> None:
-        """`result` is None if it was cancelled."""
+    def end(
+        self, attempt: Attempt, result: Result | None, used: Used, now: float, *, deadline: float
+    ) -> None:
+        """`result` is None if it was cancelled. A stray 429 is marked in it as `refused_alone`."""
         self.used_at = now
         kind = result.kind if result else "cancelled"
         sent, account = self._sent.pop(attempt.id)
         refused = kind in ("throttled", "exhausted")
         if kind == "answered":
-            self._learnt.answered(open_calls=self.running, took_s=now - attempt.at)
+            self._learnt.answered(open_calls=self.running, took_s=now - attempt.at, now=now)
             self.has_answered, self.admitted_at = True, max(self.admitted_at, attempt.at)
         if account:
             self._keep_made_up_names_out(account, result)
@@ -244,7 +246,8 @@ class Quota:
             return
         self.breaker.answered()
         if refused:
-            self._refused(attempt.at, result, for_size=for_tokens or result.too_large, now=now)
+            for_size = for_tokens or result.too_large
+            self._refused(attempt.at, result, for_size=for_size, deadline=deadline, now=now)
         elif attempt.at >= self._resumed_at and self._refused_at is None:
             self._pauses_in_a_row = 0
 
@@ -257,10 +260,17 @@ class Quota:
         if not (result and result.status in (400, 404)):
             self._unproven_calls[account] += 1
 
-    def _refused(self, started: float, result: Result, *, for_size: bool, now: float) -> None:
+    def _refused(
+        self, started: float, result: Result, *, for_size: bool, deadline: float, now: float
+    ) -> None:
         self._refusals += 1
         self._learnt.count(-1, now)
         self._window.refused_after(now - started)
+        if result.kind == "throttled" and not (for_size or result.refused_alone):
+            # Only a pause sends a call that cannot wait to another route.
+            wait_s = result.wait_s or 1
+            can_wait = wait_s <= min(self.route.fallback_after_s, deadline - now)
+            result.refused_alone = can_wait and self._learnt.is_stray(wait_s=wait_s, now=now)
         if result.refused_alone:
             return
         self._catch_up(now)
