@@ -29,6 +29,7 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc_
 parser.add_argument("names", nargs="*", help=f"Default: all of {', '.join(NAMES)}")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--scale", type=float, default=1, help="Below 1 for a quick look.")
+parser.add_argument("--runs", type=int, default=1, help="More, for medians of whole runs.")
 parser.add_argument("--out", type=Path, default=Path("build/bench"))
 parser.add_argument(
     "--fronts",
@@ -59,15 +60,19 @@ given.out.mkdir(parents=True, exist_ok=True)
 # With no password, because librdkafka and plain Faust connect too.
 with tempfile.TemporaryDirectory() as scratch, Broker(Path(scratch, "kafka"), auth=False) as broker:
     for name, run in runs.items():
-        (folder := Path(scratch, name)).mkdir()
-        options = {"fronts": fronts[name]} if name in fronts else {}
-        # Or a collection of what is already loaded pauses the callers, and counts as latency.
-        gc.collect()
-        gc.freeze()
-        rows = uvloop.run(run(broker.address, folder, given.seed, given.scale, **options))
-        shutil.rmtree(folder, ignore_errors=True)
+        options, results = {"fronts": fronts[name]} if name in fronts else {}, []
+        for number in range(given.runs):
+            (folder := Path(scratch, f"{name}-{number}")).mkdir()
+            # Or a collection of what is already loaded pauses the callers, and counts as latency.
+            gc.collect()
+            gc.freeze()
+            running = run(broker.address, folder, given.seed, given.scale, **options)
+            results.append(uvloop.run(running))
+            shutil.rmtree(folder, ignore_errors=True)
+        alike = zip(*results, strict=True)
+        rows = [*map(report.over_rounds, alike)] if given.runs > 1 else results[0]
         print(f"## {name}\n\n{report.tables(rows)}", flush=True)
-        result = {"seed": given.seed, "scale": given.scale, "rows": rows}
+        result = {"seed": given.seed, "scale": given.scale, "runs": given.runs, "rows": rows}
         (given.out / f"{name}.json").write_text(json.dumps(result, indent=1))
 report.write(given.out, NAMES)
 print(f"The tables and the chart are in {given.out}")

@@ -63,9 +63,11 @@ def spread(values):
 
 
 def over_rounds(rounds):
-    """One row from a row for each round. A column that is empty stays so."""
+    """One row from a row for each round. A column that is empty or has text is as in the first."""
     return {
-        column: None if first is None else spread(each[column] for each in rounds)
+        column: first
+        if first is None or isinstance(first, str)
+        else spread(middle(each[column]) for each in rounds)
         for column, first in rounds[0].items()
     }
 
