@@ -53,7 +53,7 @@ _decode = msgspec.json.Decoder(Json, float_hook=_number).decode
 _decode_verbatim = msgspec.json.Decoder(Json, float_hook=msgspec.Raw).decode
 _encode = msgspec.json.Encoder().encode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
-_counted = deque[int](maxlen=256)
+_hashes_within_limit = deque[int](maxlen=256)
 _TOO_DEEP = f"The body is nested deeper than {MAX_DEPTH} levels"
 
 
@@ -88,12 +88,13 @@ def _decode_large(body: bytes, decode: Callable[[bytes], Json]) -> Json:
 def _has_few_values(body: bytes) -> bool:
     """A body is parsed again on its way, and counting takes several times as long as that.
 
-    Only its hash is remembered, so that its memory is not held. Python seeds that at random.
+    Only its hash is remembered, so that its memory is not held. Python seeds that at random, unless
+    `PYTHONHASHSEED` is set, so a caller cannot make one body pass for another.
     """
-    if hash(body) not in _counted:
+    if hash(body) not in _hashes_within_limit:
         if count_values(body, MAX_VALUES) > MAX_VALUES:
             return False
-        _counted.append(hash(body))
+        _hashes_within_limit.append(hash(body))
     return True
 
 
