@@ -128,14 +128,15 @@ class _Kafka:
                 return
 
 
-async def _rows(ways, conversation, seed, rounds):
+async def _rows(ways, provider, conversation, seed, rounds):
     took = defaultdict(partial(defaultdict, list))
     for number in range(rounds):
         for way, send in ways.items():
             for name, call in _calls(f"{seed}-{number}-{way}", conversation).items():
-                began = time.perf_counter()
+                calls, began = (await provider.stats())["calls"], time.perf_counter()
                 await send(call)
                 took[name][way].append(1000 * (time.perf_counter() - began))
+                assert (await provider.stats())["calls"] > calls, f"{name} came from a cache"
     return [
         {"call": name} | {f"{way} ms": round(statistics.median(ms), 2) for way, ms in times.items()}
         for name, times in took.items()
@@ -162,4 +163,5 @@ async def run(kafka, folder, seed, scale=1):
                         "client": partial(_by_client, await cluster.client(_TENANT)),
                         "Kafka": events.send,
                     }
-                    return await _rows(ways, conversation, seed, max(3, int(_ROUNDS * scale)))
+                    rounds = max(3, int(_ROUNDS * scale))
+                    return await _rows(ways, provider, conversation, seed, rounds)

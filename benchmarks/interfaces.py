@@ -1,9 +1,11 @@
 """The rates of the Python client and the commands, against an instant provider."""
 
 import asyncio
+import csv
 import json
 import time
 
+from carpool.workflows.ingest.job import Job
 from tests.rigs.cluster import CHAT, Cluster, chat
 
 from . import report, rig
@@ -58,6 +60,7 @@ async def _command_rows(cluster, provider_url, seed, scale):
     texts = [rig.text(f"{seed} map", n, 600) for n in range(count)]
     (cluster.folder / "in.csv").write_text("\n".join(["text", *texts]))
     mapping = "map", "in.csv", "--model", "sim-chat", "--prompt", "{{ text }}", "--out", "out.csv"
+    mapping += "--temperature", "0"  # As the batch and the direct calls have.
     ask, rows = ("ask", "Why?", "--model", "sim-chat"), []
     for name, arguments, rounds in (
         ("--help", ["--help"], 9),
@@ -73,13 +76,16 @@ async def _command_rows(cluster, provider_url, seed, scale):
             took.append(round(time.perf_counter() - began, 2))
             assert ran.code == 0, ran.err
         rows.append({"command": name, "seconds": report.spread(took)})
+    with (cluster.folder / "out.csv").open() as mapped:
+        assert sum(bool(row["answer"]) for row in csv.DictReader(mapped)) == count
+    assert len((cluster.folder / "out.jsonl").read_text().splitlines()) == count
 
     async def direct(number):
         async with cluster.http.post(provider_url + CHAT, json=chat(texts[number])) as response:
             assert (await response.json())["choices"]
 
-    seconds = round(count / await _rate(direct, count, at_once=64), 2)
-    return [*rows, {"command": f"none: {count:,} direct calls, 64 at once", "seconds": seconds}]
+    seconds = round(count / await _rate(direct, count, at_once=Job.in_flight), 2)
+    return [*rows, {"command": f"none: {count:,} direct calls", "seconds": seconds}]
 
 
 async def run(kafka, folder, seed, scale=1):

@@ -104,7 +104,7 @@ async def beside_bento(kafka, folder, seed, count, dimensions):
             async with server(folder / "bento.log", port, *command, env=env) as peer:
                 rows.append(await _row("Bento", piped, count, provider, [peer.pid], dimensions))
     bars = [f"{len(set(texts)):,} texts billed"]
-    bars += [f"{each['seconds'] / 2:g} s" for each in rows[1:]]
+    bars += [f"half of {each['front']}'s time" for each in rows[1:]]
     return [each | {"bar": ", ".join(bars) if each is rows[0] else ""} for each in rows]
 
 

@@ -61,10 +61,7 @@ def _figures(rows):
 def _compare(old, new):
     """`old` and `new` have the values of each figure, one for each round."""
     for label, column in (key for key in old if key in new):
-        then, now = (
-            values[0] if len(values) == 1 else report.spread(map(report.middle, values))
-            for values in (old[label, column], new[label, column])
-        )
+        then, now = report.spread(old[label, column]), report.spread(new[label, column])
         better, worse = report.middle(then), report.middle(now)
         if column.endswith(_MORE_IS_BETTER):
             better, worse = worse, better

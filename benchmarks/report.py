@@ -51,15 +51,15 @@ _PANELS = (
 )
 
 
-def spread(values):
-    """One figure from those of all the rounds."""
-    values = sorted(values)
-    digits = None if type(values[0]) is int else 3
-    return {
-        "median": round(statistics.median(values), digits),
-        "low": values[0],
-        "high": values[-1],
-    }
+def spread(figures):
+    """One figure from those of all the rounds, each of which may have a spread of its own."""
+    figures = list(figures)
+    middles, ends = [*map(middle, figures)], []
+    for each in figures:
+        ends += each.values() if isinstance(each, dict) else [each]
+    digits = None if type(middles[0]) is int else 3
+    median = round(statistics.median(middles), digits)
+    return {"median": median, "low": min(ends), "high": max(ends)}
 
 
 def over_rounds(rounds):
@@ -67,7 +67,7 @@ def over_rounds(rounds):
     return {
         column: first
         if first is None or isinstance(first, str)
-        else spread(middle(each[column]) for each in rounds)
+        else spread(each[column] for each in rounds)
         for column, first in rounds[0].items()
     }
 
@@ -96,7 +96,8 @@ def write(folder, names):
     paths = {name: folder / f"{name}.json" for name in names}
     results = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
     sections = [
-        f"## {name} (seed {each['seed']}, scale {each['scale']})\n\n{tables(each['rows'])}"
+        "## {} (seed {seed}, scale {scale}, runs {runs})\n\n".format(name, **each)
+        + tables(each["rows"])
         for name, each in results.items()
     ]
     (folder / "results.md").write_text("\n".join(sections))
