@@ -46,7 +46,7 @@ _PANELS = (
         "unshared",
         "sampled, one connection",
         "added ms",
-        "Nothing to share: ms added to a request (less is better)",
+        "Nothing to share: ms added to a lone request (less is better)",
     ),
 )
 
@@ -96,7 +96,7 @@ def write(folder, names):
     paths = {name: folder / f"{name}.json" for name in names}
     results = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
     sections = [
-        "## {} (seed {seed}, scale {scale}, runs {runs})\n\n".format(name, **each)
+        f"## {name} (seed {each['seed']}, scale {each['scale']}, runs {each.get('runs', 1)})\n\n"
         + tables(each["rows"])
         for name, each in results.items()
     ]
