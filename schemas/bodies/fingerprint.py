@@ -88,8 +88,8 @@ def _decode_large(body: bytes, decode: Callable[[bytes], Json]) -> Json:
 def _has_few_values(body: bytes) -> bool:
     """A body is parsed again on its way, and counting takes several times as long as that.
 
-    Only its hash is remembered, so that its memory is not held. Python seeds that at random, unless
-    `PYTHONHASHSEED` is set, so a caller cannot make one body pass for another.
+    Only its hash is remembered, so that its memory is not held. Unless `PYTHONHASHSEED` is set,
+    Python seeds that at random, so a caller cannot make one body pass for another.
     """
     if hash(body) not in _hashes_within_limit:
         if count_values(body, MAX_VALUES) > MAX_VALUES:
