@@ -103,6 +103,10 @@ class Children:
         """Whether the tenant or key that they carry is stopped, for a ticket that was sent then."""
         return self._state.context.stops.reason(self._plan.resolved, caller="", sent_at=sent_at)
 
+    def will_stop_themselves(self, sent_at: float) -> bool:
+        """Not if one is to be sent again: that copy would be later than the cancel, and so run."""
+        return not self._resend_is_due and self.reason_to_stop(sent_at) is not None
+
     # Sending
 
     def send(self, now: float, *, as_probes: bool = False) -> None:
