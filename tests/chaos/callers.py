@@ -36,13 +36,13 @@ class Callers:
         self.tasks = set()
         self.retries = 0
 
-    async def run(self, per_s, kinds):
+    async def run(self, per_s, kinds, pace=lambda: 1):
         """For ever. Requests keep coming whether or not earlier ones have been answered."""
         weights = [self.WEIGHTS[kind] for kind in kinds]
         while True:
             (kind,) = self._random.choices(kinds, weights)
             self.begin(kind)
-            await asyncio.sleep(1 / per_s)
+            await asyncio.sleep(1 / per_s / pace())
 
     def begin(self, kind):
         for _ in range(self.BURSTS.get(kind, 1)):

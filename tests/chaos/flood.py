@@ -55,15 +55,17 @@ class Flood:
         if not self._reading.cancelled():
             self._reading.result()
 
-    async def run(self, per_s=None, window=None):
-        """For ever: at a steady rate, or as fast as replies come with `window` outstanding."""
-        began, before = time.monotonic(), self.sent
+    async def run(self, per_s=None, window=None, pace=lambda: 1):
+        """For ever: at `per_s` times `pace()`, or as replies come, with `window` outstanding."""
+        last, owed = time.monotonic(), 0
         while True:
             if per_s:
-                due = int((time.monotonic() - began) * per_s) - (self.sent - before)
+                now = time.monotonic()
+                last, owed = now, owed + (now - last) * per_s * pace()
             else:
-                due = window - len(self._checker.waiting)
-            await self.send(min(due, 25 * _BATCH))
+                owed = window - len(self._checker.waiting)
+            await self.send(count := min(int(owed), 25 * _BATCH))
+            owed -= count
             await asyncio.sleep(0.01)
 
     async def send(self, requests):

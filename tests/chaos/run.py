@@ -37,6 +37,7 @@ class Script:
     partitions: int = 8
     kafka_per_s: int = 2300
     http_per_s: int = 50
+    backlog: int = 100_000  # While more than this many wait, both rates fall to a tenth.
     sampled: float = 0.01  # The share of those on Kafka that may not be shared.
     fault_s: float = 3
     pause_s: float = 3
@@ -108,11 +109,21 @@ async def run(script, folder, say=print):
             length_s=script.fault_s,
         )
 
+        def pace():
+            """What waits at a loss of records goes unchecked, so a slow machine gets less load.
+
+            It never stops, or a run that has lost requests would not reach its verdict.
+            """
+            return 0.1 if len(checker.waiting) > script.backlog else 1
+
         began = time.monotonic()
         async with asyncio.TaskGroup() as group:
             for kind in script.kinds:
                 callers.begin(kind)
-            loads = [flood.run(script.kafka_per_s), callers.run(script.http_per_s, script.kinds)]
+            loads = [
+                flood.run(script.kafka_per_s, pace=pace),
+                callers.run(script.http_per_s, script.kinds, pace=pace),
+            ]
             loads += [each.run() for each in pipelines]
             loads = [group.create_task(load) for load in loads]
             for number, name in enumerate(script.only or faults.deal(script.faults), 1):
