@@ -48,7 +48,7 @@ class Changes:
             caller = next((each.caller for each in waiters if each.offset == flight.offset), "")
             resolved, sent_at = flight.plan.resolved, flight.sent_at
             # Children have its tenant and key, and only their owners know whether they have begun.
-            if flight.state is State.DELEGATED and flight.children.will_stop_themselves(sent_at):
+            if flight.state is State.DELEGATED and flight.children.reason_to_stop(sent_at):
                 return
             if why := reason(resolved, caller=caller, sent_at=sent_at):
                 if self._state.warm:  # Until then it may turn out to have an answer.

@@ -150,7 +150,7 @@ class Router:
             and (why := stops.reason(plan.resolved, caller=waiter.caller, sent_at=waiter.sent_at))
         ):
             self._refuse_for_good(key, plan, waiter, why, now)
-        elif record.headers and _is_probe(record) and key not in self.flights.by_key:
+        elif record.headers and _is_probe(record) and not self._takes_probes(key):
             self._look_for_original(plan, waiter, came_from)
         elif self._state.admit(lane_of(plan), record.offset, came_from):
             self.flights.arrive(key, plan, waiter, now)
@@ -162,6 +162,11 @@ class Router:
         if plan.resolved.options.job:
             self.jobs.fail_unless_known(key, plan.resolved.tenant, why, now)
         self._responder.refuse(plan, waiter, why, now)
+
+    def _takes_probes(self, key: str) -> bool:
+        """A shared flight lingers once all have left it, and a probe would make it call again."""
+        flight = self.flights.by_key.get(key)
+        return flight is not None and bool(flight.count or flight.running or not flight.shared)
 
     def _look_for_original(self, plan: Plan, probe: Waiter, came_from: ParkingLane | None) -> None:
         """Wait behind it wherever it may be parked. A ticket that has its answer ignores LOST."""

@@ -103,10 +103,6 @@ class Children:
         """Whether the tenant or key that they carry is stopped, for a ticket that was sent then."""
         return self._state.context.stops.reason(self._plan.resolved, caller="", sent_at=sent_at)
 
-    def will_stop_themselves(self, sent_at: float) -> bool:
-        """Not if one is to be sent again: that copy would be later than the cancel, and so run."""
-        return not self._resend_is_due and self.reason_to_stop(sent_at) is not None
-
     # Sending
 
     def send(self, now: float, *, as_probes: bool = False) -> None:
@@ -134,7 +130,9 @@ class Children:
 
     def _resend(self, now: float) -> None:
         self._resend_is_due = False
-        self._send_again(now, as_probes=False)
+        # A copy would be later than a cancel that was heard meanwhile, and so would run.
+        is_stopped = self._parent.retry_after_s(self._ticket, "lost") is None
+        self._send_again(now, as_probes=is_stopped)
 
     def _send_again(self, now: float, *, as_probes: bool) -> None:
         # Under other settings it would be another request, and could change state twice.
