@@ -112,7 +112,8 @@ async def run(script, folder, say=print):
         def pace():
             """What waits at a loss of records goes unchecked, so a slow machine gets less load.
 
-            It never stops, or a run that has lost requests would not reach its verdict.
+            It never stops, or a run that has lost requests would not reach its verdict. A stall
+            of Kafka, or a loss of records, can carry the true backlog past the bound.
             """
             return 0.1 if len(checker.waiting) > script.backlog else 1
 
