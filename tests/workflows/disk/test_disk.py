@@ -121,7 +121,8 @@ async def test_the_budget_drops_the_oldest_history_and_stops_at_unfinished_work(
 
     options = {"gateways": 0, "kafka_settings": {"partitions": 1}}
     async with Cluster(broker.address, provider.url, data, **options) as cluster:
-        client, release = await cluster.client(), holding(provider, "held")
+        # With its space, since the random prompts often have those four letters.
+        client, release = await cluster.client(), holding(provider, "held ")
         await client.chat(chat("paid once"), idempotency_key="once", share="never")
         await ask("old", 10)
         await asyncio.sleep(6)  # What came just before unfinished work stays with it.
