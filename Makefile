@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 PIP = -m pip --disable-pip-version-check
+# The tests start hundreds of processes, and each would compile Carpool again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-real simulate chaos soak lint bench docs constraints
 
@@ -55,7 +57,9 @@ $(VENV)/.runtime: pyproject.toml constraints.txt | $(VENV)/bin/pip
 	$(VENV)/bin/python $(PIP) install --quiet -c constraints.txt -e .
 	@touch $@
 
+# With uv, because pip takes minutes over so many packages.
 $(VENV)/.dev: pyproject.toml constraints.txt | $(VENV)/bin/pip
 	@echo "Installing Carpool and its development tools into $(VENV)"
-	$(VENV)/bin/python $(PIP) install --quiet -c constraints.txt -e '.[dev]'
+	$(VENV)/bin/python $(PIP) install --quiet -c constraints.txt uv
+	$(VENV)/bin/uv --system-certs pip install --quiet --python $(VENV) -c constraints.txt -e '.[dev]'
 	@touch $@ $(VENV)/.runtime

@@ -1,3 +1,4 @@
+import gc
 import logging
 from contextlib import AsyncExitStack
 
@@ -9,6 +10,16 @@ from tests.rigs.kafka import kafka as kafka
 
 for noisy in ("aiokafka", "faust", "mode"):
     logging.getLogger(noisy).setLevel(logging.CRITICAL)
+
+
+def pytest_sessionstart():
+    """Workers run in this process too, so it collects garbage as seldom as theirs do."""
+    gc.set_threshold(50_000, 20, 20)
+
+
+def pytest_collection_finish():
+    """The SDKs are millions of objects, which every full collection would otherwise visit."""
+    gc.freeze()
 
 
 @pytest.fixture

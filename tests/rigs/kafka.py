@@ -16,7 +16,7 @@ from carpool.transport.broker import Broker
 def kafka(tmp_path_factory: pytest.TempPathFactory) -> Iterator[str]:
     choice = os.environ.get("CARPOOL_TEST_KAFKA")
     if not choice:
-        with Broker(tmp_path_factory.mktemp("kafka"), auth=False) as broker:
+        with Broker(tmp_path_factory.mktemp("kafka"), auth=False, brief=True) as broker:
             yield broker.address
     elif choice == "testcontainers":
         from testcontainers.community.kafka import KafkaContainer

@@ -102,7 +102,7 @@ async def test_with_no_admin_key_it_says_what_to_set_and_offers_no_form(
 async def test_a_day_is_what_audit_says_and_outlasts_a_reload_and_outages_are_told_apart(
     browser, tmp_path
 ):
-    with Broker(tmp_path / "kafka", auth=False) as broker:
+    with Broker(tmp_path / "kafka", auth=False, brief=True) as broker:
         async with (
             Simulator() as provider,
             Cluster(broker.address, provider.url, tmp_path, gateways=0) as cluster,

@@ -153,7 +153,7 @@ async def duplicates(cluster):
 async def test_without_kafka_a_delivery_gets_503_and_its_retry_one_call(
     provider, receiver, tmp_path
 ):
-    broker = Broker(tmp_path / "kafka")
+    broker = Broker(tmp_path / "kafka", brief=True)
     await asyncio.to_thread(broker.start)
     try:
         webhooks = {"w": hook(callback_url=receiver.url)}

@@ -31,7 +31,8 @@ def broker(tmp_path_factory):
         "listeners": f"PLAINTEXT://127.0.0.1:{port},CONTROLLER://127.0.0.1:{controller}",
         "controller.quorum.voters": f"1@127.0.0.1:{controller}",
     }
-    (broker := Broker(tmp_path_factory.mktemp("kafka"), port, properties=properties)).start()
+    broker = Broker(tmp_path_factory.mktemp("kafka"), port, properties=properties, brief=True)
+    broker.start()
     yield broker
     broker.stop(grace_s=0)
 

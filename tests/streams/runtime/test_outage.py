@@ -14,7 +14,7 @@ from tests.rigs.cluster import CHAT, Cluster, chat, eventually, said
 
 @pytest.fixture
 def broker(tmp_path):
-    (broker := Broker(tmp_path / "kafka", *free_ports(1))).start()
+    (broker := Broker(tmp_path / "kafka", *free_ports(1), brief=True)).start()
     yield broker
     broker.stop(grace_s=0)
 

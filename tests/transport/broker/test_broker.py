@@ -72,13 +72,13 @@ def test_records_survive_a_stop_and_a_crash(tmp_path: Path):
     folder = tmp_path / "données, with spaces"
     # Long enough to be compressed, so that the broker needs each codec's jar.
     values = {codec: codec.encode() * 100 for codec in ("gzip", "snappy", "lz4", "zstd")}
-    with Broker(folder) as first:
+    with Broker(folder, brief=True) as first:
         create_topic(folder)
         for codec, value in values.items():
             write(folder, value, codec)
     assert not first.alive()
 
-    with Broker(folder) as second:
+    with Broker(folder, brief=True) as second:
         assert second.address == first.address
         write(folder, b"just before the crash")
         os.kill(second.pid, signal.SIGKILL)

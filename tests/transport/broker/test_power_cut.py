@@ -57,7 +57,7 @@ async def write_notes(connection):
 
 async def test_days_later_only_what_was_lost_is_written_again_as_it_was(tmp_path, monkeypatch):
     # The clock is set back for the writes, so this first run must not apply retention to them.
-    broker = Broker(tmp_path, properties={"log.initial.task.delay.ms": "600000"})
+    broker = Broker(tmp_path, properties={"log.initial.task.delay.ms": "600000"}, brief=True)
     await asyncio.to_thread(broker.start)
     try:
         connection, now = Connection(Kafka(bootstrap_servers=broker.address)), time.time
@@ -72,7 +72,7 @@ async def test_days_later_only_what_was_lost_is_written_again_as_it_was(tmp_path
             with copies.open("ab") as file:
                 file.write(bytes(4096))  # The file had grown, but its new page was not written.
 
-        await asyncio.to_thread((broker := Broker(tmp_path)).start)
+        await asyncio.to_thread((broker := Broker(tmp_path, brief=True)).start)
         assert len(written) == 4
         assert await notes(connection) == written
     finally:
@@ -86,7 +86,7 @@ async def test_a_new_producer_is_not_taken_for_an_old_one_after_the_metadata_is_
         outbox.send("notes", 0, None, value)
         await outbox.close(timeout_s=60)
 
-    with Broker(tmp_path) as broker:
+    with Broker(tmp_path, brief=True) as broker:
         connection = Connection(Kafka(bootstrap_servers=broker.address))
         async with connection.admin() as admin:
             await admin.create_topics([admin_api.NewTopic("notes", 1, 1)])

@@ -74,7 +74,9 @@ class Secured:
                 scram = f"{module}.scram.ScramLoginModule required;"
                 properties[f"{listener}.scram-sha-{bits}.sasl.jaas.config"] = scram
         scram = [f"--add-scram=SCRAM-SHA-{b}=[name=root,password={PASSWORD}]" for b in (256, 512)]
-        self.broker = Broker(folder / "kafka", ports[0], properties=properties, format_args=scram)
+        self.broker = Broker(
+            folder / "kafka", ports[0], properties=properties, format_args=scram, brief=True
+        )
 
     def settings(self, protocol="SASL_SSL", user="root", mechanism="PLAIN"):
         own = {"bootstrap_servers": self.addresses[protocol], "security_protocol": protocol}

@@ -28,7 +28,8 @@ pytestmark = pytest.mark.timeout(300)
 @pytest.fixture(scope="module")
 def broker(tmp_path_factory):
     small = {"log.segment.bytes": str(2**20), "log.segment.delete.delay.ms": "200"}
-    with Broker(tmp_path_factory.mktemp("data") / "kafka", auth=False, properties=small) as running:
+    folder = tmp_path_factory.mktemp("data") / "kafka"
+    with Broker(folder, auth=False, properties=small, brief=True) as running:
         yield running
 
 
