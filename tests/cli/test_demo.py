@@ -70,6 +70,7 @@ async def test_a_real_provider_gets_a_small_burst_and_the_users_settings_are_not
     assert not list((home / "tmp").iterdir())
 
 
+@pytest.mark.long
 async def test_a_provider_of_another_api_gets_the_headers_that_it_needs(provider, monkeypatch):
     provider.api_key = "sk-for-the-demo"
     monkeypatch.setenv("CARPOOL_UPSTREAM_KEY", provider.api_key)

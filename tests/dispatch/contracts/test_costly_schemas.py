@@ -3,6 +3,7 @@
 import asyncio
 
 import psutil
+import pytest
 from aiohttp import web
 
 from tests.dispatch.rig import completion
@@ -36,6 +37,7 @@ def event(name, tenant, schema, answer):
     return {"v": 1, "id": name, "caller": "test", "tenant": tenant, "url": CHAT, "body": body}
 
 
+@pytest.mark.long
 async def test_costly_checks_hold_up_neither_calls_nor_checks_of_others(
     carpool, provider, monkeypatch
 ):

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import time
 
+import pytest
 from playwright.async_api import expect
 
 from carpool.schemas.events import wire
@@ -99,6 +100,7 @@ async def test_with_no_admin_key_it_says_what_to_set_and_offers_no_form(
         await expect(page.get_by_label("Admin key")).to_be_hidden()
 
 
+@pytest.mark.long
 async def test_a_day_is_what_audit_says_and_outlasts_a_reload_and_outages_are_told_apart(
     browser, tmp_path
 ):

@@ -190,6 +190,7 @@ async def test_five_events_for_one_entity_and_a_redelivery_make_one_call_on_the_
     assert callback.reply["source"].items() >= {"delivery": "5", "entity": "7"}.items()
 
 
+@pytest.mark.long
 async def test_ten_thousand_deliveries_for_a_hundred_entities_make_a_hundred_calls(world):
     cluster, provider, receiver = world
     # Connections race, so each entity's events arrive out of order. Every tenth comes twice.

@@ -111,6 +111,7 @@ async def test_no_job_gets_the_answer_to_whatever_took_its_offset(broker, start,
         assert await outcomes(cluster, "a", again) == {j: answer_for(prompt_of(j)) for j in again}
 
 
+@pytest.mark.long
 async def test_a_hundred_bytes_less_of_any_log_is_said_and_outlived(broker, start, gate):
     async with start(kafka_settings={"partitions": 1, "session_timeout_s": 2}) as cluster:
         await cluster.produce(event("act", "", url=RESPONSES, body=acting("slow act")))
@@ -137,6 +138,7 @@ async def test_a_hundred_bytes_less_of_any_log_is_said_and_outlived(broker, star
             assert f"Kafka lost the end of {topic}" in worker.log.read_text()
 
 
+@pytest.mark.long
 async def test_running_parts_serve_all_that_comes_after_a_loss(broker, start, monkeypatch):
     for name, value in ENVIRONMENT.items():
         monkeypatch.setenv(name, value)

@@ -7,10 +7,12 @@ import tomllib
 from pathlib import Path
 
 import lancedb
+import pytest
 
 from tests.rigs.pipelines import Piped, is_vector_of
 
 
+@pytest.mark.long
 async def test_the_example_keeps_a_vector_store_in_step(carpool, provider):
     example = Path(__file__).parents[3] / "examples/pipelines"
     cluster = await carpool(workers=0, gateways=0)

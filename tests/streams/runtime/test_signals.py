@@ -5,6 +5,8 @@ import signal
 from asyncio.subprocess import PIPE, STDOUT
 from contextlib import asynccontextmanager, suppress
 
+import pytest
+
 from tests.rigs.cluster import CARPOOL, Cluster, eventually
 from tests.rigs.scenes import group
 
@@ -43,6 +45,7 @@ async def test_a_part_that_waits_for_a_silent_broker_exits(provider, tmp_path):
     await asyncio.gather(check("worker", signal.SIGINT), check("gateway", signal.SIGTERM))
 
 
+@pytest.mark.long
 async def test_workers_exit_during_a_rebalance_that_cannot_end(carpool):
     cluster = await carpool(workers=0, gateways=0, kafka_settings={"session_timeout_s": 300})
     (await cluster.add_worker(process=True)).signal(signal.SIGSTOP)

@@ -68,6 +68,7 @@ def no_process_is_left_behind() -> Iterator[None]:
     assert set(psutil.Process().children()) <= before
 
 
+@pytest.mark.long
 def test_records_survive_a_stop_and_a_crash(tmp_path: Path):
     folder = tmp_path / "données, with spaces"
     # Long enough to be compressed, so that the broker needs each codec's jar.

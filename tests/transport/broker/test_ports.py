@@ -3,6 +3,8 @@
 import asyncio
 import sys
 
+import pytest
+
 from tests.chaos.brokers import free_ports
 from tests.rigs.commands import running
 
@@ -15,6 +17,7 @@ main()
 """
 
 
+@pytest.mark.long
 async def test_two_that_start_at_once_do_not_fight_over_kafkas_port(home, provider):
     (home / "carpool.toml").write_text(f'[routes.main]\nbase_url = "{provider.url}/v1"')
     usual, first, second = free_ports(3, among=range(31_000, 32_000))

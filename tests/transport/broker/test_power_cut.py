@@ -55,6 +55,7 @@ async def write_notes(connection):
     await outbox.close()
 
 
+@pytest.mark.long
 async def test_days_later_only_what_was_lost_is_written_again_as_it_was(tmp_path, monkeypatch):
     # The clock is set back for the writes, so this first run must not apply retention to them.
     broker = Broker(tmp_path, properties={"log.initial.task.delay.ms": "600000"}, brief=True)

@@ -109,6 +109,7 @@ async def test_a_program_that_takes_a_dead_brokers_port_is_sent_nothing(home):
         await close(consumer)
 
 
+@pytest.mark.long
 async def test_a_broker_for_tests_is_open(home):
     async with running("broker", "--port", 0, "--no-auth") as broker:
         assert await lets_in((await broker.says(r"ready at (\S+)"))[1])

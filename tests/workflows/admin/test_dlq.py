@@ -6,6 +6,8 @@ import re
 import tomllib
 from pathlib import Path
 
+import pytest
+
 from carpool.schemas.settings.models import Settings
 from carpool.workflows.simulator import answer_for, error_for
 from tests.rigs.cluster import CHAT, chat, eventually, said
@@ -136,6 +138,7 @@ async def test_all_leaves_out_a_state_change_that_may_have_run(carpool, provider
     assert provider.stats.calls == 1
 
 
+@pytest.mark.long
 async def test_the_manuals_commands_give_a_late_request_a_new_deadline(carpool, provider):
     cluster = await carpool(route={"max_attempts": 1})
     late = request("late", chat("Q", model="new"), deadline="2001-01-01T00:00:00Z", timeout_s=0)

@@ -167,6 +167,7 @@ async def test_without_keys_only_one_tenant_may_be_served(recording):
     assert ran.code == 1 and "--tenant: acme, globex" in ran.err
 
 
+@pytest.mark.long
 async def test_the_commands_in_the_manual_work(run):
     docs = Path(__file__).parents[3] / "docs"
     manual = (docs / "audit.md").read_text() + (docs / "replay.md").read_text()

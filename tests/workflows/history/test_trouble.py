@@ -107,6 +107,7 @@ async def test_following_shows_requests_as_they_end(carpool):
     assert "Requests   2 (1 called, 1 cached)" in ran.out
 
 
+@pytest.mark.long
 async def test_the_data_folder_is_enough(home, provider):
     unused = await command("audit")
     assert unused.code == 1 and "has not run with the data folder" in unused.err

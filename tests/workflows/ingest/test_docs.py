@@ -6,6 +6,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
+
 from carpool.schemas.settings.models import Settings
 from carpool.workflows.simulator import answer_for
 from tests.rigs.cluster import said
@@ -26,6 +28,7 @@ def test_its_settings_are_valid():
 
 
 @on_the_shared_loop
+@pytest.mark.long
 async def test_its_commands_run(rig):
     folder = rig.cluster.folder
     (folder / "texts.csv").write_text("id,text\na,First\nb,Second\n")

@@ -31,6 +31,7 @@ async def ingest(cluster, script, folder, question):
 @pytest.mark.parametrize(
     ("script", "kind"), [("with_langchain.py", list), ("with_llamaindex.py", str)]
 )
+@pytest.mark.long
 async def test_a_second_ingestion_pays_for_one_changed_file(
     carpool, provider, tmp_path, script, kind
 ):

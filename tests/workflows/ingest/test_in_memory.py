@@ -82,6 +82,7 @@ async def test_rows_come_back_as_they_were_given_and_are_paid_for_once(rig):
 
 
 @pytest.mark.timeout(300)
+@pytest.mark.long
 async def test_inside_a_running_loop_with_no_carpool_running(provider, home):
     ran = await run("-c", NOTEBOOK, provider.url, command=[sys.executable])
     assert ran == (0, f"{vectors_for(['tea', 'milk', 'tea'])}\n", "")

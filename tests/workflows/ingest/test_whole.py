@@ -195,6 +195,7 @@ async def test_a_whole_request_is_one_job(rig):
     assert len(rig.provider.calls) == 1
 
 
+@pytest.mark.long
 async def test_a_large_whole_answer_under_a_key_is_audited_replayed_and_resent(kafka, tmp_path):
     body = {"model": "sim-embed", "input": texts(2), "flux": 1}
     answer = answer_to(body) | {"padding": "x" * 34 * 2**20}

@@ -2,12 +2,15 @@
 
 import time
 
+import pytest
+
 from carpool.schemas.stored.control import Redriven
 from carpool.workflows.admin.announcing import announcing
 from carpool.workflows.moving import move
 from tests.workflows.moving.rig import target
 
 
+@pytest.mark.long
 async def test_only_letters_that_were_sent_again_are_left_behind(
     carpool, kafka, provider, tmp_path
 ):
