@@ -4,6 +4,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from carpool.workflows.running.safeguards import collect_garbage_seldom
 from carpool.workflows.simulator import Simulator
 from tests.rigs.cluster import Cluster
 from tests.rigs.kafka import kafka as kafka
@@ -13,8 +14,8 @@ for noisy in ("aiokafka", "faust", "mode"):
 
 
 def pytest_sessionstart():
-    """Workers run in this process too, so it collects garbage as seldom as theirs do."""
-    gc.set_threshold(50_000, 20, 20)
+    """Workers run in this process too."""
+    collect_garbage_seldom()
 
 
 def pytest_collection_finish():

@@ -22,9 +22,13 @@ def install() -> None:
     process with status 70. That affects the whole program, so nothing installs it implicitly.
     """
     _raise_file_limit()
-    # Requests make many short-lived objects and few cycles, so the collector mostly wastes time.
-    gc.set_threshold(50_000, 20, 20)
+    collect_garbage_seldom()
     asyncio.get_running_loop().set_exception_handler(_on_loop_error)
+
+
+def collect_garbage_seldom() -> None:
+    """Requests make many short-lived objects and few cycles, so collecting mostly wastes time."""
+    gc.set_threshold(50_000, 20, 20)
 
 
 def _raise_file_limit() -> None:
