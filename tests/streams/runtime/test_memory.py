@@ -158,7 +158,9 @@ async def test_large_batches_of_vectors_as_floats(carpool, provider):
         return response
 
     provider.hook = hook
-    cluster = await carpool(processes=True, gateways=0, kafka_settings={"partitions": 1})
+    # Inputs are merged this far only when calls are scarce.
+    options = {"route": {"rpm": 30}, "kafka_settings": {"partitions": 1}}
+    cluster = await carpool(processes=True, gateways=0, **options)
     bodies = [
         {"model": "sim-embed", "input": str(n), "encoding_format": "base64"} for n in range(8192)
     ]
